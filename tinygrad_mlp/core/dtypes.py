@@ -1,0 +1,77 @@
+"""Which dtype a value gets, on its own and beside others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+float32, float64, int64 = np.dtype("float32"), np.dtype("float64"), np.dtype("int64")
+
+settings = {"default": float32}
+_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+
+
+def get_default_dtype() -> np.dtype:
+    """The dtype of Python floats, factories and new layers."""
+    return settings["default"]
+
+
+def set_default_dtype(dtype: Any) -> None:
+    """Choose the dtype of Python floats, factories and new layers: float32 or float64."""
+    if dtype is None or np.dtype(dtype) not in (float32, float64):
+        raise TypeError(f"The default dtype must be float32 or float64, not {dtype}.")
+    settings["default"] = np.dtype(dtype)
+
+
+def to_array(data: Any, dtype: Any = None) -> np.ndarray:
+    """Numbers as an array, without a copy if possible. Arrays keep their dtype; floats do not."""
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise ValueError("A tensor cannot hold masked values. Use .filled(value) first.")
+    array = np.asarray(data)
+    if array.dtype.kind == "O":  # such as a DataFrame with mixed columns
+        array = np.array(array.tolist()).reshape(array.shape)
+    _check_real(array.dtype)
+    if dtype is None:
+        from_python = array.dtype == float64 and not hasattr(data, "__array__")
+        typed = from_python and isinstance(_first_item(data), np.ndarray)
+        dtype = settings["default"] if from_python and not typed else array.dtype.newbyteorder("=")
+    return array.astype(_check_real(np.dtype(dtype)), copy=False)
+
+
+def _first_item(data: Any) -> Any:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return data
+
+
+def _check_real(dtype: np.dtype) -> np.dtype:
+    if dtype.kind == "c":
+        raise TypeError("Complex numbers are not supported. Use the real and imaginary parts.")
+    if dtype.kind not in _RANK or dtype.itemsize > 8:
+        found = "text" if dtype.kind in "US" else f"values of dtype {dtype}"
+        raise TypeError(f"A tensor holds booleans, integers or floats up to 64 bits, not {found}.")
+    return dtype
+
+
+def common_dtype(operands: Sequence[Any], floating: bool) -> np.dtype:
+    """The dtype in which an op works, by PyTorch's rule.
+
+    Floats outrank integers, and integers booleans. Within the top rank, tensors with axes decide;
+    failing those, 0-d tensors; and a scalar never widens anything.
+    """
+    best: tuple[int, int] = (-1, -1)
+    dtype = settings["default"]
+    for operand in operands:
+        if isinstance(operand, int | float | np.generic):
+            own = np.dtype(type(operand)) if isinstance(operand, int) else np.result_type(operand)
+            kind = _check_real(own).kind
+            own, weight = {"f": settings["default"], "b": own}.get(kind, int64), 0
+        else:
+            own, weight = operand.dtype, 2 if operand.ndim else 1
+        claim = (_RANK[own.kind], weight)
+        if claim >= best:
+            dtype = own if claim > best else np.promote_types(dtype, own)
+            best = claim
+    return settings["default"] if floating and dtype.kind != "f" else dtype

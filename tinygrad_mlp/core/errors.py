@@ -1,0 +1,71 @@
+"""The engine's errors, and how to find the user's line for them."""
+
+from __future__ import annotations
+
+import importlib
+import linecache
+import os
+import sys
+from types import CodeType, ModuleType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class ShapeError(ValueError, RuntimeError):
+    """Shapes do not fit. NumPy code expects a ValueError here, and PyTorch code a RuntimeError."""
+
+
+class Site(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
+
+    @classmethod
+    def at(cls, code: CodeType, offset: int) -> Site:
+        """The line that holds the instruction at ``offset``."""
+        lines = (line for start, stop, line in code.co_lines() if start <= offset < stop)
+        return cls(code.co_filename, next(lines, None) or code.co_firstlineno, code.co_name)
+
+    @property
+    def text(self) -> str:
+        """The source of the line, if it can be found."""
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class _OurFiles(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        ours = self[file] = file.startswith(_PACKAGE)
+        return ours
+
+
+is_ours = _OurFiles()
+"""Whether a source file belongs to this package, by file name."""
+
+
+def user_position() -> tuple[CodeType, int]:
+    """Where the user's code is now. This is cheap; ``Site.at`` makes a line of it when needed."""
+    frame = sys._getframe(2)
+    while is_ours[frame.f_code.co_filename] and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+def user_site() -> Site:
+    """The line of the user's code that is running."""
+    return Site.at(*user_position())
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f'This needs {module}. In your clone of tinygrad_mlp, run: pip install ".[{extra}]"'
+        ) from error

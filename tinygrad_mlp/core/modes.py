@@ -1,0 +1,101 @@
+"""What a thread is doing: whether it records, whether it is traced, and inside which layer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextvars import Context, ContextVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from tinygrad_mlp.core.trace import Trace
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Scope: TypeAlias = "tuple[Any, Scope] | None"
+"""One call in progress, as ``(owner, enclosing scope)``. Each call makes a new tuple.
+
+The owner is a Module, the name of a composite function, or the Node whose rule is running.
+"""
+
+grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
+active_trace: ContextVar[Trace | None] = ContextVar("active_trace", default=None)
+current_scope: ContextVar[Scope] = ContextVar("current_scope", default=None)
+
+# Infinities and NaNs are values here, not warnings. Running in a copy of this context costs a
+# tenth of what ``np.errstate`` does.
+quiet = Context()
+quiet.run(np.seterr, all="ignore")
+
+
+def is_grad_enabled() -> bool:
+    """Whether ops in this thread are being recorded."""
+    return grad_enabled.get()
+
+
+class _GradMode:
+    """Holds the grad mode for a ``with`` block, or for each call of a decorated function."""
+
+    def __init__(self, mode: bool) -> None:
+        self.mode = mode
+        self.before: list[bool] = []
+
+    def __enter__(self) -> None:
+        self.before.append(grad_enabled.get())
+        grad_enabled.set(self.mode)
+
+    def __exit__(self, *exception: object) -> None:
+        grad_enabled.set(self.before.pop())
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        mode = self.mode
+
+        @functools.wraps(function)
+        def in_mode(*args: P.args, **kwargs: P.kwargs) -> R:
+            with _GradMode(mode):
+                return function(*args, **kwargs)
+
+        return in_mode
+
+
+def no_grad(function: Callable[..., Any] | None = None) -> Any:
+    """Record nothing, in a ``with no_grad():`` block or a function under ``@no_grad()``."""
+    return _GradMode(False)(function) if function else _GradMode(False)
+
+
+def enable_grad(function: Callable[..., Any] | None = None) -> Any:
+    """Record again inside ``no_grad``, as a ``with`` block or a decorator."""
+    return _GradMode(True)(function) if function else _GradMode(True)
+
+
+class set_grad_enabled(_GradMode):
+    """Turn recording on or off: from now on, or for a ``with`` block or decorated function."""
+
+    def __init__(self, mode: bool) -> None:
+        super().__init__(bool(mode))
+        super().__enter__()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        self.__exit__()
+        return super().__call__(function)
+
+
+def composite(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a function made of several ops, so that pictures show it as the user wrote it."""
+    name = function.__name__.rstrip("_")
+
+    @functools.wraps(function)
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
+        token = current_scope.set((name, current_scope.get()))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            current_scope.reset(token)
+
+    return scoped

@@ -1,0 +1,113 @@
+"""The graph: one node for each recorded op, and one for each leaf."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp.core.errors import Site
+from tinygrad_mlp.core.modes import Scope
+from tinygrad_mlp.ops.op import Array, Op
+
+if TYPE_CHECKING:
+    from tinygrad_mlp.core.tensor import Tensor
+
+clock = itertools.count()
+"""Numbers the nodes. A node is younger than its parents, so age is a topological order."""
+
+
+class Spec(NamedTuple):
+    """What is left of an array that the graph does not keep."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class Node:
+    """How one value came about. A leaf has no op.
+
+    The arrays in ``args`` and ``value`` are never written to (see ``storage``), so a node gives
+    the right gradient whatever happens later to the tensors that they came from.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "grad",
+        "gradient",
+        "hooks",
+        "last_pass",
+        "name",
+        "op",
+        "order",
+        "params",
+        "parents",
+        "position",
+        "requires_grad",
+        "retains_grad",
+        "scope",
+        "value",
+    )
+
+    def __init__(
+        self,
+        op: Op | None = None,
+        parents: Any = (),
+        args: Any = (),
+        params: Any = None,
+        value: Array = None,
+        scope: Scope = None,
+        position: tuple[CodeType, int] | None = None,
+    ) -> None:
+        self.op = op
+        #: The node of each operand; None for an unnamed constant.
+        self.parents: list[Node | None] = parents
+        #: The array of each operand, or its Spec.
+        self.args: list[Array] = args
+        self.params: dict[str, Any] = params
+        self.value = value
+        self.scope = scope
+        self.position = position
+        self.order = next(clock)
+        self.requires_grad = True
+        self.retains_grad = op is None
+        self.name: str | None = None
+        #: What ``tensor.grad`` gives: the sum over all backward passes.
+        self.grad: Tensor | None = None
+        #: What the latest ``backward()`` found for this node, kept for pictures.
+        self.gradient: Array | None = None
+        self.hooks: dict[int, Callable[[Tensor], Tensor | None]] | None = None
+        #: Keeps the latest pass through this node alive; RELEASED once the arrays are gone.
+        self.last_pass: object = None
+
+    @property
+    def site(self) -> Site | None:
+        """The user's line that ran the op."""
+        return Site.at(*self.position) if self.position else None
+
+    @property
+    def released(self) -> bool:
+        """Whether the arrays have been let go. Shapes, names and structure stay."""
+        return self.last_pass is RELEASED
+
+    def release(self) -> None:
+        """Let go of the arrays."""
+        self.args = [spec_of(arg) if isinstance(arg, np.ndarray) else arg for arg in self.args]
+        self.value = spec_of(self.value)
+        self.gradient = None
+        self.last_pass = RELEASED
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name if self.op else 'leaf'}>"
+
+
+RELEASED = object()
+
+
+def spec_of(array: Array) -> Spec:
+    """The shape and dtype of an array."""
+    return Spec(array.shape, array.dtype)

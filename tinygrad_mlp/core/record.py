@@ -1,0 +1,134 @@
+"""The one place where an op meets Tensors: it runs, and leaves a node in the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.core.dtypes import common_dtype
+from tinygrad_mlp.core.errors import ShapeError, user_position
+from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled, quiet
+from tinygrad_mlp.core.node import Node, Spec, spec_of
+from tinygrad_mlp.core.storage import alias_of, keep
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
+from tinygrad_mlp.ops.elementwise import astype, detach
+from tinygrad_mlp.ops.op import Array, Op
+
+
+def apply(op: Op, /, *operands: Any, **params: Any) -> Tensor:
+    """Run ``op`` on tensors, arrays or numbers, and record it if a gradient will be needed."""
+    args: list[Array] = []
+    parents: list[Node | None] = []
+    recording = shared = False
+    tensors = _promote(op, operands)
+    for x in tensors:
+        if isinstance(x, Tensor):
+            node = x._node
+            if node is not None and node.requires_grad:
+                recording = True
+            if x._alias is not None:
+                shared = True
+            args.append(x._array)
+            parents.append(node)
+        else:
+            args.append(x)
+            parents.append(None)
+    recording = recording and grad_enabled.get() and bool(op.rules or op.joint)
+
+    trace = active_trace.get()
+    try:
+        if trace is None:
+            value = quiet.copy().run(op.forward, *args, **params)
+        else:
+            args, value = trace.run(op, tensors, params, recording)
+    except (ValueError, IndexError) as error:
+        raise _explained(error, op, args) from None
+
+    result = wrap(value)
+    if recording and value.dtype.kind == "f":
+        result._node = Node(op, parents, args, params, value, current_scope.get(), user_position())
+    if op.view and len(args) == 1:
+        _join_storage(result, tensors[0], op, params)
+    elif shared:
+        _protect(result, tensors, args)
+    return result
+
+
+def _promote(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+    """The operands as Tensors and NumPy scalars, in the dtype that the op works in."""
+    first, last = operands[0], operands[-1]
+    if len(operands) < 3 and op.promoted is None:  # the common cases, quickly
+        if isinstance(first, Tensor):
+            dtype = first._array.dtype
+            if dtype.kind == "f":
+                if isinstance(last, Tensor):
+                    if last._array.dtype is dtype:
+                        return operands
+                elif type(last) in (float, int) and op.promotion:
+                    return first, dtype.type(last)
+        elif type(first) in (float, int) and isinstance(last, Tensor) and op.promotion:
+            dtype = last._array.dtype
+            if dtype.kind == "f":
+                return dtype.type(first), last
+
+    if op.promotion is None:
+        return [x if isinstance(x, Tensor) else as_tensor(x) for x in operands]
+    result = [x if isinstance(x, _READY) else as_tensor(x) for x in operands]
+    chosen = op.promoted or slice(None)
+    dtype = common_dtype(result[chosen], floating=op.promotion == "float")
+    result[chosen] = [_cast(x, dtype) for x in result[chosen]]
+    return [x if isinstance(x, Tensor | np.generic) else np.asarray(x)[()] for x in result]
+
+
+_READY = (Tensor, int, float, np.generic)
+
+
+def _cast(x: Any, dtype: np.dtype) -> Any:
+    if not isinstance(x, Tensor):
+        return dtype.type(x.item() if isinstance(x, np.generic) else x)
+    return x if x._array.dtype == dtype else apply(astype, x, dtype=dtype)
+
+
+def _join_storage(view: Tensor, source: Tensor, op: Op, params: dict[str, Any]) -> None:
+    """Let writes to a view reach its source, and the other way round."""
+    storage, path, base = alias_of(source)
+    view._array = np.asarray(view._array)
+    if op is detach:
+        storage.join(view, path)
+    elif op.name != "reshape" or np.may_share_memory(view._array, source._array):
+        if not grad_enabled.get():
+            base = None
+        elif base is None:
+            base = source
+        storage.join(view, (path, op, params), base)
+
+    node = view._node
+    if node is not None:
+        if storage.loans or (source._node and type(source._node.value) is Spec):
+            node.args, node.value = [spec_of(source._array)], spec_of(view._array)
+        else:
+            storage.held = True
+
+
+def _protect(result: Tensor, operands: Sequence[Any], args: list[Array]) -> None:
+    """See that later writes to the operands reach neither the node nor the result."""
+    trace = active_trace.get()
+    for i, x in enumerate(operands):
+        if isinstance(x, Tensor) and x._alias is not None:
+            if result._array is x._array:
+                result._array = keep(x)
+            if result._node is not None:
+                args[i] = keep(x) if trace is None else trace.keep(x)
+
+
+def _explained(error: Exception, op: Op, args: Sequence[Array]) -> Exception:
+    """The error again, naming the op, the shapes and the likely fix."""
+    if op.family == "custom":
+        return error
+    shapes = " and ".join(str(arg.shape) for arg in args[:4])
+    message = f"{op.name} of {shapes}: {str(error).strip().rstrip('.')}."
+    if type(error) is ValueError:
+        return ShapeError(f"{message} {op.hint}".strip())
+    return (IndexError if isinstance(error, IndexError) else type(error))(message)

@@ -1,0 +1,137 @@
+"""Memory that several tensors share, and the rule that makes mutation safe.
+
+The rule: **an array that a graph may hold is never written to.** A tensor that is written moves
+to new memory instead, and takes its views along. Memory that NumPy code outside can see cannot
+move, so there it is the graph that takes a copy.
+
+A tensor with no ``Alias`` is the only tensor on its array, and the array counts as held.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tinygrad_mlp.core.node import Spec
+from tinygrad_mlp.ops.op import Array, Op
+
+if TYPE_CHECKING:
+    from tinygrad_mlp.core.tensor import Tensor
+
+Path: TypeAlias = "tuple[Path, Op, dict[str, Any]] | None"
+"""The view ops that lead from a storage's whole array to one tensor, as a linked list."""
+
+
+class Storage:
+    """An array, and the tensors that show it or parts of it."""
+
+    __slots__ = ("array", "held", "loans", "members", "prune_at")
+
+    def __init__(self, array: np.ndarray, loans: int = 0) -> None:
+        self.array = array
+        self.held = not loans
+        #: How many arrays outside, in the user's hands, share this memory.
+        self.loans = loans
+        self.members: list[weakref.ref[Tensor]] = []
+        self.prune_at = 8
+
+    def join(self, tensor: Tensor, path: Path = None, base: Tensor | None = None) -> Alias:
+        """Make ``tensor`` a member."""
+        if len(self.members) >= self.prune_at:
+            self.members = [weakref.ref(member) for member, _ in self.tensors()]
+            self.prune_at = 2 * len(self.members) + 8
+        self.members.append(weakref.ref(tensor))
+        alias = tensor._alias = Alias(self, path, base)
+        return alias
+
+    def tensors(self) -> list[tuple[Tensor, Alias]]:
+        """The members that are still alive, oldest first."""
+        alive = {id(tensor): tensor for ref in self.members if (tensor := ref()) is not None}
+        return [(t, t._alias) for t in alive.values() if t._alias and t._alias.storage is self]
+
+    def move(self, array: np.ndarray) -> None:
+        """Point every member at ``array``, which must be laid out as the old one is."""
+        self.array = array
+        for tensor, alias in self.tensors():
+            tensor._array = array
+            for op, params in links(alias.path):
+                tensor._array = op.forward(tensor._array, **params)
+
+
+class Alias(NamedTuple):
+    """A tensor's place in a storage."""
+
+    storage: Storage
+    path: Path
+    #: The tensor whose history a write to this view becomes part of.
+    base: Tensor | None
+
+
+def links(path: Path, start: Path = None) -> list[tuple[Op, dict[str, Any]]]:
+    """The view ops that lead from ``start`` to ``path``, in order."""
+    found = []
+    while path is not None and path is not start:
+        path, op, params = path
+        found.append((op, params))
+    return found[::-1]
+
+
+def alias_of(tensor: Tensor) -> Alias:
+    """The tensor's place in its storage, which is made if there is none yet."""
+    if tensor._alias is not None:
+        return tensor._alias
+    tensor._array = np.asarray(tensor._array)
+    return Storage(tensor._array).join(tensor)
+
+
+def keep(tensor: Tensor) -> Array:
+    """The tensor's values, in an array that nobody will write to."""
+    if tensor._alias is None:
+        return tensor._array
+    storage, path, _ = tensor._alias
+    # A row of a tensor that is being filled must not pin a whole copy of it for each write.
+    if storage.loans or (path and tensor._node and type(tensor._node.value) is Spec):
+        return tensor._array.copy("K")
+    storage.held = True
+    return tensor._array
+
+
+def writable(tensor: Tensor) -> np.ndarray:
+    """The tensor's own memory, which no graph holds."""
+    storage = alias_of(tensor).storage
+    if storage.held:
+        storage.move(storage.array.copy("K"))
+        storage.held = False
+    return tensor._array
+
+
+def store(tensor: Tensor, array: Array) -> None:
+    """Give a tensor and its views new values. ``array`` may be adopted: never write to it again."""
+    if tensor._alias is None:
+        tensor._array = array
+        return
+    storage, path, _ = tensor._alias
+    if storage.loans or path or array.strides != storage.array.strides:
+        writable(tensor)[...] = array
+    else:
+        storage.move(np.asarray(array))
+        storage.held = True
+
+
+class _Loan:
+    """The base of an array that is handed out. It dies with the last view of that array."""
+
+    def __init__(self, array: np.ndarray, storage: Storage) -> None:
+        self.__array_interface__ = array.__array_interface__
+        self.array, self.storage = array, storage
+        storage.loans += 1
+
+    def __del__(self) -> None:
+        self.storage.loans -= 1
+
+
+def lend(tensor: Tensor) -> np.ndarray:
+    """An array that shares the tensor's memory for as long as it lives."""
+    return np.asarray(_Loan(writable(tensor), alias_of(tensor).storage))

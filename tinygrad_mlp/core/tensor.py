@@ -1,0 +1,408 @@
+"""``Tensor``: an array that remembers how it was computed.
+
+This file holds what a tensor *is*. Its maths lives in ``functions/``, where each function is
+also made a method.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from tinygrad_mlp.core.dtypes import get_default_dtype, to_array
+from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.modes import active_trace, grad_enabled
+from tinygrad_mlp.core.node import Node, clock
+from tinygrad_mlp.core.storage import Alias, Storage, lend
+from tinygrad_mlp.ops import elementwise, indexing, shape
+from tinygrad_mlp.ops.op import Array
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Tensor:
+    """An n-dimensional array that records the ops applied to it, so that they can be reversed.
+
+    ``Tensor(data)`` copies ``data``, as ``tg.tensor`` does.
+    """
+
+    __slots__ = ("__weakref__", "_alias", "_array", "_node")
+    __pandas_priority__ = 5000  # so that ``frame * tensor`` stays on the graph
+
+    _array: Array
+    _node: Node | None
+    _alias: Alias | None
+
+    def __init__(
+        self, data: Any, dtype: Any = None, requires_grad: bool = False, name: str | None = None
+    ) -> None:
+        self._array = _copy_of(data, dtype)._array
+        self._node = self._alias = None
+        if requires_grad:
+            self.requires_grad = True
+        if name is not None:
+            self.name = name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
+        return self._array.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._array.ndim
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the elements, a NumPy dtype."""
+        return self._array.dtype
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("A 0-d tensor has no length. Use .item() to get its number.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    # The graph
+
+    def _leaf(self) -> Node:
+        """The tensor's node. One that has none yet becomes a leaf."""
+        if self._node is None:
+            self._node = Node()
+            self._node.requires_grad = False
+            if (trace := active_trace.get()) and not trace.known(self._array):
+                self._node.order = -1  # the tensor is older than the trace, whenever we ask
+        return self._node
+
+    @property
+    def name(self) -> str | None:
+        """What pictures and reports call this tensor."""
+        return self._node.name if self._node else None
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self._leaf().name = None if name is None else str(name)
+
+    def named(self, name: str) -> Tensor:
+        """Set ``name`` and return the tensor, for use within an expression."""
+        self.name = name
+        return self
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether ops on this tensor are recorded."""
+        return self._node is not None and self._node.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        if bool(flag) == self.requires_grad:
+            return
+        if not self.is_leaf:
+            raise RuntimeError("Only a leaf can stop requiring grad. Use detach() instead.")
+        if self.dtype.kind != "f":
+            raise TypeError(
+                f"Only floating-point tensors can require grad, and this one is {self.dtype}. "
+                "Write 1.0 rather than 1, or convert it with .float()."
+            )
+        self._leaf().requires_grad = bool(flag)
+        if self._alias is not None:  # a view that becomes a leaf starts its own history
+            self._alias = self._alias._replace(base=None)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """Set ``requires_grad`` and return the tensor."""
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad_fn(self) -> Node | None:
+        """The node of the op that made this tensor, or None for a leaf."""
+        return self._node if self._node and self._node.op else None
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether the tensor has no recorded history."""
+        return self.grad_fn is None
+
+    @property
+    def grad(self) -> Any:
+        """The Tensor that backward passes have added up, or None. See also ``retain_grad``."""
+        if trace := active_trace.get():
+            trace.note_grad(self._leaf(), reads=True)
+        return self._node.grad if self._node else None
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        if gradient is not None:
+            gradient = as_tensor(gradient, self.dtype)
+            if gradient.shape != self.shape:
+                raise ShapeError(f"A tensor of shape {self.shape} got a .grad of {gradient.shape}.")
+        if trace := active_trace.get():
+            trace.note_grad(self._leaf(), writes=True)
+        self._leaf().grad = gradient
+
+    def _differentiable_node(self, action: str) -> Node:
+        if self._node is None or not self._node.requires_grad:
+            raise RuntimeError(f"{action} needs a tensor that requires grad.")
+        return self._node
+
+    def retain_grad(self) -> None:
+        """Have backward passes fill ``.grad``, though this is not a leaf."""
+        self._differentiable_node("retain_grad()").retains_grad = True
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Handle:
+        """Call ``hook`` with this tensor's gradient. What it returns replaces the gradient."""
+        node = self._differentiable_node("register_hook()")
+        if node.hooks is None:
+            node.hooks = {}
+        return Handle(node.hooks, hook)
+
+    def backward(
+        self,
+        gradient: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Tensor | Sequence[Tensor] | None = None,
+    ) -> None:
+        """Add this tensor's gradient to the ``.grad`` of every leaf that it depends on.
+
+        The graph stays whole until another graph is differentiated, or for good with
+        ``retain_graph``. With ``create_graph`` the gradients can be differentiated in turn.
+        """
+        passes.backward([self], [gradient], retain_graph, create_graph, inputs)
+
+    def detach(self) -> Tensor:
+        """A tensor on the same memory, with no history."""
+        return record.apply(elementwise.detach, self)
+
+    def clone(self) -> Tensor:
+        """A copy that gradients flow through."""
+        return record.apply(elementwise.clone, self)
+
+    def astype(self, dtype: Any) -> Tensor:
+        """The tensor in another dtype, or itself if it has that dtype."""
+        if self._array.dtype == dtype:
+            return self
+        return record.apply(elementwise.astype, self, dtype=to_array((), dtype).dtype)
+
+    @property
+    def data(self) -> Tensor:
+        """The same as ``detach()``. Assigning to it swaps the values and leaves the history."""
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        mutation.set_data(self, as_tensor(values))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        index, arrays = mutation.split_index(key)
+        return record.apply(indexing.getitem, self, *arrays, index=index)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        mutation.set_items(self, key, values)
+
+    # Leaving for Python and NumPy
+
+    def _peek(self, how: str) -> Array:
+        """The array, for Python to read. A trace cannot follow the values from here."""
+        if trace := active_trace.get():
+            trace.escape(f"{how} reads the values of a tensor", self)
+        return self._array
+
+    def _number(self, how: str) -> Any:
+        if self._array.size != 1:
+            raise ShapeError(
+                f"{how} needs a tensor with one element, but this one has shape {self.shape}. "
+                "Reduce it first, with .sum(), .mean(), .any() or .all(), or use .tolist()."
+            )
+        return self._peek(how).item()
+
+    def numpy(self) -> np.ndarray:
+        """An array on the same memory. Gradients do not flow through it."""
+        if active_trace.get():
+            view = np.asarray(self._peek(".numpy()")).view()
+            view.flags.writeable = False  # a write here would go unseen by the trace
+            return view
+        return lend(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self.requires_grad and grad_enabled.get():
+            raise RuntimeError(
+                "Turning this tensor into an array would drop its gradient. Use tg.stack to join "
+                "tensors, or .detach() if no gradient should flow."
+            )
+        return np.array(self._peek("np.array()") if copy else self.numpy(), dtype, copy=copy)
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._number(".item()")
+
+    def tolist(self) -> Any:
+        """The values as nested Python lists."""
+        return self._peek(".tolist()").tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._number("A branch (if, while, and, or)"))
+
+    def __float__(self) -> float:
+        return float(self._number("float()"))
+
+    def __int__(self) -> int:
+        return int(self._number("int()"))
+
+    def __index__(self) -> int:
+        if self.dtype.kind == "f" or self.ndim:
+            raise TypeError("Only a 0-d integer tensor can stand in for an int.")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec or not self.ndim else repr(self)
+
+    def __repr__(self) -> str:
+        array = np.asarray(self._peek("Printing"))
+        parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
+        if array.size == 0 and array.ndim > 1:
+            parts.append(f"shape={array.shape}")
+        if array.dtype not in (get_default_dtype(), np.int64, np.bool_):
+            parts.append(f"dtype={array.dtype}")
+        if self.requires_grad:
+            parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
+        if self.name is not None:
+            parts.append(f"name={self.name!r}")
+        return f"tensor({', '.join(parts)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles and deep copies are leaves, with the values, name and ``.grad``."""
+        array = np.array(self._peek("Copying"))
+        state = getattr(self, "__dict__", None)
+        return _rebuild, (type(self), array, self.requires_grad, self.name, self.grad), state
+
+    __hash__ = object.__hash__
+
+    if TYPE_CHECKING:  # what ``functions/`` adds
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __neg__(self) -> Tensor: ...
+        def _binary(self, other: Any) -> Tensor: ...
+
+        __pos__ = __abs__ = __invert__ = __neg__
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _binary
+        __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = _binary
+        __rpow__ = __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = _binary
+        __xor__ = __rxor__ = __rshift__ = __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __eq__ = __ne__ = _binary  # type: ignore[assignment]
+
+
+class Handle:
+    """A registered hook. ``remove()`` takes it out again."""
+
+    def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
+        self._hooks, self._key = hooks, next(clock)
+        hooks[self._key] = hook
+
+    def remove(self) -> None:
+        """Stop calling the hook."""
+        self._hooks.pop(self._key, None)
+
+
+def method(function: Function) -> Function:
+    """Make a function whose first argument is a tensor a method of Tensor too."""
+    setattr(Tensor, function.__name__, function)
+    return function
+
+
+def wrap(array: Array, node: Node | None = None) -> Tensor:
+    """A Tensor round the result of an op. Nobody may write to ``array`` afterwards."""
+    tensor = object.__new__(Tensor)
+    tensor._array = array
+    tensor._node = node
+    tensor._alias = None
+    return tensor
+
+
+def constant(array: Array) -> Tensor:
+    """A Tensor round a new array that no op made. Nobody may write to it afterwards."""
+    trace = active_trace.get()
+    return wrap(array if trace is None else trace.constant(array))
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """A tensor that shares the array's memory."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy needs an array, not {type(array).__name__}. Use tg.tensor.")
+    return as_tensor(array)
+
+
+def as_tensor(data: Any, dtype: Any = None) -> Tensor:
+    """``data`` as a Tensor, sharing its memory and history where that is possible."""
+    if isinstance(data, Tensor):
+        return data if dtype is None else data.astype(dtype)
+    if hasattr(data, "__as_tensor__"):
+        return as_tensor(data.__as_tensor__(), dtype)
+    if _holds_tensors(data):
+        items = [as_tensor(item, dtype) for item in data]
+        return record.apply(shape.concatenate, *[item[None] for item in items], axis=0)
+    array = to_array(data, dtype)
+    if isinstance(data, list | tuple | int | float | np.generic):
+        return constant(array if array.ndim else array[()])
+    trace = active_trace.get()
+    tensor = wrap(array if trace is None else trace.constant(array, lent=True))
+    Storage(tensor._array, loans=1).join(tensor)
+    return tensor
+
+
+def _holds_tensors(data: Any) -> bool:
+    if not isinstance(data, list | tuple):
+        return False
+    kinds = set(map(type, data))
+    if kinds <= {float, int}:
+        return False
+    return any(issubclass(kind, Tensor) for kind in kinds) or any(map(_holds_tensors, data))
+
+
+def _copy_of(data: Any, dtype: Any) -> Tensor:
+    source = as_tensor(data, dtype)
+    if source._alias is None and source._node is None and source is not data:
+        return source
+    if source.requires_grad and grad_enabled.get() and source is not data:
+        raise RuntimeError("Copying these tensors would drop their gradients. Use tg.stack.")
+    return source.detach().clone()
+
+
+def tensor(
+    data: Any,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """A new leaf with a copy of ``data``: numbers, nested lists, an array or a DataFrame.
+
+    Arrays keep their dtype, and Python floats get the default one.
+    """
+    check_device(device)
+    return Tensor(data, dtype, requires_grad, name)
+
+
+def check_device(device: Any) -> None:
+    """Refuse any device but the CPU."""
+    if device is not None and str(device) != "cpu":
+        raise ValueError(f"tinygrad_mlp runs on the CPU only, not on {device!r}.")
+
+
+def _rebuild(cls: type[Tensor], array: Array, flag: bool, name: str | None, grad: Any) -> Tensor:
+    rebuilt = object.__new__(cls)
+    Tensor.__init__(rebuilt, array, None, flag, name)
+    if grad is not None:
+        rebuilt.grad = grad
+    return rebuilt
+
+
+# These modules need Tensor, and Tensor's methods need them only once they are called.
+from tinygrad_mlp.core import mutation, passes, record  # noqa: E402
+
+Tensor.__apply_op__ = staticmethod(record.apply)  # type: ignore[attr-defined]

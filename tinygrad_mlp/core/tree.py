@@ -1,0 +1,36 @@
+"""Nested lists, tuples and dicts, taken apart and put together again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Everything in ``tree`` that is not a list, tuple or dict, in order."""
+    return [leaf for _, leaf in labelled_leaves(tree)]
+
+
+def labelled_leaves(tree: Any, label: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf, with the subscripts that lead to it."""
+    if isinstance(tree, dict | list | tuple):
+        for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from labelled_leaves(item, f"{label}[{key!r}]")
+    else:
+        yield label, tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A tree of the same form, with ``function`` applied to each leaf."""
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [map_leaves(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return function(tree)
+
+
+def rebuild(tree: Any, new_leaves: Iterable[Any]) -> Any:
+    """A tree of the same form, with other leaves."""
+    remaining = iter(new_leaves)
+    return map_leaves(lambda _: next(remaining), tree)

@@ -1,0 +1,26 @@
+"""The primitives, one file a family, on plain arrays. Nothing here knows of ``Tensor``."""
+
+from tinygrad_mlp.ops import (
+    elementwise,
+    indexing,
+    linalg,
+    logic,
+    random,
+    reductions,
+    shape,
+    softmax,
+)
+from tinygrad_mlp.ops.op import TABLE, Op
+
+__all__ = [
+    "TABLE",
+    "Op",
+    "elementwise",
+    "indexing",
+    "linalg",
+    "logic",
+    "random",
+    "reductions",
+    "shape",
+    "softmax",
+]

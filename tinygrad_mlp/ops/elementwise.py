@@ -1,0 +1,192 @@
+"""Arithmetic and functions of single numbers."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.ops.logic import masked
+from tinygrad_mlp.ops.op import Array, Op, Rule, declare
+
+ANY = (-math.inf, math.inf)
+POSITIVE = (0.0, math.inf)
+UNIT = (-1.0, 1.0)
+
+
+def elementwise(name: str, forward: Any, *rules: Rule | None, **facts: Any) -> Op:
+    """Declare an op that treats each element on its own."""
+    facts.setdefault("ufunc", forward if isinstance(forward, np.ufunc) else None)
+    facts.setdefault("steep", True)
+    facts.setdefault("hint", "Sizes must match from the right, or be 1; try reshape or unsqueeze.")
+    return declare(name, "elementwise", forward, *rules, **facts)
+
+
+def _same(g: Array, *_: Array, **__: Any) -> Array:
+    return g
+
+
+def _flat(g: Array, *_: Array) -> Array:
+    return np.zeros_like(g)
+
+
+def _to_integer(x: Array) -> Array:
+    return x - np.rint(x)
+
+
+# The operators are as fast as the ufuncs on arrays, and ten times faster on NumPy scalars.
+add = elementwise("add", operator.add, _same, _same, ufunc=np.add, promotion="common", steep=False)
+sub = elementwise(
+    "sub",
+    operator.sub,
+    _same,
+    lambda g, out, x, y: -g,
+    ufunc=np.subtract,
+    promotion="common",
+    steep=False,
+)
+neg = elementwise(
+    "neg", operator.neg, lambda g, out, x: -g, ufunc=np.negative, promotion="common", steep=False
+)
+mul = elementwise(
+    "mul",
+    operator.mul,
+    lambda g, out, x, y: g * y,
+    lambda g, out, x, y: g * x,
+    ufunc=np.multiply,
+    promotion="common",
+)
+div = elementwise(
+    "div",
+    operator.truediv,
+    lambda g, out, x, y: g / y,
+    lambda g, out, x, y: -g * out / y,
+    ufunc=np.divide,
+    domain=(ANY, POSITIVE),
+)
+
+
+def _power(x: Array, y: Array) -> Array:
+    # A Python exponent lets NumPy choose its fast square, square root and reciprocal.
+    return x ** y.item() if y.ndim == 0 and x.ndim and x.dtype.kind == "f" else x**y
+
+
+def _power_base_rule(g: Array, out: Array, x: Array, y: Array) -> Array:
+    if isinstance(y, np.generic) and y != 0:
+        return g * (y * (x if y == 2 else pow_(x, y - 1)))
+    return g * (y * x ** (y - 1 + ((y == 0) & (x == 0))))  # x ** 0 is flat, also at x = 0
+
+
+pow_ = elementwise(
+    "pow",
+    _power,
+    _power_base_rule,
+    lambda g, out, x, y: g * out * np.log(x + ((x == 0) & (y >= 0))),  # 0 ** y is flat
+    ufunc=np.power,
+    promotion="common",
+    domain=(POSITIVE, ANY),
+)
+remainder = elementwise(
+    "remainder",
+    np.remainder,
+    _same,
+    lambda g, out, x, y: -g * (x // y),
+    promotion="common",
+    domain=(ANY, POSITIVE),
+    kinks=lambda x, y: _to_integer(x / y),
+)
+floor_divide = elementwise(
+    "floor_divide",
+    np.floor_divide,
+    _flat,
+    _flat,
+    promotion="common",
+    steep=False,
+    domain=(ANY, POSITIVE),
+    kinks=lambda x, y: _to_integer(x / y),
+)
+
+abs_ = elementwise(
+    "abs", np.absolute, lambda g, out, x: g * np.sign(x), promotion="common", kinks=lambda x: x
+)
+sign = elementwise("sign", np.sign, _flat, promotion="common", steep=False, kinks=lambda x: x)
+floor = elementwise("floor", np.floor, _flat, steep=False, kinks=_to_integer)
+round_ = elementwise("round", np.rint, _flat, steep=False, kinks=lambda x: _to_integer(x + 0.5))
+
+exp = elementwise("exp", np.exp, lambda g, out, x: g * out)
+expm1 = elementwise("expm1", np.expm1, lambda g, out, x: g * np.exp(x))
+log = elementwise("log", np.log, lambda g, out, x: g / x, domain=(POSITIVE,))
+log1p = elementwise("log1p", np.log1p, lambda g, out, x: g / (1 + x), domain=((-1.0, math.inf),))
+log2 = elementwise("log2", np.log2, lambda g, out, x: g / (x * math.log(2)), domain=(POSITIVE,))
+log10 = elementwise("log10", np.log10, lambda g, out, x: g / (x * math.log(10)), domain=(POSITIVE,))
+sqrt = elementwise("sqrt", np.sqrt, lambda g, out, x: g / (2 * out), domain=(POSITIVE,))
+
+sin = elementwise("sin", np.sin, lambda g, out, x: g * np.cos(x))
+cos = elementwise("cos", np.cos, lambda g, out, x: -g * np.sin(x))
+tan = elementwise("tan", np.tan, lambda g, out, x: g * (1 + out * out), domain=((-1.5, 1.5),))
+sinh = elementwise("sinh", np.sinh, lambda g, out, x: g * np.cosh(x))
+cosh = elementwise("cosh", np.cosh, lambda g, out, x: g * np.sinh(x))
+tanh = elementwise("tanh", np.tanh, lambda g, out, x: g * (1 - out * out))
+asin = elementwise(
+    "asin", np.arcsin, lambda g, out, x: g / np.sqrt((1 - x) * (1 + x)), domain=(UNIT,)
+)
+acos = elementwise(
+    "acos", np.arccos, lambda g, out, x: -g / np.sqrt((1 - x) * (1 + x)), domain=(UNIT,)
+)
+atan = elementwise("atan", np.arctan, lambda g, out, x: g / (1 + x * x))
+
+
+def _erf(x: Array) -> Array:
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+erf = elementwise("erf", _erf, lambda g, out, x: g * (2 / math.sqrt(math.pi)) * np.exp(-x * x))
+
+sigmoid = elementwise(
+    "sigmoid",
+    lambda x: 1 / (1 + np.exp(-x)),
+    lambda g, out, x: g * out * sigmoid(-x),  # 1 - out would round to zero in the upper tail
+    composed=True,
+)
+softplus = elementwise(
+    "softplus",
+    lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    lambda g, out, x: g * sigmoid(x),
+    composed=True,
+)
+relu = elementwise(
+    "relu",
+    lambda x: np.maximum(x, 0),
+    lambda g, out, x: masked(g, out != 0),
+    promotion="common",
+    steep=False,
+    kinks=lambda x: x,
+    composed=True,
+)
+
+
+def _share(g: Array, beaten: Array, tied: Array) -> Array:
+    """The winner of a comparison takes the gradient, and a tie splits it."""
+    return masked(g, ~beaten) - masked(g, tied) / 2
+
+
+maximum = elementwise(
+    "maximum",
+    np.maximum,
+    lambda g, out, x, y: _share(g, x < y, x == y),
+    lambda g, out, x, y: _share(g, y < x, x == y),
+    promotion="common",
+    kinks=operator.sub,
+)
+minimum = elementwise(
+    "minimum",
+    np.minimum,
+    lambda g, out, x, y: _share(g, x > y, x == y),
+    lambda g, out, x, y: _share(g, y > x, x == y),
+    promotion="common",
+    kinks=operator.sub,
+)
+
+astype = elementwise("astype", lambda x, dtype: x.astype(dtype), _same, promotion=None, steep=False)
+clone = elementwise("clone", lambda x: x.copy(), _same, promotion=None, steep=False)
+detach = elementwise("detach", lambda x: x[...], promotion=None, steep=False, view=True)

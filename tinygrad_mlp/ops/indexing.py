@@ -1,0 +1,93 @@
+"""Reading and writing by index.
+
+An ``index`` is a NumPy index tuple that holds an Ellipsis, so that even one element is a view.
+Arrays within it are operands like any other; ``ARRAY`` marks their places.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.ops.logic import masked
+from tinygrad_mlp.ops.op import Array, declare
+
+ARRAY = "array"
+Index = tuple[Any, ...]
+
+
+def fill(index: Index, arrays: Sequence[Array]) -> Index:
+    """Put ``arrays`` back in their places in ``index``."""
+    if not arrays:
+        return index
+    remaining = iter(arrays)
+    return tuple(next(remaining) if part == ARRAY else part for part in index)
+
+
+getitem = declare(
+    "getitem",
+    "index",
+    lambda x, *arrays, index: x[fill(index, arrays)],
+    lambda g, out, x, *arrays, index: scatter(g, *arrays, index=index, shape=x.shape),
+    promotion=None,
+    view=True,
+)
+
+
+def _scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]) -> Array:
+    out = np.zeros(shape, values.dtype)
+    if any(array.dtype != bool for array in arrays):
+        np.add.at(out, fill(index, arrays), values)  # repeated indices add up
+    else:
+        out[fill(index, arrays)] = values
+    return out
+
+
+# Zeros of ``shape``, with ``values`` added at ``index``.
+scatter = declare(
+    "scatter",
+    "index",
+    _scatter,
+    lambda g, out, values, *arrays, index, shape: getitem(g, *arrays, index=index),
+    promotion=None,
+)
+
+
+def _setitem(x: Array, values: Array, *arrays: Array, index: Index) -> Array:
+    out = np.array(x)
+    out[fill(index, arrays)] = values
+    return out
+
+
+def _written_rule(g: Array, out: Array, x: Array, _: Array, *arrays: Array, index: Index) -> Array:
+    picked = getitem(g, *arrays, index=index)
+    if all(array.dtype == bool for array in arrays):
+        return picked
+    # Of several writes to one place only the last survives, and only it gets the gradient.
+    turn = np.arange(math.prod(picked.shape)).reshape(picked.shape)
+    survivor = setitem(np.zeros(x.shape, np.int64), turn, *arrays, index=index)
+    return masked(picked, getitem(survivor, *arrays, index=index) == turn)
+
+
+# A copy of ``x``, with ``values`` written at ``index``.
+setitem = declare(
+    "setitem",
+    "index",
+    _setitem,
+    lambda g, out, x, values, *arrays, index: setitem(g, g.dtype.type(0), *arrays, index=index),
+    _written_rule,
+    promotion=None,
+    hint="The values must broadcast to the shape of what the index selects.",
+)
+
+
+def _check_range(indices: Array, size: int, what: str) -> Array:
+    if indices.size and indices.astype(np.uint64).max() >= size:  # negatives wrap to huge
+        bad = indices[(indices < 0) | (indices >= size)].flat[0]
+        raise IndexError(f"{what} {bad} is out of range: it must be from 0 to {size - 1}")
+    return indices.copy()
+
+
+# The same integers, once it is certain that each is in ``range(size)``.
+check_range = declare("check_range", "elementwise", _check_range, promotion=None)

@@ -1,0 +1,22 @@
+"""Random numbers as a pure function of a counter, so compiled code draws what eager code does."""
+
+import math
+
+import numpy as np
+
+from tinygrad_mlp.ops.op import Array, declare
+
+
+def _uniform(counter: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    # SplitMix64 (Steele, Lea and Flood, 2014), evaluated at all the positions at once.
+    positions = np.arange(math.prod(shape), dtype=np.uint64).reshape(shape)
+    bits = (positions + counter.astype(np.uint64)) * 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    digits = np.finfo(dtype).nmant + 1
+    whole = ((bits ^ (bits >> 31)) >> (64 - digits)).astype(np.int32 if digits < 32 else np.int64)
+    return whole.astype(dtype) * 2.0**-digits
+
+
+# Draws from [0, 1): the next ``prod(shape)`` numbers of the stream, from ``counter`` on.
+uniform = declare("uniform", "random", _uniform, promotion=None, composed=True)
