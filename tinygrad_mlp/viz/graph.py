@@ -1,0 +1,205 @@
+"""A snapshot of the engine's graph, grouped into the calls that the user wrote.
+
+Everything else in this package works from the snapshot, so a picture changes nothing, and
+nothing that happens later changes the picture.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tinygrad_mlp.core.modes import Scope
+from tinygrad_mlp.core.node import Node, Spec
+from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.ops.op import Array, Op
+
+
+@dataclass(eq=False, slots=True)
+class Vertex:
+    """One value: an op's result, or a leaf."""
+
+    kind: Literal["op", "parameter", "input", "constant"]
+    node: Node | None
+    #: The array, or its Spec if the graph no longer has it.
+    value: Array
+    name: str | None = None
+    gradient: Array | None = None
+    op: Op | None = None
+    inputs: Sequence[Vertex] = ()
+    args: Sequence[Array] = ()
+    released: bool = False
+    #: The name is a parameter's path within a module.
+    owned: bool = False
+
+    @property
+    def label(self) -> str:
+        """The op's name, or the kind of leaf."""
+        return self.op.name if self.op else self.kind
+
+    @property
+    def differentiable(self) -> bool:
+        """Whether a gradient can reach this value."""
+        return self.kind in ("op", "parameter")
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """The ops of one call: of a module, of a function made of several ops, or of a rule."""
+
+    kind: Literal["module", "function", "rule", "gap"]
+    label: str
+    #: A module's path within the outermost module.
+    name: str | None = None
+    children: list[Item] = field(default_factory=list)
+
+
+Item: TypeAlias = Vertex | Call
+
+
+def ops_of(item: Item) -> list[Vertex]:
+    """The ops within ``item``, in the order in which they ran."""
+    if isinstance(item, Vertex):
+        return [item]
+    return [vertex for child in item.children for vertex in ops_of(child)]
+
+
+def result_of(item: Item) -> Vertex:
+    """The last op within ``item``."""
+    while isinstance(item, Call):
+        item = item.children[-1]
+    return item
+
+
+class Graph:
+    """All that ``outputs`` were computed from."""
+
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
+        self.ops: list[Vertex] = []
+        self.leaves: list[Vertex] = []
+        #: The outermost calls and ops, in the order in which they ran.
+        self.items: list[Item] = []
+        self._vertices: dict[Node | int, Vertex] = {}
+        self._paths: dict[int, str] = {}  # of modules and of parameters' nodes, by id
+        self._calls: dict[int, Call] = {}
+        self._places: dict[Vertex, tuple[list[Item], int]] = {}
+
+        for node in _op_nodes(outputs):
+            self._add_op(node)
+        self.outputs = list(dict.fromkeys(self._output(tensor) for tensor in outputs))
+        self.differentiated = any(vertex.gradient is not None for vertex in self.ops)
+        for leaf in self.leaves:
+            self._finish_leaf(leaf)
+
+    def vertex_of(self, node: Any) -> Vertex | None:
+        """The vertex that stands for one of the engine's nodes."""
+        return self._vertices.get(node)
+
+    def _add_op(self, node: Node) -> None:
+        inputs = list(map(self._operand, node.parents, node.args))
+        vertex = self._vertices[node] = Vertex(
+            "op", node, node.value, node.name, node.gradient, node.op, inputs, node.args
+        )
+        vertex.released = node.released
+        self.ops.append(vertex)
+        if not (self._places and self._join_plumbing(vertex)):
+            siblings = self._children(node.scope)
+            siblings.append(vertex)
+            if node.scope and isinstance(node.scope[0], Node):
+                self._places[vertex] = siblings, len(siblings) - 1
+
+    def _operand(self, node: Node | None, array: Array) -> Vertex:
+        key = node or id(array)
+        vertex = self._vertices.get(key)
+        if vertex is None:
+            if node is None:
+                vertex = Vertex("input" if array.shape else "constant", None, array)
+            else:
+                vertex = Vertex("parameter" if node.requires_grad else "input", node, array)
+            self._vertices[key] = vertex
+            self.leaves.append(vertex)
+        elif type(vertex.value) is Spec:
+            vertex.value = array  # a consumer may hold what the node itself does not
+        return vertex
+
+    def _output(self, tensor: Tensor) -> Vertex:
+        return self._operand(tensor._node, np.array(tensor._array))
+
+    def _finish_leaf(self, leaf: Vertex) -> None:
+        if leaf.node is None:
+            return
+        leaf.owned = id(leaf.node) in self._paths
+        leaf.name = leaf.node.name or self._paths.get(id(leaf.node))
+        # Until this graph is differentiated, .grad is left over from another one, or zeroed.
+        if leaf.node.grad is not None and (self.differentiated or not self.ops):
+            leaf.gradient = np.array(leaf.node.grad._array)
+
+    def _join_plumbing(self, vertex: Vertex) -> bool:
+        """The walk guards and copies what a rule returns. Show that as part of the rule's op."""
+        source = vertex.inputs[0]
+        if vertex.label not in ("keep_zeros", "clone") or source not in self._places:
+            return False
+        if source.name is not None or source.value.shape != vertex.value.shape:
+            return False
+        siblings, i = self._places[vertex] = self._places.pop(source)
+        siblings[i] = Call("function", siblings[i].label, children=[*ops_of(siblings[i]), vertex])
+        return True
+
+    def _children(self, scope: Scope) -> list[Item]:
+        """The list that the ops of ``scope`` go in."""
+        unseen = []
+        while scope is not None and id(scope) not in self._calls:
+            unseen.append(scope)
+            scope = None if isinstance(scope[0], Node) else scope[1]
+        siblings = self._calls[id(scope)].children if scope else self.items
+        for entered in reversed(unseen):
+            call = self._calls[id(entered)] = self._call(entered[0])
+            if not call.children:
+                siblings.append(call)
+            siblings = call.children
+        return siblings
+
+    def _call(self, owner: Any) -> Call:
+        if isinstance(owner, str):
+            return Call("function", owner)
+        if isinstance(owner, Node):
+            return self._rule(owner)
+        if id(owner) not in self._paths:
+            for path, module in owner.named_modules():
+                self._paths.setdefault(id(module), path)
+            for path, parameter in owner.named_parameters():
+                self._paths.setdefault(id(parameter._node), path)
+        return Call("module", type(owner).__name__, self._paths[id(owner)] or None)
+
+    def _rule(self, node: Any) -> Call:
+        """The rules of all the ops of one function, such as ``mean``, make one call."""
+        functions = [scope for scope in _scopes(node.scope) if isinstance(scope[0], str)]
+        if not functions:
+            return Call("rule", f"∂ {node.op.name}")
+        key = -id(functions[-1])
+        if not self.items or self._calls.get(key) is not self.items[-1]:
+            self._calls[key] = Call("rule", f"∂ {functions[-1][0]}")
+        return self._calls[key]
+
+
+def _scopes(scope: Scope) -> Iterator[tuple[Any, Scope]]:
+    """The calls in progress, innermost first, as far as the nearest rule."""
+    while scope is not None and not isinstance(scope[0], Node):
+        yield scope
+        scope = scope[1]
+
+
+def _op_nodes(outputs: Sequence[Tensor]) -> list[Node]:
+    """The ops behind ``outputs``, oldest first."""
+    found = {x._node for x in outputs if x._node and x._node.op}
+    stack = list(found)
+    while stack:
+        for parent in stack.pop().parents:
+            if parent and parent.op and parent not in found:
+                found.add(parent)
+                stack.append(parent)
+    return sorted(found, key=attrgetter("order"))

@@ -1,0 +1,65 @@
+"""A picture: it shows itself in a notebook, and saves itself in several formats."""
+
+from __future__ import annotations
+
+import os
+import threading
+from pathlib import Path
+
+import pygraphviz
+
+_FORMATS = (".svg", ".png", ".pdf", ".dot", ".html")
+_DOTS_PER_INCH = 144
+_MOST_PIXELS = 16_000  # along one side; Graphviz's bitmaps fail at twice that
+_graphviz_turn = threading.Lock()  # its layout code keeps global state
+
+
+class Picture:
+    """What ``tg.draw`` returns. ``source`` is its text in Graphviz's DOT language."""
+
+    def __init__(self, source: str, text: str, layout: str = "dot") -> None:
+        self.source = source
+        self._text = text
+        self._layout = layout
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a .svg, .png, .pdf, .dot or .html file, as the name says, and return its path."""
+        path = Path(path)
+        suffix = path.suffix.lower()
+        if suffix not in _FORMATS:
+            raise ValueError(f"Cannot save {path.name!r}: end the name in {', '.join(_FORMATS)}.")
+        if suffix in (".png", ".pdf"):
+            content = self._render(suffix[1:])
+        else:
+            content = {".svg": self.svg, ".html": self.html}.get(suffix, lambda: self.source)()
+            content = content.encode()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        return path
+
+    def svg(self) -> str:
+        """The picture as an ``<svg>`` element."""
+        document = self._render("svg").decode()
+        return document[document.index("<svg") :]
+
+    def html(self) -> str:
+        """The picture as a web page that needs no network."""
+        return f'<!doctype html>\n<meta charset="utf-8">\n<title>Picture</title>\n{self.svg()}'
+
+    def text(self) -> str:
+        """The picture as plain text, for terminals. ``print(picture)`` shows it."""
+        return self._text
+
+    def _render(self, format: str) -> bytes:
+        with _graphviz_turn:
+            graph = pygraphviz.AGraph(string=self.source)
+            if format == "png":
+                inches = _MOST_PIXELS // _DOTS_PER_INCH
+                graph.graph_attr.update(dpi=_DOTS_PER_INCH, size=inches)
+            return graph.draw(format=format, prog=self._layout)
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
+
+    def __repr__(self) -> str:
+        return self.text()
