@@ -1,0 +1,100 @@
+"""Modules, layers, losses and initialisers, all composed from ops."""
+
+from tinygrad_mlp.nn import functional, init
+from tinygrad_mlp.nn.containers import (
+    ModuleDict,
+    ModuleList,
+    ParameterDict,
+    ParameterList,
+    Sequential,
+)
+from tinygrad_mlp.nn.layers.activations import (
+    ELU,
+    GELU,
+    SELU,
+    LeakyReLU,
+    LogSigmoid,
+    LogSoftmax,
+    Mish,
+    PReLU,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from tinygrad_mlp.nn.layers.basic import (
+    Dropout,
+    Embedding,
+    Flatten,
+    Identity,
+    Lambda,
+    Linear,
+    Unflatten,
+)
+from tinygrad_mlp.nn.layers.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
+from tinygrad_mlp.nn.layers.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from tinygrad_mlp.nn.mlp import MLP, LayerValues
+from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.parameter import Parameter
+from tinygrad_mlp.nn.stateless import functional_call
+
+__all__ = [
+    "ELU",
+    "GELU",
+    "MLP",
+    "SELU",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "CrossEntropyLoss",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "HuberLoss",
+    "Identity",
+    "KLDivLoss",
+    "L1Loss",
+    "Lambda",
+    "LayerNorm",
+    "LayerValues",
+    "LeakyReLU",
+    "Linear",
+    "LogSigmoid",
+    "LogSoftmax",
+    "MSELoss",
+    "Mish",
+    "Module",
+    "ModuleDict",
+    "ModuleList",
+    "NLLLoss",
+    "PReLU",
+    "Parameter",
+    "ParameterDict",
+    "ParameterList",
+    "RMSNorm",
+    "ReLU",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "SmoothL1Loss",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+    "Unflatten",
+    "functional",
+    "functional_call",
+    "init",
+]

@@ -1,0 +1,60 @@
+"""Checks on the arguments of layers and losses."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.core.dtypes import get_default_dtype
+from tinygrad_mlp.core.record import apply
+from tinygrad_mlp.core.tensor import Tensor, as_tensor
+from tinygrad_mlp.ops.indexing import check_range
+
+
+def suggestion(word: object, known: Collection[str]) -> str:
+    """A sentence that offers the nearest of ``known``, if one is near."""
+    near = difflib.get_close_matches(str(word).lower(), known, n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def check_choice(what: str, word: Any, known: Collection[str]) -> None:
+    """Refuse a name that is not one of ``known``."""
+    if not (isinstance(word, str) and word in known):
+        choices = ", ".join(known)
+        raise ValueError(
+            f"Unknown {what} {word!r}.{suggestion(word, known)} Choose from {choices}."
+        )
+
+
+def check_fraction(what: str, value: float) -> None:
+    """Refuse a setting outside [0, 1]."""
+    if not 0 <= value <= 1:
+        raise ValueError(f"{what} must be from 0 to 1, not {value}.")
+
+
+def floating(data: Any, like: Tensor | None = None) -> Tensor:
+    """``data`` as a Tensor of floats, in the dtype of the parameter ``like`` if there is one."""
+    if like is not None:
+        return as_tensor(data, like.dtype)
+    tensor = as_tensor(data)
+    return tensor if tensor.dtype.kind == "f" else tensor.astype(get_default_dtype())
+
+
+def refusing(bad: Tensor, x: Tensor, message: str) -> Tensor:
+    """``x``, once it is certain that ``bad`` is all False. An op checks, so that it compiles."""
+    try:
+        return x + apply(check_range, bad.astype(np.int64), size=1, what=f"{message} Flag")
+    except IndexError:
+        raise ValueError(message) from None
+
+
+def whole_numbers(data: Any, what: str) -> Tensor:
+    """Labels or indices as int64, from any dtype. A fraction is refused."""
+    given = as_tensor(data)
+    whole = given.astype(np.int64)
+    if given.dtype.kind != "f":
+        return whole
+    return refusing(whole != given, whole, f"{what} must be whole numbers, but some are not.")

@@ -1,0 +1,133 @@
+"""Normalisation over the batch, over features, or to unit length."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.modes import composite, no_grad
+from tinygrad_mlp.core.tensor import Tensor, as_tensor
+from tinygrad_mlp.nn.arguments import floating
+from tinygrad_mlp.ops.logic import where
+
+
+def as_shape(sizes: int | Sequence[int]) -> tuple[int, ...]:
+    """One size or several, as a tuple."""
+    return tuple(np.atleast_1d(sizes).tolist())
+
+
+def _prepared(
+    layer: str, input: Any, start: int, sizes: tuple[int, ...] | None, **given: Any
+) -> list[Any]:
+    """The input in the dtype of the ``given`` tensors, and those lined up with axis ``start``."""
+    tensors = {name: floating(value) for name, value in given.items() if value is not None}
+    x = floating(input, next(iter(tensors.values()), None))
+    found = x.shape[start:] if start < 0 else x.shape[start : start + 1]
+    for wanted in [sizes, *(tensor.shape for tensor in tensors.values())]:
+        if not found or wanted not in (None, found):
+            place = "its last sizes" if start < 0 else "axis 1, after the batch,"
+            raise ShapeError(
+                f"{layer} got input of shape {x.shape}, but {place} must be {wanted}. "
+                "Give the layer the size of what comes before it."
+            )
+    if start > 0 and x.ndim > 2:
+        tensors = {k: t.reshape(found + (1,) * (x.ndim - 2)) for k, t in tensors.items()}
+    return [x, *map(tensors.get, given)]
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _standardised(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """``x`` with mean 0 and variance 1, and the mean and variance that it had."""
+    mean = x.mean(axes, keepdim=True)
+    centred = x - mean
+    variance = (centred**2).mean(axes, keepdim=True)
+    return centred * (1 / (variance + eps).sqrt()), mean, variance
+
+
+@composite
+def batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each channel (axis 1).
+
+    In training that uses the batch's own statistics, and moves the running ones towards them.
+    """
+    x, weight, bias, mean, variance = _prepared(
+        "batch_norm", input, 1, None, weight=weight, bias=bias, mean=running_mean, var=running_var
+    )
+    if not training:
+        if mean is None or variance is None:
+            raise ValueError("batch_norm needs running_mean and running_var, or training=True.")
+        return _affine((x - mean) * (1 / (variance + eps).sqrt()), weight, bias)
+
+    count = x.shape[0] * math.prod(x.shape[2:])
+    if count < 2:
+        raise ValueError(
+            f"batch_norm needs more than one value for each channel in training, but got shape "
+            f"{x.shape}. Call model.eval() to predict; in training, drop a last batch of one row."
+        )
+    standard, mean, variance = _standardised(x, (0, *range(2, x.ndim)), eps)
+    with no_grad():
+        for running, new in (running_mean, mean), (running_var, variance * (count / (count - 1))):
+            if running is not None:
+                running = as_tensor(running)
+                running += momentum * (new.reshape(running.shape) - running)
+    return _affine(standard, weight, bias)
+
+
+@composite
+def layer_norm(
+    input: Any,
+    normalized_shape: int | Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each sample over its last axes, whose sizes are ``normalized_shape``."""
+    sizes = as_shape(normalized_shape)
+    x, weight, bias = _prepared("layer_norm", input, -len(sizes), sizes, weight=weight, bias=bias)
+    return _affine(_standardised(x, tuple(range(-len(sizes), 0)), eps)[0], weight, bias)
+
+
+@composite
+def rms_norm(
+    input: Any, normalized_shape: int | Sequence[int], weight: Any = None, eps: float | None = None
+) -> Tensor:
+    """Divide each sample by its root mean square. ``eps`` defaults to the dtype's precision."""
+    sizes = as_shape(normalized_shape)
+    x, weight = _prepared("rms_norm", input, -len(sizes), sizes, weight=weight)
+    power = (x**2).mean(tuple(range(-len(sizes), 0)), keepdim=True)
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    return _affine(x * (1 / (power + eps).sqrt()), weight, None)
+
+
+@composite
+def normalize(input: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
+    """Scale to unit ``p``-norm along ``dim``."""
+    x = floating(input)
+    length = x.norm(p, dim, keepdim=True)
+    return x / where(length < eps, eps, length)
+
+
+@composite
+def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors that lie along ``dim``."""
+    a, b = floating(x1), floating(x2)
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    a, b = (normalize(x.expand(shape), 2, dim, eps) for x in (a, b))
+    return (a * b).sum(dim)

@@ -1,0 +1,28 @@
+"""``Parameter``: a tensor that a module learns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.core.dtypes import get_default_dtype
+from tinygrad_mlp.core.tensor import Tensor, check_device
+
+
+class Parameter(Tensor):
+    """A leaf with a copy of ``data``, which ``Module.parameters()`` finds."""
+
+    def __init__(self, data: Any = (), requires_grad: bool = True, name: str | None = None) -> None:
+        super().__init__(data, None, requires_grad, name)
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+
+def filled(shape: tuple[int, ...], value: float, device: Any, dtype: Any) -> np.ndarray:
+    """The first values of a layer's parameter or buffer."""
+    check_device(device)
+    if not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
+        raise ValueError(f"A layer's sizes must be whole numbers, zero or more, not {shape}.")
+    return np.full(shape, value, get_default_dtype() if dtype is None else dtype)

@@ -1,0 +1,136 @@
+"""Running an elementwise rule over many parameters at once, in eager mode.
+
+On a small network a step costs what its NumPy calls cost, so all parameters share each call. On
+a large one it costs what memory traffic costs, so the rule runs on one cache-sized block at a time.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.core.storage import store
+from tinygrad_mlp.core.tensor import Tensor, from_numpy
+
+BLOCK = 1 << 15
+"""Elements in a block. The rule's few arrays of this size stay in a core's own cache."""
+
+FLUSH_EVERY = 64
+"""Steps between sweeps for subnormal numbers."""
+
+States = Mapping[Tensor, dict[str, Any]]
+Rule = Callable[[np.ndarray, np.ndarray, dict[str, Any], dict[str, Any]], dict[str, Any]]
+
+
+class Cohort:
+    """Parameters of one dtype and step count. Their state tensors become views of flat arrays."""
+
+    def __init__(self, params: list[Tensor], states: States, keys: list[str]) -> None:
+        self.params = params
+        self.dtype = params[0].dtype
+        edges = list(itertools.accumulate((p._array.size for p in params), initial=0))
+        self.size = edges[-1]
+        self.places = [
+            (p, slice(*span), p.shape)
+            for p, span in zip(params, itertools.pairwise(edges), strict=True)
+        ]
+        self.buffers = {key: np.empty(self.size, self.dtype) for key in keys if key != "step"}
+        for key, buffer in self.buffers.items():
+            for p, place, shape in self.places:
+                _move(states[p][key], buffer[place].reshape(shape))
+        self.count = np.zeros(())
+        self.counted = "step" in keys
+        if self.counted:
+            _move(states[params[0]]["step"], self.count)
+        self.blocks = [self._block(start) for start in range(0, self.size, BLOCK)]
+
+    def _block(self, start: int) -> tuple[slice, list[tuple[int, slice]], dict[str, Any]]:
+        """A stretch of the flat arrays, the parts of parameters that lie in it, and its state."""
+        block = slice(start, start + BLOCK)
+        parts = [
+            (i, slice(max(start - place.start, 0), block.stop - place.start))
+            for i, (_, place, _) in enumerate(self.places)
+            if place.start < block.stop and place.stop > start
+        ]
+        return block, parts, {key: buffer[block] for key, buffer in self.buffers.items()}
+
+    def step(self, rule: Rule, settings: dict[str, Any]) -> None:
+        """Apply the rule, and give the parameters their new values."""
+        count = self.count[...] = self.count.item() + 1
+        values = [p._array for p in self.params]
+        grads = [p.grad._array for p in self.params]
+        if self.size > BLOCK:
+            values, grads = [a.ravel() for a in values], [a.ravel() for a in grads]
+        new = np.empty(self.size, self.dtype)  # the last graph still holds the old values
+        for block, parts, state in self.blocks:
+            if self.size > BLOCK:
+                param = np.concatenate([values[i][part] for i, part in parts], out=new[block])
+                grad = np.concatenate([grads[i][part] for i, part in parts])
+            else:
+                param, grad = np.concatenate(values, None, out=new), np.concatenate(grads, None)
+            if rule(param, grad, {**state, "step": count} if self.counted else state, settings):
+                raise ValueError("An elementwise rule must name all its state in initial_state().")
+            if count % FLUSH_EVERY == 0:
+                _flush_subnormals(state)
+        for p, place, shape in self.places:
+            store(p, new[place].reshape(shape))
+
+
+def _move(state: Tensor, memory: np.ndarray) -> None:
+    memory[...] = state._array
+    state.data = from_numpy(memory)
+
+
+def _flush_subnormals(state: dict[str, np.ndarray]) -> None:
+    """A dead neuron's averages decay into subnormal numbers, which are slow, and stay there."""
+    for array in state.values():
+        array *= np.abs(array) >= np.finfo(array.dtype).tiny
+
+
+class FlatBuffers:
+    """The cohorts of each parameter group, for as long as they describe it."""
+
+    def __init__(self) -> None:
+        self._groups: dict[int, tuple[list[Any], list[Cohort], list[Any]]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FlatBuffers, ()  # in a copy the state is no longer a view, so start again
+
+    def fit(self, group: int, params: list[Tensor], states: States, keys: Any) -> bool:
+        """Whether the cohorts still hold exactly these parameters and their state."""
+        try:
+            return self._groups[group][0] == _signature(params, states, keys)
+        except (KeyError, AttributeError):
+            return False
+
+    def build(self, group: int, params: list[Tensor], states: States, keys: Any) -> None:
+        """Sort the parameters into cohorts."""
+        alike: dict[Any, list[Tensor]] = {}
+        for p in params:
+            alike.setdefault((p.dtype, id(states.get(p, {}).get("step"))), []).append(p)
+        counts = set()
+        for (_, count), members in alike.items():
+            if "step" in keys and count in counts:  # each cohort counts for itself
+                own = states[members[0]]["step"].clone()
+                for p in members:
+                    states[p]["step"] = own
+            counts.add(count)
+        cohorts = [Cohort(members, states, list(keys)) for members in alike.values()]
+        # The signature is made of ids, so what it names must stay alive.
+        alive = [states[p][key]._array for p in params for key in keys]
+        self._groups[group] = _signature(params, states, keys), cohorts, alive
+
+    def step(self, group: int, rule: Rule, settings: dict[str, Any]) -> None:
+        """Apply the rule to each cohort."""
+        for cohort in self._groups[group][1]:
+            cohort.step(rule, settings)
+
+
+def _signature(params: list[Tensor], states: States, keys: Any) -> list[Any]:
+    return [
+        [(id(p), p._array.dtype, p._array.shape) for p in params],
+        [id(states[p][key]._array) for p in params for key in keys],
+    ]

@@ -1,0 +1,291 @@
+"""``Optimizer``: parameter groups, state, and the ways in which one update rule is run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from tinygrad_mlp.core.modes import active_trace, enable_grad, no_grad, quiet
+from tinygrad_mlp.core.storage import store, writable
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, tensor
+from tinygrad_mlp.core.trace import live_setting
+from tinygrad_mlp.core.tree import map_leaves
+from tinygrad_mlp.optim.flat import FlatBuffers
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+
+class Optimizer:
+    """The base of all optimisers. A subclass writes one rule, ``update``, or overrides ``step``.
+
+    Args:
+        params: Tensors, ``(name, tensor)`` pairs, or dicts with "params" and their own settings.
+        defaults: The settings of groups that do not give their own.
+    """
+
+    #: Whether ``update`` treats each element on its own. It may then be given many parameters
+    #: joined end to end, or part of one, which is much faster in eager mode.
+    elementwise: ClassVar[bool] = False
+    #: The settings that compiled code reads on each call. A change to any other recompiles.
+    live_settings: ClassVar[tuple[str, ...]] = ("lr",)
+
+    def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any]) -> None:
+        if isinstance(params, Tensor | Mapping) or hasattr(params, "parameters"):
+            raise TypeError(
+                f"An optimiser takes a list of tensors or groups, not a {type(params).__name__}. "
+                "Pass model.parameters(), or [tensor]."
+            )
+        self.defaults = dict(defaults)
+        self.param_groups: list[Group] = []
+        self.state: defaultdict[Tensor, State] = defaultdict(dict)
+        self._flat = FlatBuffers()
+        given = _ordered(params)
+        if not given:
+            raise ValueError("The optimiser got no parameters. Are they nn.Parameter objects?")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Optimise more parameters: ``{"params": [...]}``, with any settings of their own."""
+        given = param_group["params"]
+        params = [given] if isinstance(given, Tensor) else _ordered(given)
+        group = map_leaves(_plain, {**self.defaults, **param_group, "params": params})
+        if params and all(isinstance(p, tuple) for p in params):
+            group["param_names"], group["params"] = map(list, zip(*params, strict=True))
+        taken = {id(p) for other in self.param_groups for p in other["params"]}
+        for p in group["params"]:
+            if not isinstance(p, Tensor):
+                raise TypeError(f"An optimiser changes Tensors, not {type(p).__name__}.")
+            if not p.is_leaf:
+                raise ValueError(
+                    f"Only a leaf can be optimised, but this tensor was made by {p.grad_fn}. "
+                    "Use nn.Parameter(tensor), or tensor.detach().requires_grad_()."
+                )
+            if id(p) in taken:
+                raise ValueError(f"A parameter of shape {p.shape} was given more than once.")
+            taken.add(id(p))
+        self.check_settings(group)
+        self.param_groups.append(group)
+
+    # What a subclass defines
+
+    def check_settings(self, group: Group) -> None:
+        """Raise a ValueError if a group's settings make no sense."""
+
+    def initial_state(self, group: Group) -> Mapping[str, float]:
+        """The arrays that ``update`` keeps for a parameter, and the number that fills each.
+
+        "step" is special: one number, which has gone up by 1 each time that ``update`` sees it.
+        """
+        return {}
+
+    if TYPE_CHECKING:
+        update: Callable[..., None]
+    else:
+
+        def update(self, param: Any, grad: Any, state: State, group: Group) -> None:
+            """The rule: change ``param`` and ``state`` in place. ``grad`` is a copy, free to use.
+
+            Write it with operators and ``np.*`` functions. It gets arrays in eager mode, and
+            Tensors when it is being compiled.
+            """
+            raise NotImplementedError(f"{type(self).__name__} needs an update() or step() method.")
+
+    # Stepping
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the gradients, which backward passes would otherwise add to."""
+        for group in self.param_groups:
+            for p in group["params"]:
+                if set_to_none:
+                    p.grad = None
+                elif p.grad is not None:
+                    p.grad = p.grad.detach().zero_()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. Return what ``closure`` gives, if any."""
+        loss = None if closure is None else enable_grad(closure)()
+        traced = active_trace.get() is not None
+        for index, group in enumerate(self.param_groups):
+            params = [p for p in group["params"] if p.grad is not None]
+            settings = dict(group)
+            for key in self.live_settings:
+                if key in group:
+                    settings[key] = live_setting(group, key) if traced else float(group[key])
+            fills = self.initial_state(group)
+            if traced:
+                self._prepare(params, fills)
+                self._step_traced(params, settings)
+            elif self.elementwise:
+                if not self._flat.fit(index, params, self.state, fills):
+                    self._prepare(params, fills)
+                    self._flat.build(index, params, self.state, fills)
+                quiet.copy().run(self._flat.step, index, self._run_rule, settings)
+            else:
+                self._prepare(params, fills)
+                quiet.copy().run(self._step_each, params, settings)
+        return loss
+
+    def _prepare(self, params: list[Tensor], fills: Mapping[str, float]) -> None:
+        """Make the state that is missing, and see that counts are shared only by these params.
+
+        Parameters that have always moved together share one count, and so one bias correction.
+        """
+        token = active_trace.set(None)  # to a trace, new state is an input like any other
+        try:
+            count = tensor(fills.get("step", 0), np.float64)
+            for p in params:
+                for key, fill in fills.items():
+                    state = self.state[p]
+                    if state.get(key) is None:
+                        state[key] = (
+                            count if key == "step" else tensor(np.full(p.shape, fill, p.dtype))
+                        )
+                    elif key != "step" and state[key].dtype != p.dtype:  # after model.double()
+                        state[key] = state[key].astype(p.dtype)
+            moving = set(params)
+            copies = dict.fromkeys(map(id, self._counts(params)))
+            for p, state in self.state.items():
+                if p not in moving and (shared := id(state.get("step"))) in copies:
+                    if copies[shared] is None:
+                        copies[shared] = state["step"].clone()
+                    state["step"] = copies[shared]
+        finally:
+            active_trace.reset(token)
+
+    def _counts(self, params: list[Tensor]) -> list[Tensor]:
+        states = [self.state.get(p, {}) for p in params]
+        return list({id(s["step"]): s["step"] for s in states if "step" in s}.values())
+
+    def _run_rule(self, param: Any, grad: Any, state: State, settings: Group) -> State:
+        """Run ``update``, and return the entries that it added to the state."""
+        after = dict(state)
+        result = self.update(param, grad, after, settings)  # type: ignore[func-returns-value]
+        if result is not None and result is not param:
+            raise TypeError("update() returns nothing. It changes param in place: param -= ...")
+        added = {}
+        for key, value in after.items():
+            if key not in state:
+                added[key] = value
+            elif value is not state[key]:  # ``state[key] = ...`` counts as a write
+                if key == "step":
+                    raise ValueError('update() must not change state["step"]: it counts by itself.')
+                state[key][...] = value
+        return added
+
+    def _keep(self, p: Tensor, added: State) -> None:
+        for key, value in added.items():
+            self.state[p][key] = tensor(value, np.float64 if type(value) is float else None)
+
+    @no_grad()
+    def _step_traced(self, params: list[Tensor], settings: Group) -> None:
+        for count in self._counts(params):
+            count += 1
+        for p in params:
+            self._keep(p, self._run_rule(p, p.grad.clone(), self.state.get(p, {}), settings))
+
+    def _step_each(self, params: list[Tensor], settings: Group) -> None:
+        for count in self._counts(params):
+            writable(count)[...] += 1
+        for p in params:
+            state = {
+                key: value.item() if key == "step" else writable(value)
+                for key, value in self.state.get(p, {}).items()
+            }
+            new = np.array(p._array)  # the last graph still holds the old values
+            self._keep(p, self._run_rule(new, np.array(p.grad._array), state, settings))
+            store(p, new)
+
+    # Saving and showing
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state and the settings, with parameters numbered in order."""
+        numbers = {p: i for i, p in enumerate(self._all_params())}
+        return {
+            "state": {i: _copied(self.state[p]) for p, i in numbers.items() if self.state.get(p)},
+            "param_groups": [
+                _copied({**group, "params": [numbers[p] for p in group["params"]]})
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over what ``state_dict()`` gave. If it does not fit, nothing changes."""
+        if not {"state", "param_groups"} <= set(state_dict):
+            raise ValueError('An optimiser\'s state dict has the keys "state" and "param_groups".')
+        saved = _copied(list(state_dict["param_groups"]))
+        sizes = [[len(group["params"]) for group in gs] for gs in (saved, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"The state dict has groups of {sizes[0]} parameters, the optimiser of {sizes[1]}."
+            )
+        given = {int(number): state for number, state in state_dict["state"].items()}
+        states: dict[Tensor, State] = {}
+        counts: dict[float, Tensor] = {}
+        for group, own in zip(saved, self.param_groups, strict=True):
+            if missing := [key for key in self.defaults if key not in group]:
+                raise ValueError(
+                    f"The state dict lacks the settings {missing}. "
+                    f"Is it from another optimiser than {type(self).__name__}?"
+                )
+            self.check_settings(group)
+            fills = self.initial_state(group)
+            for number, p in zip(group["params"], own["params"], strict=True):
+                if number in given:
+                    states[p] = _loaded(given[number], p, fills, counts)
+        for group, own in zip(saved, self.param_groups, strict=True):
+            tuples = {k: tuple(v) for k, v in group.items() if isinstance(own.get(k), tuple)}
+            own.update(group | tuples, params=own["params"])
+        self.state.clear()
+        self.state.update(states)
+
+    def _all_params(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"  group {i} ({len(group['params'])} tensors): "
+            + ", ".join(f"{k}={v!r}" for k, v in group.items() if not k.startswith("param"))
+            for i, group in enumerate(self.param_groups)
+        ]
+        return "\n".join([f"{type(self).__name__}(", *lines, ")"])
+
+
+def _ordered(params: Iterable[Any]) -> list[Any]:
+    if isinstance(params, set | frozenset):
+        raise TypeError("Parameters must come in a fixed order, which a set lacks. Use a list.")
+    return list(params)
+
+
+def _plain(setting: Any) -> Any:
+    """A NumPy scalar would widen float32 arithmetic, and JSON cannot hold it."""
+    return setting.item() if isinstance(setting, np.generic) else setting
+
+
+def _copied(tree: Any) -> Any:
+    with no_grad():
+        return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else _plain(x), tree)
+
+
+def _loaded(
+    saved: State, p: Tensor, fills: Mapping[str, float], counts: dict[float, Tensor]
+) -> State:
+    """A copy of one parameter's saved state. Equal step counts become one tensor again."""
+    state = _copied(map_leaves(lambda x: as_tensor(x) if hasattr(x, "shape") else x, saved))
+    for key in fills:
+        if state.get(key) is None:
+            continue
+        if key == "step":
+            state[key] = counts.setdefault(float(state[key]), tensor(state[key], np.float64))
+            continue
+        state[key] = as_tensor(state[key], p.dtype)
+        if state[key].shape != p.shape:
+            raise ValueError(
+                f"The saved {key!r} has shape {state[key].shape}, but its parameter {p.shape}. "
+                "Is the state dict from another model?"
+            )
+    return state
