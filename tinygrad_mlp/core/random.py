@@ -64,3 +64,23 @@ default_generator = Generator()
 def manual_seed(seed: int) -> Generator:
     """Seed the default generator: initial weights, dropout, shuffling and all other draws."""
     return default_generator.manual_seed(seed)
+
+
+def seed() -> int:
+    """Seed the default generator from the operating system, and return the seed."""
+    return default_generator.seed()
+
+
+def initial_seed() -> int:
+    """The seed of the default generator."""
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    """The position of the default generator, for ``set_rng_state``."""
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Any) -> None:
+    """Take the default generator back to a position that ``get_rng_state`` gave."""
+    default_generator.set_state(new_state)

@@ -7,6 +7,7 @@ from tinygrad_mlp.ops import (
     logic,
     random,
     reductions,
+    scans,
     shape,
     softmax,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "logic",
     "random",
     "reductions",
+    "scans",
     "shape",
     "softmax",
 ]

@@ -15,7 +15,8 @@ UNIT = (-1.0, 1.0)
 
 
 def elementwise(name: str, forward: Any, *rules: Rule | None, **facts: Any) -> Op:
-    """Declare an op that treats each element on its own."""
+    """Declare an op that treats each element on its own, public under its name and ``aliases``."""
+    facts.setdefault("public", (name, *facts.pop("aliases", ())))
     facts.setdefault("ufunc", forward if isinstance(forward, np.ufunc) else None)
     facts.setdefault("steep", True)
     facts.setdefault("hint", "Sizes must match from the right, or be 1; try reshape or unsqueeze.")
@@ -46,7 +47,13 @@ sub = elementwise(
     steep=False,
 )
 neg = elementwise(
-    "neg", operator.neg, lambda g, out, x: -g, ufunc=np.negative, promotion="common", steep=False
+    "neg",
+    operator.neg,
+    lambda g, out, x: -g,
+    ufunc=np.negative,
+    promotion="common",
+    steep=False,
+    aliases=["negative"],
 )
 mul = elementwise(
     "mul",
@@ -54,6 +61,7 @@ mul = elementwise(
     lambda g, out, x, y: g * y,
     lambda g, out, x, y: g * x,
     ufunc=np.multiply,
+    aliases=["multiply"],
     promotion="common",
 )
 div = elementwise(
@@ -62,6 +70,7 @@ div = elementwise(
     lambda g, out, x, y: g / y,
     lambda g, out, x, y: -g * out / y,
     ufunc=np.divide,
+    aliases=["true_divide"],
     domain=(ANY, POSITIVE),
 )
 
@@ -107,7 +116,12 @@ floor_divide = elementwise(
 )
 
 abs_ = elementwise(
-    "abs", np.absolute, lambda g, out, x: g * np.sign(x), promotion="common", kinks=lambda x: x
+    "abs",
+    np.absolute,
+    lambda g, out, x: g * np.sign(x),
+    promotion="common",
+    kinks=lambda x: x,
+    aliases=["absolute"],
 )
 sign = elementwise("sign", np.sign, _flat, promotion="common", steep=False, kinks=lambda x: x)
 floor = elementwise("floor", np.floor, _flat, steep=False, kinks=_to_integer)
@@ -128,12 +142,67 @@ sinh = elementwise("sinh", np.sinh, lambda g, out, x: g * np.cosh(x))
 cosh = elementwise("cosh", np.cosh, lambda g, out, x: g * np.sinh(x))
 tanh = elementwise("tanh", np.tanh, lambda g, out, x: g * (1 - out * out))
 asin = elementwise(
-    "asin", np.arcsin, lambda g, out, x: g / np.sqrt((1 - x) * (1 + x)), domain=(UNIT,)
+    "asin",
+    np.arcsin,
+    lambda g, out, x: g / np.sqrt((1 - x) * (1 + x)),
+    domain=(UNIT,),
+    aliases=["arcsin"],
 )
 acos = elementwise(
-    "acos", np.arccos, lambda g, out, x: -g / np.sqrt((1 - x) * (1 + x)), domain=(UNIT,)
+    "acos",
+    np.arccos,
+    lambda g, out, x: -g / np.sqrt((1 - x) * (1 + x)),
+    domain=(UNIT,),
+    aliases=["arccos"],
 )
-atan = elementwise("atan", np.arctan, lambda g, out, x: g / (1 + x * x))
+atan = elementwise("atan", np.arctan, lambda g, out, x: g / (1 + x * x), aliases=["arctan"])
+asinh = elementwise(
+    "asinh", np.arcsinh, lambda g, out, x: g / hypot(x, x.dtype.type(1)), aliases=["arcsinh"]
+)
+acosh = elementwise(
+    "acosh",
+    np.arccosh,
+    lambda g, out, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)),
+    domain=((1.0, math.inf),),
+    aliases=["arccosh"],
+)
+atanh = elementwise(
+    "atanh",
+    np.arctanh,
+    lambda g, out, x: g / ((1 - x) * (1 + x)),
+    domain=(UNIT,),
+    aliases=["arctanh"],
+)
+
+
+def nonzero_divisor(x: Array) -> Array:
+    """``x`` with infinity for zero, so that 0 / 0 is 0 and so are all its derivatives."""
+    return np.where(x == 0, np.inf, x)
+
+
+hypot = elementwise(
+    "hypot",
+    np.hypot,
+    lambda g, out, x, y: g * (x / nonzero_divisor(out)),
+    lambda g, out, x, y: g * (y / nonzero_divisor(out)),
+    kinks=np.hypot,
+)
+
+
+def _turn(x: Array, y: Array) -> Array:
+    """x / (x² + y²), without the squares, which overflow long before the answer does."""
+    radius = nonzero_divisor(hypot(x, y))
+    return x / radius / radius
+
+
+atan2 = elementwise(
+    "atan2",
+    np.arctan2,
+    lambda g, out, y, x: g * _turn(x, y),
+    lambda g, out, y, x: -g * _turn(y, x),
+    kinks=lambda y, x: np.hypot(y, np.maximum(x, 0)),
+    aliases=["arctan2"],
+)
 
 
 def _erf(x: Array) -> Array:
@@ -152,6 +221,22 @@ softplus = elementwise(
     "softplus",
     lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     lambda g, out, x: g * sigmoid(x),
+    public=(),
+    composed=True,
+)
+
+
+def _gap(x: Array, y: Array) -> Array:
+    """x - y, where equal infinities are 0 apart."""
+    return masked(x - y, ~((x == y) & (np.abs(x) == np.inf)))
+
+
+logaddexp = elementwise(
+    "logaddexp",
+    lambda x, y: np.maximum(x, y) + np.log1p(np.exp(-np.abs(_gap(x, y)))),
+    lambda g, out, x, y: g * masked(sigmoid(_gap(x, y)), out != -np.inf),
+    lambda g, out, x, y: g * masked(sigmoid(_gap(y, x)), out != -np.inf),
+    ufunc=np.logaddexp,
     composed=True,
 )
 relu = elementwise(
@@ -187,6 +272,36 @@ minimum = elementwise(
     kinks=operator.sub,
 )
 
-astype = elementwise("astype", lambda x, dtype: x.astype(dtype), _same, promotion=None, steep=False)
-clone = elementwise("clone", lambda x: x.copy(), _same, promotion=None, steep=False)
-detach = elementwise("detach", lambda x: x[...], promotion=None, steep=False, view=True)
+# The same values as maximum and minimum, but on the bound itself ``x`` keeps the whole gradient.
+clamp_min = elementwise(
+    "clamp_min",
+    lambda x, low: np.maximum(x, low),
+    lambda g, out, x, low: masked(g, ~(x < low)),
+    lambda g, out, x, low: masked(g, x < low),
+    promotion="common",
+    steep=False,
+    kinks=operator.sub,
+    composed=True,
+)
+clamp_max = elementwise(
+    "clamp_max",
+    lambda x, high: np.minimum(x, high),
+    lambda g, out, x, high: masked(g, ~(x > high)),
+    lambda g, out, x, high: masked(g, x > high),
+    promotion="common",
+    steep=False,
+    kinks=operator.sub,
+    composed=True,
+)
+
+_PLUMBING: dict[str, Any] = {"promotion": None, "steep": False, "public": ()}
+astype = elementwise(
+    "astype",
+    lambda x, dtype: x.astype(dtype),
+    _same,
+    settings={"dtype": [np.dtype("float64"), np.dtype("int64"), np.dtype("bool")]},
+    kinks=lambda x, dtype: np.inf if dtype.kind == "f" else _to_integer(x),
+    **_PLUMBING,
+)
+clone = elementwise("clone", lambda x: x.copy(), _same, **_PLUMBING)
+detach = elementwise("detach", lambda x: x[...], view=True, kinds="f", **_PLUMBING)

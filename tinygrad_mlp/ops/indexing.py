@@ -35,12 +35,20 @@ getitem = declare(
 )
 
 
+def _positions(shape: tuple[int, ...]) -> Array:
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
 def _scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]) -> Array:
     out = np.zeros(shape, values.dtype)
-    if any(array.dtype != bool for array in arrays):
-        np.add.at(out, fill(index, arrays), values)  # repeated indices add up
-    else:
-        out[fill(index, arrays)] = values
+    place = fill(index, arrays)
+    if all(array.dtype == bool for array in arrays):
+        out[place] = values
+    else:  # Repeated indices add up. np.add.at is many times faster on one flat axis.
+        flat = place[0] if len(shape) == 1 and index == (ARRAY, ...) else _positions(shape)[place]
+        if values.shape != flat.shape:
+            values = np.broadcast_to(values, flat.shape)
+        np.add.at(out.reshape(-1), flat.ravel(), values.ravel())
     return out
 
 
@@ -65,7 +73,7 @@ def _written_rule(g: Array, out: Array, x: Array, _: Array, *arrays: Array, inde
     if all(array.dtype == bool for array in arrays):
         return picked
     # Of several writes to one place only the last survives, and only it gets the gradient.
-    turn = np.arange(math.prod(picked.shape)).reshape(picked.shape)
+    turn = _positions(picked.shape)
     survivor = setitem(np.zeros(x.shape, np.int64), turn, *arrays, index=index)
     return masked(picked, getitem(survivor, *arrays, index=index) == turn)
 
@@ -90,4 +98,11 @@ def _check_range(indices: Array, size: int, what: str) -> Array:
 
 
 # The same integers, once it is certain that each is in ``range(size)``.
-check_range = declare("check_range", "elementwise", _check_range, promotion=None)
+check_range = declare(
+    "check_range",
+    "elementwise",
+    _check_range,
+    promotion=None,
+    kinds="i",
+    settings={"size": [5], "what": ["index"]},
+)

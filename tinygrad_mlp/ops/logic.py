@@ -8,21 +8,23 @@ import numpy as np
 from tinygrad_mlp.ops.op import Array, Op, declare
 
 
-def _exact(name: str, ufunc: np.ufunc, forward: Any = None) -> Op:
-    return declare(name, "elementwise", forward or ufunc, ufunc=ufunc, promotion="common")
+def _exact(name: str, ufunc: np.ufunc, forward: Any, kinds: str, *aliases: str) -> Op:
+    facts: dict[str, Any] = {"ufunc": ufunc, "kinds": kinds, "public": (name, *aliases)}
+    return declare(name, "elementwise", forward, promotion="common", **facts)
 
 
-eq = _exact("eq", np.equal)
-ne = _exact("ne", np.not_equal)
-lt = _exact("lt", np.less, operator.lt)
-le = _exact("le", np.less_equal, operator.le)
-gt = _exact("gt", np.greater, operator.gt)
-ge = _exact("ge", np.greater_equal, operator.ge)
-bitwise_and = _exact("bitwise_and", np.bitwise_and)
-bitwise_or = _exact("bitwise_or", np.bitwise_or)
-bitwise_xor = _exact("bitwise_xor", np.bitwise_xor)
-bitwise_not = _exact("bitwise_not", np.invert)
-right_shift = _exact("right_shift", np.right_shift)
+eq = _exact("eq", np.equal, np.equal, "ff")
+ne = _exact("ne", np.not_equal, np.not_equal, "ff", "not_equal")
+lt = _exact("lt", np.less, operator.lt, "ff", "less")
+le = _exact("le", np.less_equal, operator.le, "ff", "less_equal")
+gt = _exact("gt", np.greater, operator.gt, "ff", "greater")
+ge = _exact("ge", np.greater_equal, operator.ge, "ff", "greater_equal")
+bitwise_and = _exact("bitwise_and", np.bitwise_and, np.bitwise_and, "ii")
+bitwise_or = _exact("bitwise_or", np.bitwise_or, np.bitwise_or, "ii")
+bitwise_xor = _exact("bitwise_xor", np.bitwise_xor, np.bitwise_xor, "ii")
+bitwise_not = _exact("bitwise_not", np.invert, np.invert, "i")
+right_shift = _exact("right_shift", np.right_shift, np.right_shift, "ii", "bitwise_right_shift")
+left_shift = _exact("left_shift", np.left_shift, np.left_shift, "ii", "bitwise_left_shift")
 
 where = declare(
     "where",
@@ -33,6 +35,7 @@ where = declare(
     lambda g, out, condition, x, y: masked(g, ~condition),
     promotion="common",
     promoted=slice(1, None),
+    kinds="bff",
 )
 
 
@@ -51,6 +54,7 @@ masked = declare(
     None,
     promotion="common",
     promoted=slice(1),
+    kinds="fb",
     expansion=lambda x, keep: np.where(keep, x, 0),
 )
 
@@ -62,7 +66,10 @@ def _poisoned(gradient: Array, incoming: Array) -> Array:
 def _keep_zeros(gradient: Array, incoming: Array) -> Array:
     flat = gradient.ravel("K") if gradient.ndim else None
     probe = gradient if flat is None else flat.dot(flat)  # the fastest search for a NaN
-    if probe == probe and gradient.shape == incoming.shape:
+    shape = gradient.shape
+    if probe == probe and (
+        shape == incoming.shape or shape == np.broadcast(gradient, incoming).shape
+    ):
         return gradient
     return masked(gradient, ~_poisoned(gradient, incoming))
 
@@ -76,4 +83,22 @@ keep_zeros = declare(
     lambda g, out, gradient, incoming: masked(g, ~_poisoned(gradient, incoming)),
     None,
     expansion=lambda gradient, incoming: np.where(_poisoned(gradient, incoming), 0, gradient),
+)
+
+
+def _checked(x: Array, holds: Array, demand: str) -> Array:
+    if not holds.all():
+        raise ValueError(demand)
+    return x * np.ones_like(holds)
+
+
+# The same values, once it is certain that ``holds`` is true everywhere.
+checked = declare(
+    "checked",
+    "elementwise",
+    _checked,
+    promotion=None,
+    kinds="fb",
+    settings={"demand": ["It must hold"]},
+    prepare=lambda x, holds: (x, holds | True),
 )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 Array: TypeAlias = Any
@@ -63,6 +63,14 @@ class Op:
     signature: str | None = None
     #: The likely fix when the operands' shapes do not fit.
     hint: str = ""
+    #: The names under which a plain elementwise op is a function, a method and an in-place method.
+    public: Sequence[str] = ()
+    #: What tests draw for each operand: "f" floats, "i" integers, "b" booleans. Floats if empty.
+    kinds: str = ""
+    #: The values that tests try for each setting that the family does not supply.
+    settings: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    #: ``prepare(*args)`` turns what tests drew into valid operands, such as an invertible matrix.
+    prepare: Callable[..., Sequence[Array]] | None = None
 
     def __call__(self, *args: Any, **params: Any) -> Array:
         """Run on plain arrays, unless an operand (a Tensor) asks to intercept the call."""

@@ -5,7 +5,7 @@ import numpy as np
 from tinygrad_mlp.ops.indexing import check_range
 from tinygrad_mlp.ops.logic import masked
 from tinygrad_mlp.ops.op import Array, declare
-from tinygrad_mlp.ops.reductions import Axes, amax, sum_, unreduced
+from tinygrad_mlp.ops.reductions import Axes, amax, sum_, weighted
 
 
 def _peak(x: Array, axis: Axes) -> Array:
@@ -25,11 +25,18 @@ def _softmax(x: Array, axis: Axes) -> Array:
     return weights / np.maximum(sum_(weights, axis=axis, keepdims=True), 1)
 
 
+def _softmax_rule(g: Array, out: Array, x: Array, axis: int) -> Array:
+    g = masked(g, out != 0)  # a masked logit has no say, even if its log sent back infinity
+    first = out * (g - _total(g * out, axis))
+    # These add up to zero. Where one probability has rounded to 1, that recovers its share.
+    return first - out * _total(first, axis)
+
+
 softmax = declare(
     "softmax",
     "along",
     lambda x, axis: _softmax(x, (axis,)),
-    lambda g, out, x, axis: out * (g - _total(masked(g, out != 0) * out, axis)),
+    _softmax_rule,
     composed=True,
 )
 
@@ -61,7 +68,7 @@ logsumexp = declare(
     "logsumexp",
     "reduction",
     _logsumexp,
-    lambda g, out, x, axis, keepdims: unreduced(g, x, axis) * _softmax(x, axis),
+    lambda g, out, x, axis, keepdims: weighted(g, _softmax(x, axis), axis),
     composed=True,
 )
 
@@ -95,5 +102,7 @@ cross_entropy = declare(
     None,
     promoted=slice(1),
     signature="(c),()->()",
+    kinds="fi",
+    prepare=lambda logits, labels: (logits, labels % logits.shape[-1]),
     composed=True,
 )

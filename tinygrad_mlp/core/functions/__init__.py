@@ -1,5 +1,28 @@
 """The functions on Tensors, with PyTorch's names. Importing them makes them methods too."""
 
-from tinygrad_mlp.core.functions import operators
-from tinygrad_mlp.core.functions.basics import *
-from tinygrad_mlp.core.functions.linalg import matmul
+from typing import TYPE_CHECKING, Any
+
+from tinygrad_mlp.core.functions import (
+    casts,
+    contractions,
+    creation,
+    elementwise,
+    indexing,
+    joining,
+    linalg,
+    operators,
+    products,
+    reductions,
+    sampling,
+    shape,
+    sorting,
+)
+from tinygrad_mlp.core.functions.surface import FUNCTIONS
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...
+
+else:
+    globals().update(FUNCTIONS)
+    __all__ = sorted(FUNCTIONS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tinygrad_mlp.core.functions.linalg import matmul
+from tinygrad_mlp.core.functions.products import matmul
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.tensor import Tensor
@@ -24,6 +24,7 @@ _ARITHMETIC = {
     "or": ("|=", logic.bitwise_or),
     "xor": ("^=", logic.bitwise_xor),
     "rshift": (">>=", logic.right_shift),
+    "lshift": ("<<=", logic.left_shift),
 }
 
 
@@ -55,3 +56,7 @@ _define("invert", _unary(logic.bitwise_not))
 _define("pos", lambda x: x)
 _define("matmul", matmul)
 _define("rmatmul", lambda x, y: matmul(y, x))
+_define("imatmul", lambda x, y: assign(x, matmul(x, y), "@="))
+_define("divmod", lambda x, y: (x // y, x % y))
+_define("contains", lambda x, value: bool((x == value).any()))
+_define("round", lambda x, digits=None: round(x.item(), digits))

@@ -1,0 +1,148 @@
+"""Ops that run along one axis: running sums and products, and sorting."""
+
+import numpy as np
+
+from tinygrad_mlp.ops.logic import keep_zeros
+from tinygrad_mlp.ops.op import Array, declare
+from tinygrad_mlp.ops.shape import concatenate
+
+
+def _part(x: Array, axis: int, *bounds: int | None) -> Array:
+    return x[(*[slice(None)] * axis, slice(*bounds))]
+
+
+def _flip(x: Array, axis: int) -> Array:
+    return _part(x, axis, None, None, -1)
+
+
+cumsum = declare(
+    "cumsum",
+    "along",
+    lambda x, axis: x.cumsum(axis),
+    lambda g, out, x, axis: _flip(cumsum(_flip(g, axis), axis=axis), axis),
+    promotion=None,
+)
+
+
+def _ahead(x: Array, axis: int, steps: int = 1) -> Array:
+    """At each place, the element that comes ``steps`` later, or 0 past the end."""
+    zeros = np.zeros_like(_part(x, axis, steps))
+    return concatenate(_part(x, axis, steps, None), zeros, axis=axis)
+
+
+def _product_before(x: Array, axis: int) -> Array:
+    ones = np.ones_like(_part(x, axis, 1))
+    return concatenate(ones, cumprod(_part(x, axis, -1), axis=axis), axis=axis)
+
+
+def _carried_back(g: Array, x: Array, axis: int) -> Array:
+    """Solve s[i] = g[i] + x[i + 1] * s[i + 1] by doubling. It never divides, so zeros are fine."""
+    factor, reach = _ahead(x, axis), 1
+    while reach < x.shape[axis]:
+        later = _ahead(g, axis, reach)
+        g = g + keep_zeros(factor * later, later)
+        factor = factor * _ahead(factor, axis, reach)
+        reach *= 2
+    return g
+
+
+def _through_products(g: Array, x: Array, axis: int) -> Array:
+    carried = _carried_back(g, x, axis)
+    return keep_zeros(carried * _product_before(x, axis), carried)
+
+
+cumprod = declare(
+    "cumprod",
+    "along",
+    lambda x, axis: x.cumprod(axis),
+    lambda g, out, x, axis: _through_products(g, x, axis),
+    promotion=None,
+)
+
+
+def _split_product(x: Array, axis: int) -> tuple[Array, Array]:
+    """The product as a mantissa and a power of two, which neither overflow nor vanish."""
+    mantissa, power = np.frexp(x.astype(np.float64))
+    total = power.sum(axis, keepdims=True)
+    while (count := mantissa.shape[axis]) > 1:
+        mantissa, power = np.frexp(np.multiply.reduceat(mantissa, range(0, count, 512), axis))
+        total += power.sum(axis, keepdims=True)
+    return mantissa, total
+
+
+def _plain_product(x: Array, axis: int) -> Array | None:
+    """The product, or None if it left the range of the dtype on the way."""
+    try:
+        with np.errstate(over="raise", under="raise"):
+            return np.multiply.reduce(x, axis, keepdims=True)
+    except FloatingPointError:
+        return None
+
+
+def _prod(x: Array, axis: int) -> Array:
+    product = _plain_product(x, axis)
+    return np.ldexp(*_split_product(x, axis)).astype(x.dtype) if product is None else product
+
+
+# The product along an axis, which stays with size 1.
+prod = declare(
+    "prod",
+    "along",
+    _prod,
+    lambda g, out, x, axis: keep_zeros(g * product_of_others(x, axis=axis), g),
+    promotion=None,
+)
+
+
+def _product_after(x: Array, axis: int) -> Array:
+    return _flip(_product_before(_flip(x, axis), axis), axis)
+
+
+def _product_of_others(x: Array, axis: int) -> Array:
+    product = _plain_product(x, axis)
+    if product is not None and np.isfinite(product).all() and product.all():
+        return product / x
+    # Zeros, infinities and NaNs cannot be divided out again, so they are multiplied apart.
+    plain = np.isfinite(x) & (x != 0)
+    numbers, special = np.where(plain, x, 1), np.where(plain, 1, x)
+    mantissa, power = _split_product(numbers, axis)
+    own_mantissa, own_power = np.frexp(numbers)
+    rest = _product_before(special, axis) * _product_after(special, axis)
+    return np.ldexp(mantissa / own_mantissa * rest, power - own_power).astype(x.dtype)
+
+
+def _others_rule(g: Array, out: Array, x: Array, axis: int) -> Array:
+    def from_later(g: Array, x: Array) -> Array:
+        return _through_products(_ahead(g * _product_after(x, axis), axis), x, axis)
+
+    return from_later(g, x) + _flip(from_later(_flip(g, axis), _flip(x, axis)), axis)
+
+
+# At each place, the product of all the other elements: the slope of ``prod``.
+product_of_others = declare("product_of_others", "along", _product_of_others, _others_rule)
+
+
+def _argsort(x: Array, axis: int, descending: bool, count: int | None) -> Array:
+    size = x.shape[axis]
+    if count is not None and 0 < count < size // 8:  # a few of many need no full sort
+        border = size - count if descending else count - 1
+        ranked = np.argpartition(x, border, axis)
+        best = _part(ranked, axis, border, None) if descending else _part(ranked, axis, count)
+        best = np.sort(best, axis)
+        order = _argsort(np.take_along_axis(x, best, axis), axis, descending, None)
+        return np.take_along_axis(best, order, axis)
+    if descending:  # flipping twice keeps equal elements in their order, and NaN the largest
+        return _part(
+            size - 1 - _flip(np.argsort(_flip(x, axis), axis, stable=True), axis), axis, count
+        )
+    return _part(np.argsort(x, axis, stable=True), axis, count)
+
+
+# The positions of the first ``count`` elements in sorted order, or of all.
+argsort = declare(
+    "argsort",
+    "along",
+    _argsort,
+    promotion=None,
+    settings={"descending": [False, True], "count": [None, 1]},
+)
