@@ -1,6 +1,6 @@
 """Modules, layers, losses and initialisers, all composed from ops."""
 
-from tinygrad_mlp.nn import functional, init
+from tinygrad_mlp.nn import functional, init, utils
 from tinygrad_mlp.nn.containers import (
     ModuleDict,
     ModuleList,
@@ -45,6 +45,14 @@ from tinygrad_mlp.nn.layers.losses import (
     SmoothL1Loss,
 )
 from tinygrad_mlp.nn.layers.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from tinygrad_mlp.nn.layers.windows import (
+    AvgPool1d,
+    AvgPool2d,
+    Conv1d,
+    Conv2d,
+    MaxPool1d,
+    MaxPool2d,
+)
 from tinygrad_mlp.nn.mlp import MLP, LayerValues
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.parameter import Parameter
@@ -55,10 +63,14 @@ __all__ = [
     "GELU",
     "MLP",
     "SELU",
+    "AvgPool1d",
+    "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "Conv1d",
+    "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
@@ -75,6 +87,8 @@ __all__ = [
     "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
     "Mish",
     "Module",
     "ModuleDict",
@@ -97,4 +111,5 @@ __all__ = [
     "functional",
     "functional_call",
     "init",
+    "utils",
 ]

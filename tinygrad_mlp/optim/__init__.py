@@ -1,6 +1,8 @@
 """Optimisers and learning-rate schedules."""
 
+from tinygrad_mlp.optim import lr_scheduler
+from tinygrad_mlp.optim.lbfgs import LBFGS
 from tinygrad_mlp.optim.optimizer import Optimizer
 from tinygrad_mlp.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop"]
+__all__ = ["LBFGS", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]

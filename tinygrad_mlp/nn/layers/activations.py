@@ -10,8 +10,8 @@ from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.parameter import Parameter, filled
 
 
-class _Activation(Module):
-    """Calls ``_function`` with the attributes that ``_shown`` names, in that order."""
+class Configured(Module):
+    """A function with settings: ``_function`` gets the attributes in ``_shown``, in order."""
 
     _function: Any
 
@@ -20,7 +20,7 @@ class _Activation(Module):
         return type(self)._function(input, *[getattr(self, name) for name in self._shown])
 
 
-class _MaybeInPlace(_Activation):
+class _MaybeInPlace(Configured):
     _shown = ("inplace",)
 
     def __init__(self, inplace: bool = False) -> None:
@@ -37,19 +37,19 @@ class ReLU(_MaybeInPlace):
     _function = F.relu
 
 
-class Sigmoid(_Activation):
+class Sigmoid(Configured):
     """``1 / (1 + exp(-x))``."""
 
     _function = F.sigmoid
 
 
-class Tanh(_Activation):
+class Tanh(Configured):
     """The hyperbolic tangent."""
 
     _function = F.tanh
 
 
-class LeakyReLU(_Activation):
+class LeakyReLU(Configured):
     """``x`` where it is positive, and ``negative_slope * x`` elsewhere."""
 
     _function = F.leaky_relu
@@ -60,7 +60,7 @@ class LeakyReLU(_Activation):
         self.inplace = inplace
 
 
-class ELU(_Activation):
+class ELU(Configured):
     """``x`` where it is positive, and ``alpha * (exp(x) - 1)`` elsewhere."""
 
     _function = F.elu
@@ -77,7 +77,7 @@ class SELU(_MaybeInPlace):
     _function = F.selu
 
 
-class GELU(_Activation):
+class GELU(Configured):
     """``x`` times the normal distribution function of ``x``, or its "tanh" approximation."""
 
     _function = F.gelu
@@ -99,7 +99,7 @@ class Mish(_MaybeInPlace):
     _function = F.mish
 
 
-class Softplus(_Activation):
+class Softplus(Configured):
     """``log(1 + exp(beta * x)) / beta``: a smooth ReLU."""
 
     _function = F.softplus
@@ -110,13 +110,13 @@ class Softplus(_Activation):
         self.threshold = threshold
 
 
-class LogSigmoid(_Activation):
+class LogSigmoid(Configured):
     """``log(sigmoid(x))``, exact in both tails."""
 
     _function = F.logsigmoid
 
 
-class Softmax(_Activation):
+class Softmax(Configured):
     """Probabilities from logits, along ``dim``."""
 
     _function = F.softmax
@@ -126,7 +126,7 @@ class Softmax(_Activation):
         self.dim = dim
 
 
-class LogSoftmax(_Activation):
+class LogSoftmax(Configured):
     """Log-probabilities from logits, along ``dim``."""
 
     _function = F.log_softmax
