@@ -53,7 +53,7 @@ KINKED = [
 ]
 # Each writes to a new value, so that the inputs stay as they are.
 WRITES = [
-    "{a} * 1; {new} += {b}",
+    "{a} * 1; {new}[...] += {b}",
     "{a} * 1; {new} *= np.sin({new})",
     "{a} * 1; {new}[0] = {b}",
     "{a} * 1; {new}[..., 1:] *= {b}",
@@ -111,8 +111,6 @@ def _is_tame(program):
     except (ValueError, IndexError, TypeError, AttributeError):
         return False
     last = values[-1]
-    if ";" in program.lines[-1] and last.ndim == 0:
-        return False  # a NumPy scalar cannot be written to, but a 0-d Tensor can
     return 0 < last.size <= 40 and last.ndim <= 4 and np.abs(last).max() < 6
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Generator
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 
@@ -58,7 +59,17 @@ class _GradMode:
             with _GradMode(mode):
                 return function(*args, **kwargs)
 
-        return in_mode
+        @functools.wraps(function)
+        def resumed_in_mode(*args: P.args, **kwargs: P.kwargs) -> Generator[Any, Any, Any]:
+            steps: Any = function(*args, **kwargs)
+            send, sent = _GradMode(mode)(steps.send), None
+            try:
+                while True:
+                    sent = yield send(sent)
+            except StopIteration as stop:
+                return stop.value
+
+        return resumed_in_mode if inspect.isgeneratorfunction(function) else in_mode  # type: ignore
 
 
 def no_grad(function: Callable[..., Any] | None = None) -> Any:

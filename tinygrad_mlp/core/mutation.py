@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.errors import ShapeError, user_site
-from tinygrad_mlp.core.modes import active_trace, grad_enabled, no_grad
-from tinygrad_mlp.core.node import spec_of
-from tinygrad_mlp.core.record import apply
-from tinygrad_mlp.core.storage import alias_of, keep, links, store, writable
+from tinygrad_mlp.core.errors import ShapeError, user_position, user_site
+from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled, no_grad
+from tinygrad_mlp.core.node import Node, Spec, spec_of
+from tinygrad_mlp.core.record import apply, explained
+from tinygrad_mlp.core.storage import alias_of, follower, keep, links, store, writable
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.core.trace import Trace
 from tinygrad_mlp.ops import indexing, logic, shape
@@ -43,7 +43,10 @@ def split_index(key: Any) -> tuple[Index, list[Tensor]]:
 
 
 def assign(target: Tensor, new: Tensor, name: str = "an in-place write") -> Tensor:
-    """Make ``target`` show the values of ``new``, and take over its history."""
+    """Make ``target`` show the values of ``new``, and take over its history.
+
+    ``new`` must be a fresh result or a leaf: two tensors must not end up with one node.
+    """
     if new.shape != target.shape:
         raise ShapeError(
             f"{name} at {user_site()} gives shape {new.shape}, which does not fit in the "
@@ -58,17 +61,12 @@ def assign(target: Tensor, new: Tensor, name: str = "an in-place write") -> Tens
     base = _check_writable(target, name, new.requires_grad)
     if base is None:
         _write(target, new)
-    elif base._alias is None:
-        _write(base, new)
-        _take_history(base, new)
+    elif new.is_leaf:  # there is no history to take over, so the write itself is recorded
+        set_items(target, ..., new)
     else:
-        storage, start, _ = base._alias
-        updated = _put_back(base, links(alias_of(target).path, start), new)
-        _write(base, updated)
-        _take_history(base, updated)
-        for view, alias in storage.tensors():
-            if alias.base is base:
-                _take_history(view, _follow(base, links(alias.path, start)))
+        updated = _put_back(base, _views_between(base, target), new)
+        _write(*((base, updated) if active_trace.get() else (target, new)))
+        _take_histories(base, updated)
     return target
 
 
@@ -77,17 +75,28 @@ def set_items(target: Tensor, key: Any, values: Any) -> None:
     index, arrays = split_index(key)
     values = as_tensor(values, target.dtype)
     name = "assignment to an index"
-    if _check_writable(target, name, values.requires_grad) is None and not active_trace.get():
-        place = indexing.fill(index, [array._array for array in arrays])
-        writable(target)[place] = values._array
-    elif index == (ARRAY, ...) and arrays[0].dtype == bool and values.ndim == 0:
+    base = _check_writable(target, name, values.requires_grad)
+    traced = active_trace.get() is not None
+    masking = index == (ARRAY, ...) and arrays[0].dtype == bool and values.ndim == 0
+    if masking and (traced or base is not None):
         mask = arrays[0]  # as a ``where``, no shape depends on the data
         if mask.shape != target.shape[: mask.ndim]:
             raise IndexError(f"A mask of shape {mask.shape} does not fit {target.shape}.")
         mask = mask.reshape(mask.shape + (1,) * (target.ndim - mask.ndim))
         assign(target, apply(logic.where, mask, values, target), name)
-    else:
+    elif traced:
         assign(target, _with_items(target, values, *arrays, index=index), name)
+    else:
+        if base is not None:
+            new = _with_items(target, values, *arrays, index=index)
+            updated = _put_back(base, _views_between(base, target), new)
+        try:
+            place = indexing.fill(index, [array._array.copy() for array in arrays])
+            writable(target)[place] = values._array
+        except (ValueError, IndexError) as error:
+            raise explained(error, indexing.setitem, (target, values)) from None
+        if base is not None:
+            _take_histories(base, updated)
 
 
 def set_data(target: Tensor, source: Tensor) -> None:
@@ -109,7 +118,8 @@ def _check_writable(target: Tensor, name: str, brings_history: bool) -> Tensor |
     base = target
     if target._alias is not None:
         storage, path, owner = target._alias
-        expanded = path is not None and any(op is shape.broadcast_to for op, _ in links(path))
+        suspect = 0 in target._array.strides or not target._array.flags.writeable
+        expanded = suspect and any(op is shape.broadcast_to for op, _ in links(path))
         if expanded or (storage.loans and not storage.array.flags.writeable):
             cause = "is expanded from fewer elements" if expanded else "shows a read-only array"
             raise RuntimeError(f"{name} at {user_site()}: the tensor {cause}. clone() it first.")
@@ -123,6 +133,20 @@ def _check_writable(target: Tensor, name: str, brings_history: bool) -> Tensor |
             "parameter, do it inside `with no_grad():`; otherwise clone() it first."
         )
     return base
+
+
+def _views_between(base: Tensor, view: Tensor) -> Links:
+    return links(view._alias.path, base._alias.path) if view._alias and base._alias else []
+
+
+def _take_histories(base: Tensor, source: Tensor) -> None:
+    """Give ``base`` the history of ``source``, and derive that of its views from it afresh."""
+    _take_history(base, source)
+    if base._alias is not None:
+        follow = follower(base, apply, base._alias.path)
+        for view, alias in base._alias.storage.tensors():
+            if alias.base is base:
+                _take_history(view, follow(alias.path))
 
 
 def _take_history(tensor: Tensor, source: Tensor) -> None:
@@ -147,25 +171,25 @@ def _write_traced(target: Tensor, new: Tensor, trace: Trace) -> None:
     """Write with ops alone, so that the trace sees where every new value comes from."""
     if target._alias is None:
         trace.note_write(target)
-        target._array = trace.keep(new)
+        target._array = _laid_out(new, target._array, trace)
         return
     storage, path, _ = target._alias
-    members = storage.tensors()
-    whole = next((t for t, alias in members if alias.path is None), None)
-    whole = wrap(storage.array) if whole is None else whole
+    whole = next((t for t, alias in storage.tensors() if alias.path is None), None)
+    if whole is None:
+        storage.join(whole := wrap(storage.array))
     trace.note_write(whole)
-    updated = wrap(trace.keep(_put_back(whole, links(path), new)))
-    if updated._array.strides != storage.array.strides:  # views must stay views
-        updated = wrap(trace.copy_of(updated._array, like=storage.array))
-    storage.array, storage.held = updated._array, True
+    members = storage.tensors()
+    array = _laid_out(_put_back(whole, links(path), new), storage.array, trace)
+    storage.array, storage.held = array, True
+    follow = follower(wrap(array), apply)
     for member, alias in members:
-        member._array = _follow(updated, links(alias.path))._array
+        member._array = follow(alias.path)._array
 
 
-def _follow(tensor: Tensor, views: Links) -> Tensor:
-    for op, params in views:
-        tensor = apply(op, tensor, **params)
-    return tensor
+def _laid_out(new: Tensor, like: np.ndarray, trace: Trace) -> np.ndarray:
+    """The values of ``new`` in the layout of ``like``, so that reshapes are still views."""
+    array = trace.keep(new)
+    return array if array.strides == like.strides else trace.copy_of(array, like=like)
 
 
 def _put_back(whole: Tensor, views: Links, part: Tensor) -> Tensor:
@@ -183,7 +207,19 @@ def _put_back(whole: Tensor, views: Links, part: Tensor) -> Tensor:
 
 
 def _with_items(x: Tensor, values: Tensor, *arrays: Tensor, index: Index) -> Tensor:
-    result = apply(indexing.setitem, x, values, *arrays, index=index)
-    if result._node is not None:  # filling n rows must not keep n copies of the whole
-        result._node.args[0] = result._node.value = spec_of(x._array)
-    return result
+    """``x`` with ``values`` at ``index``. Filling n rows must not cost n copies of the whole.
+
+    So the node keeps none, and outside a trace the result has only the right history: the caller
+    writes the values in place.
+    """
+    spec = spec_of(x._array)
+    if active_trace.get() is not None:
+        result = apply(indexing.setitem, x, values, *arrays, index=index)
+        if result._node is not None:
+            result._node.args, result._node.value = (spec, *result._node.args[1:]), spec
+        return result
+    unkept = values._node is not None and type(values._node.value) is Spec
+    args = (spec, spec_of(values._array) if unkept else keep(values), *map(keep, arrays))
+    parents = [operand._node for operand in (x, values, *arrays)]
+    where = current_scope.get(), user_position()
+    return wrap(x._array, Node(indexing.setitem, parents, args, {"index": index}, spec, *where))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -65,9 +65,9 @@ class Node:
     ) -> None:
         self.op = op
         #: The node of each operand; None for an unnamed constant.
-        self.parents: list[Node | None] = parents
+        self.parents: Sequence[Any] = parents
         #: The array of each operand, or its Spec.
-        self.args: list[Array] = args
+        self.args: Sequence[Array] = args
         self.params: dict[str, Any] = params
         self.value = value
         self.scope = scope
@@ -96,10 +96,18 @@ class Node:
 
     def release(self) -> None:
         """Let go of the arrays."""
+        self.last_pass = RELEASED
         self.args = [spec_of(arg) if isinstance(arg, np.ndarray) else arg for arg in self.args]
         self.value = spec_of(self.value)
         self.gradient = None
-        self.last_pass = RELEASED
+
+    def released_error(self) -> RuntimeError:
+        """What a backward pass raises when it needs the arrays that are gone."""
+        return RuntimeError(
+            f"The values of {self!r} at {self.site} were released when a later backward pass "
+            "ran. Compute it again, pass retain_graph=True to the backward() that first used "
+            "it, or detach() it if no gradient should flow through it."
+        )
 
     def __repr__(self) -> str:
         return f"<{self.op.name if self.op else 'leaf'}>"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -11,65 +12,13 @@ import numpy as np
 
 from tinygrad_mlp.core.backward import reverse_order, walk
 from tinygrad_mlp.core.errors import ShapeError
-from tinygrad_mlp.core.modes import active_trace, current_scope, set_grad_enabled
+from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled, set_grad_enabled
 from tinygrad_mlp.core.mutation import assign
-from tinygrad_mlp.core.node import RELEASED, Node, Spec
+from tinygrad_mlp.core.node import RELEASED, Node
 from tinygrad_mlp.core.storage import keep
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, wrap
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot, wrap
+from tinygrad_mlp.core.visitors import OnArrays, OnConstants, OnTensors
 from tinygrad_mlp.ops.op import Array
-
-
-class _Pass:
-    """One backward pass on plain arrays."""
-
-    def __init__(self, order: list[Node], targets: set[Node] | None, shown: bool) -> None:
-        self.targets = targets
-        self.shown = shown
-        self.results: dict[Node, Array] = {}
-        self.nodes: list[weakref.ref[Node]] = []
-
-    def arrived(self, node: Node, g: Array) -> Array:
-        if node.hooks:
-            for hook in list(node.hooks.values()):
-                g = self.hooked(hook, g)
-        if node.retains_grad if self.targets is None else node in self.targets:
-            self.results[node] = g
-        if self.shown and node.op is not None and type(node.value) is not Spec:
-            node.gradient = g._array if isinstance(g, Tensor) else g
-        return g
-
-    def hooked(self, hook: Any, g: Array) -> Array:
-        return keep(_call_hook(hook, wrap(g)))
-
-    def operands(self, node: Node) -> tuple[Array, list[Array]]:
-        return node.value, node.args
-
-
-class _TensorPass(_Pass):
-    """A pass whose rules run on Tensors, so that it is recorded or traced like any other code."""
-
-    def hooked(self, hook: Any, g: Array) -> Array:
-        return _call_hook(hook, as_tensor(g).clone())
-
-    def operands(self, node: Node) -> tuple[Array, list[Array]]:
-        current_scope.set((node, node.scope))
-        args = [_as_operand(*pair) for pair in zip(node.args, node.parents, strict=True)]
-        return _as_operand(node.value, node), args
-
-
-def _as_operand(array: Array, node: Node | None) -> Array:
-    is_literal = node is None and isinstance(array, np.generic)
-    return array if is_literal or isinstance(array, Spec) else wrap(array, node)
-
-
-def _call_hook(hook: Any, g: Tensor) -> Tensor:
-    changed = hook(g)
-    if changed is None:
-        return g
-    changed = as_tensor(changed, g.dtype)
-    if changed.shape != g.shape:
-        raise ShapeError(f"A hook turned a gradient of shape {g.shape} into {changed.shape}.")
-    return changed
 
 
 class _Visited(list["weakref.ref[Node]"]):
@@ -78,27 +27,28 @@ class _Visited(list["weakref.ref[Node]"]):
 
 _previous: ContextVar[weakref.ref[_Visited] | None] = ContextVar("previous_pass", default=None)
 _RETAINED = object()
+_adding = threading.RLock()  # two threads must not both add to the same old ``.grad``
 
 
-def _release_previous(order: list[Node], retain_graph: bool) -> None:
-    """Keep this pass's graph whole, and let go of the arrays that only the last one held."""
-    visited = _Visited()
-    mark = _RETAINED if retain_graph else visited
+def _claim(order: list[Node], mark: object) -> None:
     for node in order:
         if node.op is not None and node.last_pass is not RELEASED:
             node.last_pass = mark
-            visited.append(weakref.ref(node))
-    if retain_graph:
-        return
+
+
+def _take_over(order: list[Node]) -> _Visited:
+    """Keep this pass's graph whole, and let go of the arrays that only the last one held."""
     previous = (ref := _previous.get()) and ref()
+    visited = _Visited(map(weakref.ref, order))
+    _claim(order, visited)
     for old in [ref() for ref in previous or ()]:
         if old is not None and old.last_pass is previous:
             old.release()
-    _previous.set(weakref.ref(visited))
+    return visited
 
 
 def _seed(output: Tensor, gradient: Any) -> Tensor:
-    if not output.requires_grad:
+    if not (isinstance(output, Tensor) and output.requires_grad):
         raise RuntimeError(
             "This tensor does not require grad, so there is nothing to differentiate. Create "
             "the inputs with requires_grad=True, and look for no_grad(), detach(), .item() or "
@@ -125,39 +75,55 @@ def run_pass(
     retain_graph: bool | None,
     create_graph: bool,
     shown: bool = False,
+    linear: bool = False,
 ) -> dict[Node, Tensor]:
-    """The gradients at ``targets`` (or at all leaves). ``shown`` keeps the rest for pictures."""
+    """The gradients at ``targets`` (or at all leaves).
+
+    ``shown`` keeps the others for pictures. A ``linear`` pass records only how the results depend
+    on ``gradients``.
+    """
     if len(outputs) != len(gradients):
         raise ValueError(f"Got {len(gradients)} gradients for {len(outputs)} tensors.")
     trace = active_trace.get()
     on_tensors = create_graph or trace is not None
-    scope = current_scope.get()
-    with set_grad_enabled(create_graph), np.errstate(all="ignore"):
-        seeds: dict[Any, Array] = {}
-        for output, gradient in zip(outputs, gradients, strict=True):
-            seed = _seed(output, gradient)
-            g = seed if on_tensors else keep(seed)
-            seeds[output._node] = seeds[output._node] + g if output._node in seeds else g
-        order = reverse_order(seeds, targets)
-        if trace is not None:
-            trace.note_pass(order)
-        visitor = (_TensorPass if on_tensors else _Pass)(order, targets, shown)
-        try:
+    scope, mode, latest = current_scope.get(), grad_enabled.get(), _previous.get()
+    grad_enabled.set(bool(create_graph))
+    try:
+        with np.errstate(all="ignore"):
+            seeds: dict[Any, Array] = {}
+            for output, gradient in zip(outputs, gradients, strict=True):
+                g = (snapshot if on_tensors else keep)(_seed(output, gradient))
+                seeds[output._node] = seeds[output._node] + g if output._node in seeds else g
+            order = reverse_order(seeds, targets)
+            if trace is not None:
+                trace.note_pass(order)
+            if create_graph if retain_graph is None else retain_graph:
+                _claim(order, _RETAINED)
+            else:
+                latest = weakref.ref(_take_over(order))
+            _previous.set(None)  # a pass within a hook must not release the graph under us
+            kind = (OnConstants if linear else OnTensors) if on_tensors else OnArrays
+            visitor = kind(order, seeds, targets, shown)
             walk(order, seeds, visitor)
-        finally:
-            current_scope.set(scope)
-        own = _own_tensor if on_tensors else _own_array
-        results = {node: own(g) for node, g in visitor.results.items()}
-    _release_previous(order, create_graph if retain_graph is None else retain_graph)
-    return results
+        current_scope.set(scope)
+        finish = own if on_tensors else _own_array
+        return {node: finish(g) for node, g in visitor.results.items()}
+    finally:
+        current_scope.set(scope)
+        grad_enabled.set(mode)
+        _previous.set(latest)
 
 
 def _own_array(g: Array) -> Tensor:
     return wrap(g if g.flags.c_contiguous else g.copy())
 
 
-def _own_tensor(g: Array) -> Tensor:
-    return as_tensor(g).clone()
+def own(values: Any) -> Tensor:
+    """A contiguous tensor of these values, with no memory or node that another tensor can change."""
+    x = as_tensor(values)
+    if x.requires_grad or not x._array.flags.c_contiguous:
+        return x.clone()
+    return wrap(snapshot(x)._array)
 
 
 def backward(
@@ -172,16 +138,17 @@ def backward(
     targets = None if inputs is None else set(_nodes_of(inputs))
     results = run_pass(outputs, gradients, targets, retain_graph, create_graph, shown=True)
     trace = active_trace.get()
-    for node, g in results.items():
-        if trace is not None:
-            trace.note_grad(node, reads=True, writes=node.grad is None)
-        if node.grad is None:
-            node.grad = g
-        elif create_graph or node.grad.requires_grad:
-            with set_grad_enabled(create_graph):
-                node.grad = node.grad + g
-        else:
-            assign(node.grad, node.grad + g)
+    with _adding:
+        for node, g in results.items():
+            if trace is not None:
+                trace.note_grad(node, reads=True, writes=node.grad is None or create_graph)
+            if node.grad is None or node.grad.shape != g.shape:
+                node.grad = g  # another shape is left from before ``.data`` was replaced
+            elif create_graph or node.grad.requires_grad:
+                with set_grad_enabled(create_graph):
+                    node.grad = node.grad + g
+            else:
+                assign(node.grad, node.grad + g)
 
 
 def grad(

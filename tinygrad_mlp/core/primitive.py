@@ -62,6 +62,7 @@ class Primitive:
                 else op.forward(*arrays, **params)
             )
 
+        self.op.rules = rules  # for pictures to quote
         self.op.joint = lambda needed, *arrays, **params: [
             gradient(i, *arrays, **params) if need else None for i, need in enumerate(needed)
         ]

@@ -44,15 +44,19 @@ def apply(op: Op, /, *operands: Any, **params: Any) -> Tensor:
         else:
             args, value = trace.run(op, tensors, params, recording)
     except (ValueError, IndexError) as error:
-        raise _explained(error, op, args) from None
+        raise explained(error, op, args) from None
 
+    viewing = op.view and len(args) == 1
+    recording = recording and value.dtype.kind == "f"
+    if shared and not viewing:
+        value = _protected(value, tensors, args, recording)
     result = wrap(value)
-    if recording and value.dtype.kind == "f":
+    if recording:
         result._node = Node(op, parents, args, params, value, current_scope.get(), user_position())
-    if op.view and len(args) == 1:
+    elif parents[0] is not None and (op is astype or (viewing and current_scope.get())):
+        _pass_name_on(parents[0], result)
+    if viewing:
         _join_storage(result, tensors[0], op, params)
-    elif shared:
-        _protect(result, tensors, args)
     return result
 
 
@@ -112,18 +116,26 @@ def _join_storage(view: Tensor, source: Tensor, op: Op, params: dict[str, Any]) 
             storage.held = True
 
 
-def _protect(result: Tensor, operands: Sequence[Any], args: list[Array]) -> None:
-    """See that later writes to the operands reach neither the node nor the result."""
+def _protected(value: Array, operands: Sequence[Any], args: list[Array], recording: bool) -> Array:
+    """See that later writes to the operands reach neither ``args`` nor the result."""
     trace = active_trace.get()
     for i, x in enumerate(operands):
         if isinstance(x, Tensor) and x._alias is not None:
-            if result._array is x._array:
-                result._array = keep(x)
-            if result._node is not None:
+            passed_on = value is x._array if trace is None else np.may_share_memory(value, x._array)
+            if passed_on:
+                value = keep(x) if trace is None else trace.copy_of(value, like=value)
+            if recording:
                 args[i] = keep(x) if trace is None else trace.keep(x)
+    return value
 
 
-def _explained(error: Exception, op: Op, args: Sequence[Array]) -> Exception:
+def _pass_name_on(source: Node, result: Tensor) -> None:
+    """A named input keeps its name in pictures when a layer casts or reshapes it."""
+    if source.name is not None and not source.requires_grad:
+        result.name = source.name
+
+
+def explained(error: Exception, op: Op, args: Sequence[Array]) -> Exception:
     """The error again, naming the op, the shapes and the likely fix."""
     if op.family == "custom":
         return error

@@ -10,11 +10,11 @@ A tensor with no ``Alias`` is the only tensor on its array, and the array counts
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tinygrad_mlp.core.node import Spec
 from tinygrad_mlp.ops.op import Array, Op
 
 if TYPE_CHECKING:
@@ -54,10 +54,9 @@ class Storage:
     def move(self, array: np.ndarray) -> None:
         """Point every member at ``array``, which must be laid out as the old one is."""
         self.array = array
+        follow = follower(array, lambda op, source, **params: op.forward(source, **params))
         for tensor, alias in self.tensors():
-            tensor._array = array
-            for op, params in links(alias.path):
-                tensor._array = op.forward(tensor._array, **params)
+            tensor._array = follow(alias.path)
 
 
 class Alias(NamedTuple):
@@ -78,6 +77,23 @@ def links(path: Path, start: Path = None) -> list[tuple[Op, dict[str, Any]]]:
     return found[::-1]
 
 
+def follower(whole: Any, run: Callable[..., Any], start: Path = None) -> Callable[[Path], Any]:
+    """What gives the view of ``whole`` at a path. Links that paths share are ``run`` once."""
+    views = {id(start): whole}
+
+    def follow(path: Any) -> Any:
+        missing = []
+        while id(path) not in views:
+            missing.append(path)
+            path = path[0]
+        view = views[id(path)]
+        for link in reversed(missing):
+            view = views[id(link)] = run(link[1], view, **link[2])
+        return view
+
+    return follow
+
+
 def alias_of(tensor: Tensor) -> Alias:
     """The tensor's place in its storage, which is made if there is none yet."""
     if tensor._alias is not None:
@@ -90,9 +106,9 @@ def keep(tensor: Tensor) -> Array:
     """The tensor's values, in an array that nobody will write to."""
     if tensor._alias is None:
         return tensor._array
-    storage, path, _ = tensor._alias
+    storage = tensor._alias.storage
     # A row of a tensor that is being filled must not pin a whole copy of it for each write.
-    if storage.loans or (path and tensor._node and type(tensor._node.value) is Spec):
+    if storage.loans or (not storage.held and 2 * tensor._array.size <= storage.array.size):
         return tensor._array.copy("K")
     storage.held = True
     return tensor._array
@@ -109,15 +125,14 @@ def writable(tensor: Tensor) -> np.ndarray:
 
 def store(tensor: Tensor, array: Array) -> None:
     """Give a tensor and its views new values. ``array`` may be adopted: never write to it again."""
-    if tensor._alias is None:
+    alias = tensor._alias
+    if array.strides != tensor._array.strides or (alias and (alias.storage.loans or alias.path)):
+        writable(tensor)[...] = array  # the layout stays, so that reshapes are still views
+    elif alias is None:
         tensor._array = array
-        return
-    storage, path, _ = tensor._alias
-    if storage.loans or path or array.strides != storage.array.strides:
-        writable(tensor)[...] = array
     else:
-        storage.move(np.asarray(array))
-        storage.held = True
+        alias.storage.move(np.asarray(array))
+        alias.storage.held = True
 
 
 class _Loan:

@@ -13,9 +13,9 @@ import numpy as np
 
 from tinygrad_mlp.core.dtypes import get_default_dtype, to_array
 from tinygrad_mlp.core.errors import ShapeError
-from tinygrad_mlp.core.modes import active_trace, grad_enabled
+from tinygrad_mlp.core.modes import active_trace, grad_enabled, no_grad
 from tinygrad_mlp.core.node import Node, clock
-from tinygrad_mlp.core.storage import Alias, Storage, lend
+from tinygrad_mlp.core.storage import Alias, Storage, keep, lend
 from tinygrad_mlp.ops import elementwise, indexing, shape
 from tinygrad_mlp.ops.op import Array
 
@@ -67,6 +67,9 @@ class Tensor:
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value)._peek("`in`").any())
 
     # The graph
 
@@ -330,6 +333,12 @@ def constant(array: Array) -> Tensor:
     return wrap(array if trace is None else trace.constant(array))
 
 
+def snapshot(tensor: Tensor) -> Tensor:
+    """The tensor's values and history as they are now, whatever is written to it later."""
+    trace = active_trace.get()
+    return wrap(keep(tensor) if trace is None else trace.keep(tensor), tensor._node)
+
+
 def from_numpy(array: np.ndarray) -> Tensor:
     """A tensor that shares the array's memory."""
     if not isinstance(array, np.ndarray):
@@ -349,6 +358,8 @@ def as_tensor(data: Any, dtype: Any = None) -> Tensor:
     array = to_array(data, dtype)
     if isinstance(data, list | tuple | int | float | np.generic):
         return constant(array if array.ndim else array[()])
+    if type(data) is np.ndarray and array.dtype != data.dtype and not active_trace.get():
+        return wrap(array)  # the conversion made a copy that is ours alone
     trace = active_trace.get()
     tensor = wrap(array if trace is None else trace.constant(array, lent=True))
     Storage(tensor._array, loans=1).join(tensor)
@@ -370,7 +381,8 @@ def _copy_of(data: Any, dtype: Any) -> Tensor:
         return source
     if source.requires_grad and grad_enabled.get() and source is not data:
         raise RuntimeError("Copying these tensors would drop their gradients. Use tg.stack.")
-    return source.detach().clone()
+    with no_grad():
+        return source.clone()
 
 
 def tensor(

@@ -34,3 +34,22 @@ def rebuild(tree: Any, new_leaves: Iterable[Any]) -> Any:
     """A tree of the same form, with other leaves."""
     remaining = iter(new_leaves)
     return map_leaves(lambda _: next(remaining), tree)
+
+
+def matching(tree: Any, other: Any, what: str, prefix: bool = False) -> list[Any]:
+    """What ``other`` holds at each leaf of ``tree``. In a ``prefix``, one leaf serves a branch."""
+    branches = isinstance(other, dict | list | tuple)
+    if prefix and not branches:
+        return [other] * len(leaves(tree))
+    if not prefix and not isinstance(tree, dict | list | tuple):
+        return [other]
+    if _form(tree) != _form(other):
+        raise ValueError(f"{what} has {_form(other)} where {_form(tree)} is needed.")
+    keys = tree if isinstance(tree, dict) else range(len(tree))
+    return [x for key in keys for x in matching(tree[key], other[key], f"{what}[{key!r}]", prefix)]
+
+
+def _form(tree: Any) -> str:
+    if isinstance(tree, dict):
+        return f"a dict of {', '.join(sorted(map(repr, tree)))}"
+    return f"a sequence of {len(tree)}" if isinstance(tree, list | tuple) else "a single value"

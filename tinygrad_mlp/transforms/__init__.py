@@ -1,0 +1,19 @@
+"""Functions of functions, as JAX spells them. They nest with each other and with ``compile``."""
+
+from tinygrad_mlp.transforms.checkpoint import checkpoint
+from tinygrad_mlp.transforms.derivatives import grad, hvp, jvp, value_and_grad, vjp
+from tinygrad_mlp.transforms.jacobians import hessian, jacobian
+from tinygrad_mlp.transforms.vmap import BatchingError, vmap
+
+__all__ = [
+    "BatchingError",
+    "checkpoint",
+    "grad",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jvp",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+]

@@ -1,0 +1,61 @@
+"""Recomputing instead of storing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tinygrad_mlp.core.modes import active_trace, grad_enabled
+from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.core.tree import leaves, map_leaves
+from tinygrad_mlp.transforms.custom import attach
+from tinygrad_mlp.transforms.derivatives import Recording
+from tinygrad_mlp.transforms.tape import Tape
+
+
+def checkpoint(
+    function: Callable[..., Any], /, *args: Any, use_reentrant: bool | None = None, **kwargs: Any
+) -> Any:
+    """``function(*args, **kwargs)``, keeping only its inputs and results for the backward pass.
+
+    That pass runs the same ops again on the same inputs, so random draws repeat and side effects
+    do not. With no arguments this is a decorator. In ``compile`` and ``vmap`` it is a plain call.
+    """
+    if use_reentrant:
+        raise ValueError("checkpoint works as use_reentrant=False does. Leave the argument out.")
+    if args or kwargs or use_reentrant is not None:
+        return _checkpointed(function, args, kwargs)
+    return functools.wraps(function, updated=())(lambda *a, **k: _checkpointed(function, a, k))
+
+
+def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not grad_enabled.get() or active_trace.get() is not None:
+        return function(*args, **kwargs)
+    with Tape() as tape:
+        result = function(*args, **kwargs)
+        outputs = {
+            id(y): y
+            for y in leaves(result)
+            if isinstance(y, Tensor) and y.grad_fn and y.grad_fn.order > tape.start
+        }
+        script = tape.script([tape.with_history(y) for y in outputs.values()])
+    if not outputs:
+        return result
+    used = {arg for step in script.steps for arg in step.args}
+    sources = [value for value in tape.sources if value in used]
+
+    def backward(
+        needed: Sequence[bool], gradients: list[Tensor], _: Any, operands: Sequence[Tensor]
+    ) -> list[Any]:
+        def again(*variables: Tensor | None) -> list[Tensor]:
+            inputs = [x if v is None else v for x, v in zip(operands, variables, strict=True)]
+            return script.play(dict(zip(sources, inputs, strict=True)))
+
+        wanted = [x if need else None for x, need in zip(operands, needed, strict=True)]
+        return Recording(again, wanted).pull(gradients)
+
+    operands = [tape.sources[value] for value in sources]
+    attached = attach("checkpoint", list(outputs.values()), operands, backward)
+    new = dict(zip(outputs, attached, strict=True))
+    return map_leaves(lambda y: new.get(id(y), y), result)
