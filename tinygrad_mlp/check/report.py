@@ -1,0 +1,134 @@
+"""The result of a gradient check, as data, as text and as HTML."""
+
+from __future__ import annotations
+
+import html
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from tinygrad_mlp.check.tables import Table
+from tinygrad_mlp.core.errors import Site
+from tinygrad_mlp.core.node import Node
+from tinygrad_mlp.core.tensor import Tensor
+
+Verdict: TypeAlias = Literal["ok", "wrong", "kink", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """Where a wrong gradient comes from."""
+
+    #: The op's name, which for a primitive is its function's; or what cut the graph.
+    op: str
+    #: The position of the operand whose gradient is wrong. With ``grad=``, the input's name.
+    argument: int | str | None = None
+    #: The index of the worst element that was found in that argument.
+    element: tuple[int, ...] | None = None
+    #: The derivative that the rule gives for that element, and the one that was measured.
+    analytic: float | None = None
+    numeric: float | None = None
+    #: A short name for the kind of mistake, such as "flipped sign", if it is a usual one.
+    mistake: str | None = None
+    #: The mistake and its likely fix, in words.
+    explanation: str = ""
+    #: The layer in which the op ran, such as "layers.1 (Linear)".
+    module: str | None = None
+    #: The user's line that ran the op.
+    site: Site | None = None
+    #: The op's place in the graph of ``Report.output``.
+    node: Node | None = field(default=None, repr=False)
+
+    @property
+    def line(self) -> str | None:
+        """The source text of the user's line."""
+        return self.site.text if self.site else None
+
+    def __str__(self) -> str:
+        where = [self.op]
+        if self.argument is not None:
+            where.append(f"argument {self.argument}")
+        if self.element:
+            where.append(f"element {list(self.element)}")
+        lines = [f"culprit: {', '.join(where)}" + (f", in {self.module}" if self.module else "")]
+        if self.site:
+            lines.append(f"  at {self.site}: {self.line}".rstrip(": "))
+        if self.analytic is not None:
+            lines.append(f"  analytic {self.analytic:.8g}, numeric {self.numeric:.8g}")
+        return "\n".join([*lines, f"  {self.explanation}"]).rstrip()
+
+
+class Row(NamedTuple):
+    """The result for one input or parameter. Errors are absolute."""
+
+    name: str
+    shape: tuple[int, ...]
+    verdict: Verdict
+    #: The largest entry of the gradient.
+    largest: float
+    #: The largest difference between the gradient and the measured slopes.
+    error: float
+    #: An error of this size in any one entry would have been found.
+    detectable: float
+
+
+@dataclass
+class Report:
+    """What ``gradcheck`` found. It is true if the verdict is "ok" or "kink"."""
+
+    verdict: Verdict
+    #: Why, in words. For "inconclusive" it starts with "outside the domain", "not deterministic"
+    #: or "lost in rounding".
+    reason: str
+    culprit: Culprit | None = None
+    rows: list[Row] = field(default_factory=list)
+    #: "full Jacobian" or "random projections".
+    method: str = ""
+    #: The order of the derivative that the verdict is about.
+    order: int = 1
+    #: The function's float64 result, with its graph, for ``tg.draw``.
+    output: Tensor | list[Tensor] | None = field(default=None, repr=False)
+
+    @property
+    def detectable(self) -> float:
+        """The smallest error that is sure to be found, in whichever entry of the gradient."""
+        return max((row.detectable for row in self.rows), default=float("nan"))
+
+    @property
+    def table(self) -> Table:
+        """One row for each input and parameter."""
+        return Table(("input", "shape", "verdict", "largest", "error", "detectable"), self.rows)
+
+    def __bool__(self) -> bool:
+        return self.verdict in ("ok", "kink")
+
+    def _headline(self) -> str:
+        order = f" (order {self.order})" if self.order > 1 else ""
+        return f"gradcheck{order}: {self.verdict}. {self.reason[:1].upper()}{self.reason[1:]}"
+
+    def _short_table(self) -> Table:
+        table = self.table
+        if len(self.rows) > 12:
+            table.rows = sorted(self.rows, key=lambda row: row.verdict == "ok")[:10]
+            table.note = f"and {len(self.rows) - 10} more in report.table"
+        return table
+
+    def __repr__(self) -> str:
+        parts = [self._headline(), self.culprit, self.rows and self._short_table()]
+        return "\n".join(str(part) for part in parts if part)
+
+    def _repr_html_(self) -> str:
+        colour = {"ok": "#1a7f37", "wrong": "#cf222e"}.get(self.verdict, "#9a6700")
+        culprit = f"<pre>{html.escape(str(self.culprit))}</pre>" if self.culprit else ""
+        return (
+            f'<div style="border-left: 4px solid {colour}; padding-left: 1em">'
+            f"<p><b>{html.escape(self._headline())}</b></p>{culprit}"
+            f"{self._short_table()._repr_html_() if self.rows else ''}</div>"
+        )
+
+
+class GradcheckError(AssertionError):
+    """A gradient check did not pass. ``report`` holds the details."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report

@@ -1,0 +1,141 @@
+"""Running a user's function in float64, and undoing whatever it did."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.core.dtypes import float64
+from tinygrad_mlp.core.modes import active_trace
+from tinygrad_mlp.core.node import Node
+from tinygrad_mlp.core.tensor import Tensor, wrap
+from tinygrad_mlp.core.trace import Trace
+from tinygrad_mlp.ops.op import Array, Op
+
+
+class Sandbox(Trace):
+    """A trace in which every op works in float64, and whose writes are undone at its end.
+
+    Generators keep their counter in a tensor, so each run draws the same dropout mask.
+    ``frozen`` replaces the results of some steps, by position. Without ``widen``, dtypes stay.
+    """
+
+    def __init__(self, frozen: Mapping[int, Array] | None = None, widen: bool = True) -> None:
+        super().__init__()
+        self.frozen, self.widen = frozen or {}, widen
+        #: The results of the steps that took a tensor off the graph, by position.
+        self.cuts: dict[int, Array] = {}
+        #: The precision of the coarsest result. A user's op may round, whatever it is given.
+        self.eps = float(np.finfo(float64).eps)
+        self._undo: dict[object, Callable[[], None]] = {}
+
+    def __enter__(self) -> Sandbox:
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lent.clear()  # so that no write reaches the user's arrays
+        self.outer, outer = None, self.outer
+        super().__exit__(*exception)
+        active_trace.set(outer)
+        for undo in reversed(self._undo.values()):
+            undo()
+        self._undo.clear()
+
+    def read(self, x: Tensor) -> np.ndarray:
+        """Before a tensor from outside is first used, note how to put it back."""
+        if x not in self._undo and not self.known(x._array):
+            self._undo[x] = _restorer(x)
+            if x._alias and (storage := x._alias.storage) not in self._undo:
+                self._undo[storage] = partial(_move_back, storage, storage.array)
+                for member, _ in storage.tensors():
+                    self._undo.setdefault(member, _restorer(member))
+        return super().read(x)
+
+    def note_grad(self, node: Node, reads: bool = False, writes: bool = False) -> None:
+        """Note how to put ``.grad`` back."""
+        self._undo.setdefault(node, partial(setattr, node, "grad", node.grad))
+
+    def constant(self, array: Array, lent: bool = False) -> np.ndarray:
+        """Buffers that the function makes and then fills must not round either."""
+        return super().constant(array.astype(float64) if self._narrow(array) else array, lent)
+
+    def run(
+        self, op: Op, operands: Sequence[Any], params: dict[str, Any], recorded: bool
+    ) -> tuple[list[Array], np.ndarray]:
+        """Run an op in float64."""
+        if op.family != "custom" and self.widen and is_narrow(params.get("dtype", float64)):
+            params["dtype"] = float64
+        args, result = super().run(op, [self._wide(x) for x in operands], params, recorded)
+        position, value = len(self.steps) - 1, self.steps[-1].out
+        if self._narrow(result):
+            self.eps = max(self.eps, float(np.finfo(result.dtype).eps))
+            result = self.register(result.astype(float64), value)
+        if not recorded and result.dtype.kind == "f" and any(map(on_graph, operands)):
+            self.cuts[position] = result
+        if position in self.frozen and self.frozen[position].shape == result.shape:
+            result = self.register(self.frozen[position], value)
+        return args, result
+
+    def _narrow(self, x: Any) -> bool:
+        return self.widen and is_narrow(x.dtype)
+
+    def _wide(self, x: Any) -> Any:
+        if not self._narrow(x):
+            return x
+        if not isinstance(x, Tensor):
+            return np.float64(x)
+        return wrap(self.register(self.read(x).astype(float64), self.value_of(x)))
+
+
+def is_narrow(dtype: Any) -> bool:
+    """Whether ``dtype`` is a float with fewer digits than float64."""
+    dtype = np.dtype(dtype)
+    return dtype.kind == "f" and dtype.itemsize < 8
+
+
+def on_graph(x: Any) -> bool:
+    """Whether ``x`` is a tensor that requires grad."""
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def _move_back(storage: Any, array: np.ndarray) -> None:
+    storage.array, storage.held = array, not storage.loans
+
+
+def _restorer(x: Tensor) -> Callable[[], None]:
+    state = x._array, x._node, x._alias
+
+    def restore() -> None:
+        x._array, x._node, x._alias = state
+
+    return restore
+
+
+@contextlib.contextmanager
+def borrowed(tensors: Iterable[Tensor], modules: Iterable[Any] = ()) -> Iterator[None]:
+    """Whatever the block does to these tensors, or to these modules' attributes, is undone."""
+    with contextlib.ExitStack() as stack:
+        for x in tensors:
+            stack.callback(_restorer(x))
+        for module in modules:
+            stack.callback(vars(module).update, dict(vars(module)))
+            stack.callback(vars(module).clear)
+        yield
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Put NumPy's and Python's global random state back afterwards, and warn of no NaN."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()  # noqa: NPY002
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        np.random.set_state(numpy_state)  # noqa: NPY002
+        random.setstate(python_state)
