@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import get_default_dtype
-from tinygrad_mlp.core.record import apply
+from tinygrad_mlp.core.functions import surface
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
-from tinygrad_mlp.ops.indexing import check_range
+from tinygrad_mlp.ops.logic import checked
 
 
 def suggestion(word: object, known: Collection[str]) -> str:
@@ -37,18 +36,7 @@ def check_fraction(what: str, value: float) -> None:
 
 def floating(data: Any, like: Tensor | None = None) -> Tensor:
     """``data`` as a Tensor of floats, in the dtype of the parameter ``like`` if there is one."""
-    if like is not None:
-        return as_tensor(data, like.dtype)
-    tensor = as_tensor(data)
-    return tensor if tensor.dtype.kind == "f" else tensor.astype(get_default_dtype())
-
-
-def refusing(bad: Tensor, x: Tensor, message: str) -> Tensor:
-    """``x``, once it is certain that ``bad`` is all False. An op checks, so that it compiles."""
-    try:
-        return x + apply(check_range, bad.astype(np.int64), size=1, what=f"{message} Flag")
-    except IndexError:
-        raise ValueError(message) from None
+    return surface.floating(data, None if like is None else like.dtype)
 
 
 def whole_numbers(data: Any, what: str) -> Tensor:
@@ -57,4 +45,4 @@ def whole_numbers(data: Any, what: str) -> Tensor:
     whole = given.astype(np.int64)
     if given.dtype.kind != "f":
         return whole
-    return refusing(whole != given, whole, f"{what} must be whole numbers, but some are not.")
+    return checked(whole, whole == given, demand=f"{what} must be whole numbers, but some are not")

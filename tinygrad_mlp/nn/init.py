@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.functions.sampling import randn
 from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.random import Generator, default_generator
@@ -53,9 +54,7 @@ def _uniform(shape: tuple[int, ...], generator: Generator | None) -> Tensor:
 
 
 def _normal(shape: tuple[int, ...], generator: Generator | None) -> Tensor:
-    """Standard normal draws, by the Box-Muller transform."""
-    radius = np.sqrt(-2 * np.log1p(-_uniform(shape, generator)))
-    return radius * np.cos(2 * math.pi * _uniform(shape, generator))
+    return randn(shape, generator=generator, dtype=np.float64)
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:

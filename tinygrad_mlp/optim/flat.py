@@ -111,13 +111,6 @@ class FlatBuffers:
         alike: dict[Any, list[Tensor]] = {}
         for p in params:
             alike.setdefault((p.dtype, id(states.get(p, {}).get("step"))), []).append(p)
-        counts = set()
-        for (_, count), members in alike.items():
-            if "step" in keys and count in counts:  # each cohort counts for itself
-                own = states[members[0]]["step"].clone()
-                for p in members:
-                    states[p]["step"] = own
-            counts.add(count)
         cohorts = [Cohort(members, states, list(keys)) for members in alike.values()]
         # The signature is made of ids, so what it names must stay alive.
         alive = [states[p][key]._array for p in params for key in keys]

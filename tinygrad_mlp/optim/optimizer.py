@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from tinygrad_mlp.core.modes import active_trace, enable_grad, no_grad, quiet
 from tinygrad_mlp.core.storage import store, writable
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, tensor
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, tensor
 from tinygrad_mlp.core.trace import live_setting
 from tinygrad_mlp.core.tree import map_leaves
 from tinygrad_mlp.optim.flat import FlatBuffers
@@ -32,6 +33,10 @@ class Optimizer:
     elementwise: ClassVar[bool] = False
     #: The settings that compiled code reads on each call. A change to any other recompiles.
     live_settings: ClassVar[tuple[str, ...]] = ("lr",)
+
+    def __init_subclass__(cls) -> None:
+        if "update" in vars(cls):  # a new rule does not inherit the promise of the old one
+            cls.elementwise = vars(cls).get("elementwise", False)
 
     def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor | Mapping) or hasattr(params, "parameters"):
@@ -131,31 +136,31 @@ class Optimizer:
         return loss
 
     def _prepare(self, params: list[Tensor], fills: Mapping[str, float]) -> None:
-        """Make the state that is missing, and see that counts are shared only by these params.
-
-        Parameters that have always moved together share one count, and so one bias correction.
-        """
+        """Make the state that is missing, and follow a parameter that has changed its dtype."""
         token = active_trace.set(None)  # to a trace, new state is an input like any other
         try:
-            count = tensor(fills.get("step", 0), np.float64)
-            for p in params:
-                for key, fill in fills.items():
-                    state = self.state[p]
-                    if state.get(key) is None:
-                        state[key] = (
-                            count if key == "step" else tensor(np.full(p.shape, fill, p.dtype))
-                        )
-                    elif key != "step" and state[key].dtype != p.dtype:  # after model.double()
-                        state[key] = state[key].astype(p.dtype)
-            moving = set(params)
-            copies = dict.fromkeys(map(id, self._counts(params)))
-            for p, state in self.state.items():
-                if p not in moving and (shared := id(state.get("step"))) in copies:
-                    if copies[shared] is None:
-                        copies[shared] = state["step"].clone()
-                    state["step"] = copies[shared]
+            for p, (key, fill) in itertools.product(params, fills.items()):
+                shape, dtype = _layout(key, p)
+                old = self.state[p].get(key)
+                new = constant(np.full(shape, fill, dtype)) if old is None else old
+                self.state[p][key] = as_tensor(new, dtype)
+            if "step" in fills:
+                self._share_counts(params)
         finally:
             active_trace.reset(token)
+
+    def _share_counts(self, params: list[Tensor]) -> None:
+        """Parameters that step together share one count, and so one bias correction."""
+        users = Counter(id(state.get("step")) for state in self.state.values())
+        alike = defaultdict(list)
+        for p in params:
+            alike[p.dtype, self.state[p]["step"].item()].append(self.state[p])
+        for states in alike.values():
+            count = states[0]["step"]
+            if users[id(count)] != len(states) or any(s["step"] is not count for s in states):
+                count = count.clone()
+            for state in states:
+                state["step"] = count
 
     def _counts(self, params: list[Tensor]) -> list[Tensor]:
         states = [self.state.get(p, {}) for p in params]
@@ -225,7 +230,6 @@ class Optimizer:
             )
         given = {int(number): state for number, state in state_dict["state"].items()}
         states: dict[Tensor, State] = {}
-        counts: dict[float, Tensor] = {}
         for group, own in zip(saved, self.param_groups, strict=True):
             if missing := [key for key in self.defaults if key not in group]:
                 raise ValueError(
@@ -236,7 +240,7 @@ class Optimizer:
             fills = self.initial_state(group)
             for number, p in zip(group["params"], own["params"], strict=True):
                 if number in given:
-                    states[p] = _loaded(given[number], p, fills, counts)
+                    states[p] = _loaded(given[number], p, fills)
         for group, own in zip(saved, self.param_groups, strict=True):
             tuples = {k: tuple(v) for k, v in group.items() if isinstance(own.get(k), tuple)}
             own.update(group | tuples, params=own["params"])
@@ -271,21 +275,22 @@ def _copied(tree: Any) -> Any:
         return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else _plain(x), tree)
 
 
-def _loaded(
-    saved: State, p: Tensor, fills: Mapping[str, float], counts: dict[float, Tensor]
-) -> State:
-    """A copy of one parameter's saved state. Equal step counts become one tensor again."""
+def _loaded(saved: State, p: Tensor, fills: Mapping[str, float]) -> State:
+    """A copy of one parameter's saved state."""
     state = _copied(map_leaves(lambda x: as_tensor(x) if hasattr(x, "shape") else x, saved))
     for key in fills:
         if state.get(key) is None:
             continue
-        if key == "step":
-            state[key] = counts.setdefault(float(state[key]), tensor(state[key], np.float64))
-            continue
-        state[key] = as_tensor(state[key], p.dtype)
-        if state[key].shape != p.shape:
+        shape, dtype = _layout(key, p)
+        state[key] = as_tensor(state[key], dtype)
+        if state[key].shape != shape:
             raise ValueError(
-                f"The saved {key!r} has shape {state[key].shape}, but its parameter {p.shape}. "
+                f"The saved {key!r} has shape {state[key].shape}, but must have {shape}. "
                 "Is the state dict from another model?"
             )
     return state
+
+
+def _layout(key: str, p: Tensor) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and dtype of an entry in the state of ``p``."""
+    return ((), np.dtype(np.float64)) if key == "step" else (p.shape, p.dtype)

@@ -5,19 +5,18 @@ Scalars are combined before they meet an array, so that each element costs as li
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core.tensor import tensor
 from tinygrad_mlp.optim.optimizer import Group, Optimizer, State
 
 _NOT_NEGATIVE = ("lr", "momentum", "weight_decay", "eps", "alpha", "lr_decay")
 
 
 class _FirstOrder(Optimizer):
-    elementwise = True
-
     def check_settings(self, group: Group) -> None:
         """Refuse negative settings."""
         for key in (*_NOT_NEGATIVE, "initial_accumulator_value"):
@@ -43,6 +42,8 @@ def _average_square(average: Any, grad: Any, decay: float) -> None:
 
 class SGD(_FirstOrder):
     """Gradient descent, ``w ← w − lr · ∂L/∂w``, with momentum if asked."""
+
+    elementwise = True
 
     def __init__(
         self,
@@ -70,6 +71,14 @@ class SGD(_FirstOrder):
             return {}
         return {"step": 0, "momentum_buffer": 0} if group["dampening"] else {"momentum_buffer": 0}
 
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over what ``state_dict()`` gave, here or in PyTorch, which keeps no count."""
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            for p in group["params"] if "step" in self.initial_state(group) else ():
+                if self.state[p].get("momentum_buffer") is not None:
+                    self.state[p].setdefault("step", tensor(1, np.float64))
+
     def update(self, param: Any, grad: Any, state: State, group: Group) -> None:
         """One step."""
         grad = _downhill(param, grad, group)
@@ -85,6 +94,8 @@ class SGD(_FirstOrder):
 
 class Adam(_FirstOrder):
     """Steps along the gradient's running mean, over its root mean square (Kingma and Ba, 2015)."""
+
+    elementwise = True
 
     def __init__(
         self,
@@ -157,6 +168,8 @@ class AdamW(Adam):
 class RMSprop(_FirstOrder):
     """Steps along the gradient, over its running root mean square."""
 
+    elementwise = True
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -197,6 +210,8 @@ class RMSprop(_FirstOrder):
 
 class Adagrad(_FirstOrder):
     """Steps along the gradient, over the root of all its squares so far (Duchi et al., 2011)."""
+
+    elementwise = True
 
     def __init__(
         self,

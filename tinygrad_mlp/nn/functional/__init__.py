@@ -1,5 +1,6 @@
 """Layers and losses as plain functions: ``import tinygrad_mlp.nn.functional as F``."""
 
+from tinygrad_mlp.core.functions.joining import pad
 from tinygrad_mlp.nn.functional.activations import (
     elu,
     gelu,
@@ -46,7 +47,6 @@ from tinygrad_mlp.nn.functional.windows import (
     conv2d,
     max_pool1d,
     max_pool2d,
-    pad,
 )
 
 __all__ = [

@@ -10,9 +10,9 @@ import numpy as np
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
-from tinygrad_mlp.nn.arguments import check_choice, floating, refusing
+from tinygrad_mlp.nn.arguments import check_choice, floating
 from tinygrad_mlp.ops.elementwise import exp, log, log1p, softplus
-from tinygrad_mlp.ops.logic import masked, where
+from tinygrad_mlp.ops.logic import checked, masked, where
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -106,14 +106,14 @@ def binary_cross_entropy(
 ) -> Tensor:
     """``-y log(p) - (1 - y) log(1 - p)`` of probabilities. The logarithms stop at -100."""
     p, y = _paired("binary_cross_entropy", input, target)
-    p = refusing(
-        (p < 0) | (p > 1) | (y < 0) | (y > 1),
-        p,
-        "binary_cross_entropy needs input and target from 0 to 1. For a network without a "
-        "final sigmoid, use binary_cross_entropy_with_logits.",
-    )
     # Where a logarithm stops, a steep finite slope still points the way back, as in PyTorch.
-    never, always = p < max(math.exp(-100), float(np.finfo(p.dtype).tiny)), p == 1
+    never = p < max(math.exp(-100), float(np.finfo(p.dtype).tiny))
+    always = checked(
+        p == 1,
+        ~((p < 0) | (p > 1) | (y < 0) | (y > 1)),  # a NaN passes, and shows in the loss
+        demand="binary_cross_entropy needs input and target from 0 to 1. For a network without "
+        "a final sigmoid, use binary_cross_entropy_with_logits",
+    )
     log_yes = where(never, 1e12 * p - 100, log(where(never, 1, p)))
     log_no = where(always, 1e12 * (1 - p) - 100, log1p(masked(-p, ~always)))
     return reduced(_weighted((y - 1) * log_no - y * log_yes, weight), reduction)

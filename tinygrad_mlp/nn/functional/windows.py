@@ -1,4 +1,4 @@
-"""Padding, convolution and pooling: cut out the windows, then multiply or reduce them."""
+"""Convolution and pooling: cut out the windows, then multiply or reduce them."""
 
 from __future__ import annotations
 
@@ -9,57 +9,21 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.functions.joining import pad, stack
+from tinygrad_mlp.core.functions.shape import along
 from tinygrad_mlp.core.modes import composite
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
+from tinygrad_mlp.core.tensor import Tensor, constant
 from tinygrad_mlp.nn.arguments import check_choice, floating
-from tinygrad_mlp.ops.shape import concatenate
+from tinygrad_mlp.ops.logic import where
 
 Sizes: TypeAlias = int | Sequence[int]
 """One number for all the spatial axes, or one for each."""
 
-_PAD_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _MOST_SLICES = 8  # each slice costs a pass over the whole input in the backward pass
 
 
-def _along(axis: int, index: Any) -> tuple[Any, ...]:
-    return (slice(None),) * axis + (index,)
-
-
-def _pad_axis(x: Tensor, axis: int, before: int, after: int, mode: str, value: float) -> Tensor:
-    if before < 0 or after < 0:
-        x = x[_along(axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))]
-        before, after = max(before, 0), max(after, 0)
-    if before == after == 0:
-        return x
-    if mode != "constant":
-        sources = np.pad(np.arange(x.shape[axis]), (before, after), _PAD_MODES[mode])
-        return x[_along(axis, constant(sources))]
-    first, last = (
-        constant(np.full((*x.shape[:axis], n, *x.shape[axis + 1 :]), value, x.dtype))
-        for n in (before, after)
-    )
-    return concatenate(first, x, last, axis=axis)
-
-
-@composite
-def pad(
-    input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None
-) -> Tensor:
-    """Widen the last axes. ``pad`` is (before, after) for the last axis, then the one before it.
-
-    ``mode`` is "constant", "reflect", "replicate" or "circular". A negative width crops.
-    """
-    check_choice("padding mode", mode, ("constant", *_PAD_MODES))
-    if value and mode != "constant":
-        raise ValueError(f"A padding value needs mode='constant', not {mode!r}.")
-    x = as_tensor(input)
-    if len(pad) % 2 or len(pad) > 2 * x.ndim:
-        raise ShapeError(f"pad needs a pair of widths for some last axes of {x.shape}, not {pad}.")
-    for axis, before, after in zip(range(x.ndim - 1, -1, -1), pad[::2], pad[1::2], strict=False):
-        if x.shape[axis] + min(before, 0) + min(after, 0) < 0:
-            raise ShapeError(f"pad {tuple(pad)} crops more than there is of shape {x.shape}.")
-        x = _pad_axis(x, axis, before, after, mode, value or 0)
-    return x
+def _padded(x: Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
+    return pad(x, widths, value=value) if any(widths) else x
 
 
 def per_axis(name: str, sizes: Sizes, axes: int, least: int = 1) -> tuple[int, ...]:
@@ -91,14 +55,25 @@ class _Window(NamedTuple):
             )
         return np.arange(0, self.span, self.dilation)[:, None] + starts
 
+    def slices(self, x: Tensor, axis: int) -> list[Tensor]:
+        """The first element of every window, then the second of every window, and so on."""
+        rows = self.positions(x.shape[axis])
+        return [along(x, axis, slice(row[0], row[-1] + 1, self.stride)) for row in rows]
+
     def cut(self, x: Tensor, axis: int, at: int) -> Tensor:
         """One place on ``axis`` for each window, and a new axis ``at`` for its elements."""
-        positions = self.positions(x.shape[axis])
+        if self.size <= _MOST_SLICES:
+            return stack(self.slices(x, axis), at)
+        return along(x, axis, constant(self.positions(x.shape[axis]))).movedim(axis, at)
+
+    def largest(self, x: Tensor, axis: int) -> Tensor:
+        """The first largest element of each window, or its NaN."""
         if self.size > _MOST_SLICES:
-            return x[_along(axis, constant(positions))].movedim(axis, at)
-        x = x[_along(at, None)]
-        slices = [slice(row[0], row[-1] + 1, self.stride) for row in positions]
-        return concatenate(*[x[_along(axis + 1, part)] for part in slices], axis=at)
+            return self.cut(x, axis, at=0).max(0).values
+        best, *others = self.slices(x, axis)
+        for other in others:
+            best = where((other > best) | (other != other), other, best)
+        return best if others else best.clone()
 
 
 def _windows(axes: int, size: Sizes, stride: Sizes, dilation: Sizes) -> list[_Window]:
@@ -123,9 +98,10 @@ def conv_margins(
 
 def _check_layout(layer: str, x: Tensor, axes: int) -> None:
     if x.ndim - axes not in (1, 2):
+        spatial = "length" if axes == 1 else "height, width"
         raise ShapeError(
-            f"{layer} needs input of shape (batch, channels, {('length', 'height, width')[axes - 1]}"
-            f"), or one sample without the batch axis, not {x.shape}."
+            f"{layer} needs input of shape (batch, channels, {spatial}), or one sample without "
+            f"the batch axis, not {x.shape}."
         )
 
 
@@ -150,12 +126,12 @@ def _convolve(
         )
     # With channels first, all the windows of the batch form one matrix for each group.
     columns = x.transpose(0, 1) if x.ndim == axes + 2 else x[:, None]
-    columns = pad(columns, conv_margins(padding, w.shape[2:], stride, dilation))
+    columns = _padded(columns, conv_margins(padding, w.shape[2:], stride, dilation))
     for i, window in enumerate(_windows(axes, w.shape[2:], stride, dilation)):
         columns = window.cut(columns, columns.ndim - axes + i, at=1 + i)
     places, depth = columns.shape[1 + axes :], math.prod(w.shape[1:])
-    stack = (groups,) if groups > 1 else ()
-    out = w.reshape(*stack, -1, depth) @ columns.reshape(*stack, depth, math.prod(places))
+    grouped = (groups,) if groups > 1 else ()
+    out = w.reshape(*grouped, -1, depth) @ columns.reshape(*grouped, depth, math.prod(places))
     if bias is not None:
         out = out + floating(bias, w).reshape(*out.shape[:-1], 1)
     out = out.reshape(len(w), *places)
@@ -214,12 +190,15 @@ def _pool_plan(
     return plan[::-1]
 
 
+def _widths(x: Tensor, axis: int, before: int, after: int) -> tuple[int, ...]:
+    return (0, 0) * (x.ndim - 1 - axis) + (before, after)
+
+
 def _max_pool(axes: int, input: Any, *settings: Any) -> Tensor:
     x = floating(input)
     # Rows before columns: of equal values, the first in reading order takes the gradient.
     for axis, window, before, after in _pool_plan(x, axes, *settings):
-        padded = _pad_axis(x, axis, before, after, "constant", -math.inf)
-        x = window.cut(padded, axis, at=0).max(0).values
+        x = window.largest(_padded(x, _widths(x, axis, before, after), -math.inf), axis)
     return x
 
 
@@ -232,7 +211,7 @@ def _avg_pool(axes: int, input: Any, count_include_pad: bool, *settings: Any) ->
         border = before if count_include_pad else 0
         counted = (positions >= -border) & (positions < length + border)
         counts = np.multiply.outer(counted.sum(0, x.dtype), counts)
-        x = window.cut(_pad_axis(x, axis, before, after, "constant", 0), axis, at=0).sum(0)
+        x = window.cut(_padded(x, _widths(x, axis, before, after)), axis, at=0).sum(0)
     return x / constant(counts)
 
 
