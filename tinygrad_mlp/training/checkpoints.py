@@ -1,0 +1,157 @@
+"""Saving and loading, as safetensors files. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from tinygrad_mlp.core.dtypes import to_array
+from tinygrad_mlp.core.tensor import Tensor, tensor
+
+FORMAT_VERSION = 1
+_VERSION, _STRUCTURE = "tinygrad_mlp.version", "tinygrad_mlp.structure"
+_DTYPES = {"F64", "F32", "F16", "I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL"}
+
+FilePath = str | os.PathLike[str]
+
+
+class CheckpointError(ValueError):
+    """A file cannot be loaded, or does not belong to the run that is to be resumed."""
+
+
+def save(obj: Any, f: FilePath) -> None:
+    """Write ``obj`` to the file ``f``, which is replaced in one step or not at all.
+
+    ``obj`` is a state dict, or any nesting of dicts, lists and tuples that holds tensors, arrays,
+    numbers, strings and None. PyTorch reads a state dict with ``safetensors.torch.load_file``.
+    """
+    arrays: dict[str, np.ndarray] = {}
+    structure = json.dumps(_encode(obj, (), arrays))
+    metadata = {_VERSION: str(FORMAT_VERSION), _STRUCTURE: structure}
+    _replace(destination(f), safetensors.numpy.save(arrays, metadata))
+
+
+def load(f: FilePath) -> Any:
+    """What ``save`` wrote to ``f``; or, from another safetensors file, a dict of its tensors.
+
+    Loading never runs code. A damaged or foreign file raises ``CheckpointError``.
+    """
+    with open(f, "rb") as file:  # the usual errors for a missing file or a folder
+        start = file.read(9)
+    try:
+        with safetensors.safe_open(f, framework="np") as source:
+            metadata = source.metadata() or {}
+            _check_version(f, metadata.get(_VERSION, str(FORMAT_VERSION)))
+            arrays = {name: _read(f, source, name) for name in source.offset_keys()}
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{f} {_diagnosis(start)} ({error}).") from None
+    if _VERSION not in metadata:
+        return {name: tensor(array) for name, array in arrays.items()}
+    try:
+        return _decode(json.loads(metadata[_STRUCTURE]), arrays)
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{f} is damaged: its metadata does not fit its tensors.") from error
+
+
+def destination(f: FilePath) -> Path:
+    """The file that saving to ``f`` would replace. Raises if there can be no such file."""
+    path = Path(f).resolve()  # a link stays a link
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {f}: the folder {path.parent} does not exist.")
+    if path.exists() and not path.is_file():
+        raise OSError(f"Cannot save to {f}: it is a folder or a device. Give a file's name.")
+    return path
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name[:40]}.{os.urandom(6).hex()}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave the new name on no data
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _encode(item: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> Any:
+    """``item`` as JSON. Its arrays go into ``arrays``, named after the keys that lead to them."""
+    if isinstance(item, np.generic):
+        item = item.item()
+    if item is None or isinstance(item, int | float | str):
+        return item
+    if isinstance(item, Mapping):
+        pairs = [[key, _encode(value, (*path, key), arrays)] for key, value in item.items()]
+        return {"dict": [[_encode(key, path, arrays), value] for key, value in pairs]}
+    if isinstance(item, list | tuple):
+        items = [_encode(value, (*path, i), arrays) for i, value in enumerate(item)]
+        return {"list" if isinstance(item, list) else "tuple": items}
+    name = ".".join(map(str, path))
+    if not isinstance(item, Tensor | np.ndarray):
+        advice = "Save its .state_dict()." if hasattr(item, "state_dict") else ""
+        raise TypeError(
+            f"Cannot save the {type(item).__name__}{f' at {name!r}' if path else ''}: a checkpoint "
+            f"holds tensors, arrays, numbers and strings, never code. {advice}".strip()
+        )
+    while name in arrays or name == "__metadata__":
+        name += "'"
+    values = item._peek("Saving") if isinstance(item, Tensor) else to_array(item)
+    # safetensors takes every array to be in C order, without looking.
+    arrays[name] = np.asarray(values, order="C")
+    return {"tensor" if isinstance(item, Tensor) else "array": name}
+
+
+def _decode(item: Any, arrays: dict[str, np.ndarray]) -> Any:
+    match item:
+        case {"dict": list(pairs)}:
+            return {_decode(key, arrays): _decode(value, arrays) for key, value in pairs}
+        case {"list": list(items)}:
+            return [_decode(value, arrays) for value in items]
+        case {"tuple": list(items)}:
+            return tuple(_decode(value, arrays) for value in items)
+        case {"tensor": name}:
+            return tensor(arrays.pop(name))
+        case {"array": name}:
+            return arrays.pop(name)
+        case None | int() | float() | str():
+            return item
+    raise ValueError(f"unknown entry {item!r}")
+
+
+def _check_version(f: FilePath, version: str) -> None:
+    if version != str(FORMAT_VERSION):
+        raise CheckpointError(
+            f"{f} has checkpoint format version {version}, but this tinygrad_mlp reads only "
+            f"version {FORMAT_VERSION}. Upgrade to a newer tinygrad_mlp to load it."
+        )
+
+
+def _read(f: FilePath, source: Any, name: str) -> np.ndarray:
+    if (dtype := source.get_slice(name).get_dtype()) not in _DTYPES:
+        raise CheckpointError(
+            f"{f} holds {name!r} as {dtype}, which a tensor cannot hold. Convert it with "
+            ".float() before saving it."
+        )
+    return source.get_tensor(name)
+
+
+def _diagnosis(start: bytes) -> str:
+    """What is wrong with a file that safetensors refuses, going by its first bytes."""
+    if len(start) < 9 or start.endswith(b"\0{"):
+        return "is truncated or damaged; was it copied only in part?"
+    if start.startswith((b"PK", b"\x80")):
+        return (
+            "is not a safetensors file but a zip archive or a pickle, such as torch.save writes. "
+            "Write it with safetensors.torch.save_file instead"
+        )
+    return "is not a safetensors file"

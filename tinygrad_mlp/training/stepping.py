@@ -1,0 +1,96 @@
+"""Taking training steps: eagerly, or many at a time in native code."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp import nn, optim
+from tinygrad_mlp.core.tensor import Tensor, as_tensor
+from tinygrad_mlp.training.batches import Stretch
+from tinygrad_mlp.training.objective import Objective
+
+_STRETCH_SECONDS = 0.04  # how long Ctrl-C and the progress bar may have to wait
+
+
+def worth_compiling(parameters: int, batch_size: int, steps: int, programs: int) -> bool:
+    """Whether native code saves more in ``steps`` steps than ``programs`` compilations cost.
+
+    This goes by size and never by a clock: eager and native steps round differently, and the same
+    job must always give the same bits.
+    """
+    saved_by_a_step = 150e-6 + parameters * (3e-9 + 1e-11 * batch_size)
+    return steps * saved_by_a_step > 0.1 * programs
+
+
+def over_batches(function: Callable[..., Any], stretch: Stretch) -> Any:
+    """Call ``function`` on each batch. Return an array for each of its results, a value a batch."""
+    batches = ([as_tensor(array[rows]) for array in stretch.arrays] for rows in stretch.rows)
+    return np.array([[value.item() for value in function(*batch)] for batch in batches]).T
+
+
+class Stepper:
+    """Runs forward, backward and update on stretches of batches."""
+
+    def __init__(
+        self, objective: Objective, optimizer: optim.Optimizer, max_grad_norm: float | None
+    ) -> None:
+        self._step = _training_step(objective, optimizer, max_grad_norm)
+        self._native: Any = None
+        self._most = 1
+
+    def compile(self, warn: bool) -> None:
+        """Make ready to run native code."""
+        from tinygrad_mlp import compiler  # a short job need not even pay for the import
+
+        self._native = compiler.compile(self._step, warn=warn)
+
+    def most(self) -> int:
+        """How many steps to ask for next. It follows the clock, and has no effect on results."""
+        return self._most
+
+    def run(self, stretch: Stretch, native: bool) -> Any:
+        """Take a step on each batch. Return the losses, and then the values of each metric."""
+        start = time.perf_counter()
+        if native:
+            results = self._native.over_batches(*stretch)
+        else:
+            results = over_batches(self._step, stretch)
+        fitting = len(stretch.rows) * _STRETCH_SECONDS / (time.perf_counter() - start + 1e-9)
+        self._most = max(1, min(int(fitting), 16 * self._most))
+        return results
+
+
+def _training_step(
+    objective: Objective, optimizer: optim.Optimizer, max_grad_norm: float | None
+) -> Callable[..., tuple[Tensor, ...]]:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+
+    def gradients(*batch: Tensor) -> tuple[Tensor, ...]:
+        optimizer.zero_grad()
+        values = objective(*batch)
+        values[0].backward()
+        if max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(parameters, max_grad_norm)
+        return values
+
+    def step(*batch: Tensor) -> tuple[Tensor, ...]:
+        values = gradients(*batch)
+        optimizer.step()
+        return tuple(value.detach() for value in values)
+
+    def searching_step(*batch: Tensor) -> tuple[Tensor, ...]:
+        first: list[tuple[Tensor, ...]] = []
+
+        def closure() -> Tensor:
+            values = gradients(*batch)
+            first[:] = first or [values]
+            return values[0]
+
+        optimizer.step(closure)
+        return first[0]
+
+    return searching_step if isinstance(optimizer, optim.LBFGS) else step

@@ -1,0 +1,250 @@
+"""The loop over epochs and batches behind ``fit``."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp import nn, optim
+from tinygrad_mlp.core.modes import enable_grad, no_grad
+from tinygrad_mlp.training.batches import Rows, Stream, Stretch
+from tinygrad_mlp.training.checkpoints import FilePath
+from tinygrad_mlp.training.history import History
+from tinygrad_mlp.training.interrupts import Shield
+from tinygrad_mlp.training.objective import Objective
+from tinygrad_mlp.training.run import Position, Run
+from tinygrad_mlp.training.stepping import Stepper, over_batches, worth_compiling
+from tinygrad_mlp.training.stopping import EarlyStopping, Watch
+
+Callback = Callable[[int, dict[str, float]], Any]
+
+_ADVICE = (
+    "Start from fresh weights or the last checkpoint, and try a lower learning rate, standardised "
+    "inputs and targets, or max_grad_norm=1. A log, sqrt or division in a custom model or loss may "
+    "also have left its domain."
+)
+
+
+@dataclass
+class Trainer:
+    """One call of ``fit``, with its arguments checked. See there for their meaning."""
+
+    objective: Objective
+    optimizer: optim.Optimizer
+    batches: Rows | Stream
+    validation: Rows | Stream | None
+    epochs: int
+    scheduler: Any
+    early_stopping: EarlyStopping | None
+    callbacks: Sequence[Callback]
+    max_grad_norm: float | None
+    checkpoint: FilePath | None
+    checkpoint_every: int
+    compile: bool | None
+
+    def __post_init__(self) -> None:
+        self.model = self.objective.model
+        names = list(self.objective.names)
+        if self.validation is not None:
+            names += [f"val_{name}" for name in names]
+        self.watch = Watch(self.early_stopping, names) if self.early_stopping else None
+        self._plateau_name = _plateau_name(self.scheduler, names)
+        parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
+        self.run = Run(parts, self.batches, [*names, "lr"] if self.scheduler else names)
+        self.run.job["monitored value"] = self.watch and self.watch.name
+        self.history = self.run.history
+        self.stepper = Stepper(self.objective, self.optimizer, self.max_grad_norm)
+        self.shield = Shield()
+        self._bar: Any = None
+
+    @enable_grad()
+    def train(self, resume: FilePath | None, progress: bool) -> History:
+        """Check the labels, then run the epochs that are left."""
+        with in_mode(self.model, training=False):
+            for batches in filter(None, (self.batches, self.validation)):
+                for arrays, where in batches.in_advance():
+                    self.objective.check_labels(arrays, where)
+        if resume is None:
+            self.run.start()
+        else:
+            self._resume(resume)
+        with in_mode(self.model, training=True), self._progress(progress), self.shield.installed():
+            while not self._is_over():
+                self._close_epoch(self._train_epoch())
+            self._check_weights()
+            if self.run.best_weights is not None:
+                with self.shield:
+                    self.model.load_state_dict(self.run.best_weights)
+        self.history.stopped_early = self.history.epochs < self.epochs
+        return self.history
+
+    def _resume(self, path: FilePath) -> None:
+        self.run.resume(path)
+        if self.run.position.compiled is not None:
+            self._use_compiler(self.run.position.compiled if self.compile is None else self.compile)
+        if self.watch:
+            for epoch, value in enumerate(self.history[self.watch.name]):
+                if self.watch.is_best(value):
+                    self.history.best_epoch = epoch
+
+    def _is_over(self) -> bool:
+        stalled = self.watch is not None and self.watch.out_of_patience
+        return stalled or self.history.stopped_early or self.history.epochs >= self.epochs
+
+    def _train_epoch(self) -> list[float]:
+        """Step through what is left of this epoch, and return the means of its results."""
+        at = self.run.position
+        for stretch in self.batches.stretches(self.history.epochs, at.batches, self.stepper.most):
+            native = self._is_native(stretch)
+            with self.shield:
+                results = self.stepper.run(stretch, native)
+                _add_up(at, results, stretch)
+                if not math.isfinite(at.totals[0]):
+                    raise self._divergence(results[0])
+                if self.shield.is_holding:
+                    self._save()
+            if self._bar is not None:
+                self._bar.update(len(stretch.rows))
+        return [total / at.rows for total in at.totals]
+
+    def _is_native(self, stretch: Stretch) -> bool:
+        at = self.run.position
+        if at.compiled is None:
+            self._use_compiler(self._repays(stretch) if self.compile is None else self.compile)
+        if not at.compiled or self.compile or isinstance(self.batches, Rows):
+            return bool(at.compiled)
+        # An iterable may give ever new shapes, which would each cost a compilation.
+        shapes = [array.shape for array in stretch.arrays]
+        at.shapes = at.shapes or shapes
+        return shapes == at.shapes
+
+    def _repays(self, first: Stretch) -> bool:
+        if isinstance(self.optimizer, optim.LBFGS):  # its line search branches on values
+            return False
+        return worth_compiling(
+            parameters=sum(parameter.numel() for parameter in self.model.parameters()),
+            batch_size=first.rows.shape[1],
+            steps=self.epochs * (self.batches.steps or 100),  # a guess, for data with no length
+            programs=2 if isinstance(self.batches, Rows) and self.batches.last else 1,
+        )
+
+    def _use_compiler(self, use: bool) -> None:
+        self.run.position.compiled = self.history.compiled = bool(use)
+        if use:
+            self.stepper.compile(warn=bool(self.compile))
+
+    def _validate(self, batches: Rows | Stream) -> list[float]:
+        at = Position()
+        with in_mode(self.model, training=False), no_grad():
+            for stretch in batches.stretches(self.history.epochs, 0, lambda: 64):
+                _add_up(at, over_batches(self.objective, stretch), stretch)
+        return [total / at.rows for total in at.totals]
+
+    def _close_epoch(self, values: list[float]) -> None:
+        """Validate, record, and let the scheduler, early stopping and callbacks have their say."""
+        epoch, at = self.history.epochs, self.run.position
+        if self.validation is not None:
+            values += self._validate(self.validation)
+        if self.scheduler:
+            values.append(float(self.optimizer.param_groups[0]["lr"]))
+        logs = dict(zip(self.history, values, strict=True))
+        with self.shield:
+            for name, value in logs.items():
+                self.history[name].append(value)
+            at.batches, at.rows, at.totals = 0, 0, []
+            if isinstance(self.scheduler, optim.lr_scheduler.ReduceLROnPlateau):
+                self.scheduler.step(logs[self._plateau_name])
+            elif self.scheduler:
+                self.scheduler.step()
+            if self.watch and self.watch.is_best(logs[self.watch.name]):
+                self.history.best_epoch = epoch
+                if self.watch.rule.restore_best:
+                    state = self.model.state_dict()
+                    self.run.best_weights = {key: state[key].detach().clone() for key in state}
+        if self._bar is not None:
+            self._bar.set_description(f"epoch {epoch + 1}/{self.epochs}", refresh=False)
+            self._bar.set_postfix(logs, refresh=False)
+        for callback in self.callbacks:
+            answer = callback(epoch, dict(logs))
+            if isinstance(answer, bool | np.bool_) and answer:
+                self.history.stopped_early = True
+        if self.checkpoint is not None:
+            self.run.mark_epoch_start()
+            if (epoch + 1) % self.checkpoint_every == 0 or self._is_over():
+                self._save()
+
+    def _save(self) -> None:
+        if self.checkpoint is not None:
+            self._check_weights()  # a good checkpoint is never replaced by a useless one
+            self.run.save(self.checkpoint)
+
+    def _check_weights(self) -> None:
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and not np.isfinite(parameter._array).all():
+                raise FloatingPointError(
+                    f"The parameter {name} is NaN or infinite after epoch {self.history.epochs}, "
+                    f"though the loss was finite until then. {_ADVICE}"
+                )
+
+    def _divergence(self, losses: np.ndarray) -> FloatingPointError:
+        first = int(np.isfinite(losses).argmin())
+        batch = self.run.position.batches - len(losses) + first + 1
+        rate = self.optimizer.param_groups[0].get("lr")
+        return FloatingPointError(
+            f"The loss became {'NaN' if np.isnan(losses[first]) else 'infinite'} in epoch "
+            f"{self.history.epochs + 1}, batch {batch}, at learning rate {rate}. {_ADVICE}"
+        )
+
+    @contextlib.contextmanager
+    def _progress(self, shown: bool) -> Iterator[None]:
+        if not shown:
+            yield
+            return
+        from tqdm import tqdm
+
+        steps = self.batches.steps
+        done = (steps or 0) * self.history.epochs + self.run.position.batches
+        total = steps and steps * self.epochs
+        with tqdm(total=total, initial=done, unit="step", miniters=1) as self._bar:
+            yield
+
+
+@contextlib.contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Put the model in a mode for a while. Layers that were set apart for training stay so."""
+    before = [(layer, layer.training) for layer in model.modules()]
+    if not (training and model.training):
+        model.train(training)
+    try:
+        yield
+    finally:
+        for layer, was_training in before:
+            layer.training = was_training
+
+
+def _add_up(at: Position, results: Any, stretch: Stretch) -> None:
+    """Add a stretch's results one by one, so that the totals do not depend on where it was cut."""
+    steps, size = stretch.rows.shape
+    at.totals = at.totals or [0.0] * len(results)
+    for i, values in enumerate(results):
+        total = at.totals[i]
+        for value in values.tolist():
+            total += value * size
+        at.totals[i] = total
+    at.batches += steps
+    at.rows += steps * size
+
+
+def _plateau_name(scheduler: Any, names: list[str]) -> str:
+    """What a plateau scheduler follows: the loss, or in mode "max" the first metric."""
+    wanted = [name for name in names if name.startswith("val_")] or names
+    if getattr(scheduler, "mode", None) != "max":
+        return wanted[0]
+    if len(wanted) < 2:
+        raise ValueError("A scheduler in mode 'max' follows the first metric. Give metrics=.")
+    return wanted[1]
