@@ -17,7 +17,7 @@ from tinygrad_mlp.viz.numbers import is_broken, is_known, rms
 from tinygrad_mlp.viz.style import ALARM, MUTED, ORANGE, text
 from tinygrad_mlp.viz.view import Arrow, Box, Frame, View, frames_round
 
-_WIDEST = 6  # the longest path, in boxes, that still fits across a page
+_WIDEST = 8  # what fits across a page, in boxes of scalars
 
 
 class GraphDot:
@@ -93,7 +93,7 @@ class GraphDot:
             flags.append("▲ the check fails here")
         if box.rank >= 0:
             look["group"] = "ops"  # keeps the main line straight
-        dot.node(self.ids[box], labels.box_label(box, flags), **look)
+        dot.node(self.ids[box], labels.box_label(box, flags, bool(sizes)), **look)
 
     def _add_arrow(self, dot: graphviz.Digraph, arrow: Arrow) -> None:
         look: dict[str, str] = {}
@@ -134,9 +134,10 @@ def _gradient_sizes(box: Box) -> list[float]:
     return [rms(v.gradient) for v in (results[0], results[-1]) if is_known(v.gradient)]
 
 
-def _longest_path(view: View) -> int:
-    lengths = dict.fromkeys(view.boxes, 1)
+def _longest_path(view: View) -> float:
+    widths = {box: 1.6 if box.results[0].value.shape else 1 for box in view.boxes}
+    lengths = dict(widths)
     for arrow in sorted(view.arrows, key=lambda arrow: arrow.head.rank):
         if not arrow.loops:
-            lengths[arrow.head] = max(lengths[arrow.head], lengths[arrow.tail] + 1)
+            lengths[arrow.head] = max(lengths[arrow.head], lengths[arrow.tail] + widths[arrow.head])
     return max(lengths.values())

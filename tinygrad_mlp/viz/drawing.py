@@ -2,23 +2,98 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import numbers
+from typing import Any, Literal
 
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.core.tree import leaves
 from tinygrad_mlp.viz.dot import GraphDot
+from tinygrad_mlp.viz.explorer import page
 from tinygrad_mlp.viz.graph import Graph
+from tinygrad_mlp.viz.kernels import draw_kernels
+from tinygrad_mlp.viz.network import draw_network
 from tinygrad_mlp.viz.picture import Picture
 from tinygrad_mlp.viz.text import tree
 from tinygrad_mlp.viz.view import View
 
 
-def draw(subject: Any, *, depth=None, fold=None, expand=False, max_nodes=None, backward=False, color=False, direction=None) -> Picture:
-    """Draw the graph behind a tensor."""
-    culprit, heading = None, []
+def draw(subject: Any, **options: Any) -> Picture:
+    """A picture of a graph, a network, a gradient check or a compiled function.
+
+    It shows itself in a notebook, prints as text, and has ``.save(path)`` and ``.source``.
+
+    ``subject`` is one of:
+
+    - a Tensor, or a list or dict of them: the graph behind it, with values and gradients;
+    - a report from ``gradcheck``: the same, with the culprit marked;
+    - a Module: its neurons and weights;
+    - a function from ``compile`` that has been called: its kernels.
+
+    The options are those of ``draw_graph``, ``draw_network`` and ``draw_kernels``.
+    """
+    if not isinstance(subject, Tensor):
+        if hasattr(subject, "verdict"):
+            return draw_graph(subject, **options)
+        if callable(getattr(subject, "report", None)):
+            return draw_kernels(subject, **options)
+        if hasattr(subject, "named_modules"):
+            return draw_network(subject, **options)
+    return draw_graph(subject, **options)
+
+
+def draw_graph(
+    subject: Any,
+    *,
+    depth: int | None = None,
+    fold: bool | None = None,
+    expand: bool = False,
+    max_nodes: int | None = None,
+    backward: bool = False,
+    color: bool = False,
+    direction: Literal["LR", "TB"] | None = None,
+) -> Picture:
+    """The graph behind some tensors, or behind a report from ``gradcheck``.
+
+    Args:
+        subject: A Tensor, a list or dict of them, or a report.
+        depth: How many levels of modules to open. 0 makes the whole model one box.
+        fold: Whether repeated layers and loops become one box marked ×N. Large graphs do by
+            default. False also lifts the default limit on nodes.
+        expand: Show the ops within functions such as ``mean`` and ``cross_entropy``.
+        max_nodes: Close modules, and then leave out the middle, to stay near this many (100).
+        backward: Turn the arrows round, and write on each the gradient that it carries.
+        color: Colour each node by the size of its gradient.
+        direction: "LR" for left to right, "TB" for top to bottom. By default, whichever fits.
+    """
+    for name, value, least in (("depth", depth, 0), ("max_nodes", max_nodes, 1)):
+        if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
+            raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+    if direction not in (None, "LR", "TB"):
+        raise ValueError(f'direction must be "LR" or "TB", not {direction!r}.')
+
+    heading, blamed = [], None
     if hasattr(subject, "verdict"):
-        culprit, subject = subject.culprit and subject.culprit.node, subject.output
-    graph = Graph(leaves(subject))
-    view = View(graph, depth, fold, expand, max_nodes, graph.vertex_of(culprit))
-    return Picture(GraphDot(view, heading, backward, color, direction).source, tree(view))
+        heading, blamed = _findings(subject), subject.culprit and subject.culprit.node
+        subject = subject.output
+    graph = Graph(_tensors(subject))
+    view = View(graph, depth, fold, expand, max_nodes, graph.vertex_of(blamed))
+    source = GraphDot(view, heading, backward, color, direction).source
+    text = "\n".join([*heading, tree(view)])
+    return Picture(source, text, page=functools.partial(page, view, heading))
+
+
+def _tensors(subject: Any) -> list[Tensor]:
+    tensors = leaves(subject)
+    strangers = [type(x).__name__ for x in tensors if not isinstance(x, Tensor)]
+    if strangers or not tensors:
+        raise TypeError(
+            "draw needs a Tensor (or a list or dict of them), a Module, a gradcheck report or a "
+            f"compiled function, not {strangers[0] if strangers else repr(subject)}. To see the "
+            "graph of a function, call it and draw its result."
+        )
+    return tensors
+
+
+def _findings(report: Any) -> list[str]:
+    return [f"Gradient check: {report.verdict}"]

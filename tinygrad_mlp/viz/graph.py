@@ -16,6 +16,7 @@ import numpy as np
 from tinygrad_mlp.core.modes import Scope
 from tinygrad_mlp.core.node import Node, Spec
 from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.ops.logic import keep_zeros
 from tinygrad_mlp.ops.op import Array, Op
 
 
@@ -141,7 +142,7 @@ class Graph:
     def _join_plumbing(self, vertex: Vertex) -> bool:
         """The walk guards and copies what a rule returns. Show that as part of the rule's op."""
         source = vertex.inputs[0]
-        if vertex.label not in ("keep_zeros", "clone") or source not in self._places:
+        if source not in self._places or not _is_plumbing(vertex):
             return False
         if source.name is not None or source.value.shape != vertex.value.shape:
             return False
@@ -184,6 +185,14 @@ class Graph:
         if not self.items or self._calls.get(key) is not self.items[-1]:
             self._calls[key] = Call("rule", f"∂ {functions[-1][0]}")
         return self._calls[key]
+
+
+def _is_plumbing(vertex: Any) -> bool:
+    if vertex.label != "masked":
+        return vertex.label in ("keep_zeros", "clone")
+    owner = vertex.node.scope and vertex.node.scope[0]
+    is_guard = isinstance(owner, Node) and owner.op is keep_zeros
+    return is_guard and not vertex.released and bool(np.all(vertex.args[1]))
 
 
 def _scopes(scope: Scope) -> Iterator[tuple[Any, Scope]]:

@@ -22,7 +22,7 @@ def span(names: Sequence[str | None]) -> str | None:
     return f"{first} … {last}" if first and last and first != last else first or last
 
 
-def box_label(box: Box, flags: Sequence[str] = ()) -> str:
+def box_label(box: Box, flags: Sequence[str], tinted: bool) -> str:
     """What a box is, its shape, and its value and gradient."""
     item, results = box.items[0], box.results
     if isinstance(item, Call) and item.kind == "gap":
@@ -37,7 +37,7 @@ def box_label(box: Box, flags: Sequence[str] = ()) -> str:
     rows.append(_row("value", values, INK))
     gradients = [result.gradient for result in results]
     if any(map(is_known, gradients)):
-        rows.append(_row("grad", gradients, ORANGE))
+        rows.append(_row("grad", gradients, INK if tinted else ORANGE))
     return f"<{table(rows)}>"
 
 
@@ -46,7 +46,9 @@ def _title(box: Box) -> str:
     name = span([result.name for result in box.results])
     if isinstance(item, Call) and item.kind == "module":
         path = span([call.name for call in box.items])
-        title = (text(f"{path}: ", MUTED, 13) if path else "") + text(item.label, size=14, bold=True)
+        title = (text(f"{path}: ", MUTED, 13) if path else "") + text(
+            item.label, size=14, bold=True
+        )
     elif box.rank < 0:
         return text(name or item.label, INK if name else MUTED, 13, bold=bool(name))
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import pygraphviz
@@ -17,10 +18,13 @@ _graphviz_turn = threading.Lock()  # its layout code keeps global state
 class Picture:
     """What ``tg.draw`` returns. ``source`` is its text in Graphviz's DOT language."""
 
-    def __init__(self, source: str, text: str, layout: str = "dot") -> None:
+    def __init__(
+        self, source: str, text: str, layout: str = "dot", page: Callable[[], str] | None = None
+    ) -> None:
         self.source = source
         self._text = text
         self._layout = layout
+        self._page = page
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a .svg, .png, .pdf, .dot or .html file, as the name says, and return its path."""
@@ -43,7 +47,9 @@ class Picture:
         return document[document.index("<svg") :]
 
     def html(self) -> str:
-        """The picture as a web page that needs no network."""
+        """A web page that needs no network: for a graph, the explorer."""
+        if self._page:
+            return self._page()
         return f'<!doctype html>\n<meta charset="utf-8">\n<title>Picture</title>\n{self.svg()}'
 
     def text(self) -> str:

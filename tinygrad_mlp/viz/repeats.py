@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.viz.graph import Call, Item, Vertex
+from tinygrad_mlp.viz.graph import Call, Item, Vertex, ops_of
 
 LONGEST_PERIOD = 300
 FEWEST_TURNS = 3
@@ -61,10 +61,17 @@ class Likeness(dict[Item, int]):
             gaps = np.flatnonzero(free[start:stop])
             # Earlier choices may have eaten into this stretch from either end.
             if len(gaps) >= FEWEST_TURNS * period and gaps[-1] - gaps[0] == len(gaps) - 1:
-                run = Run(start + int(gaps[0]), period, len(gaps) // period)
+                # Given the choice, a turn starts with its weights, and ends with its activation.
+                starts = (start + gaps[: len(gaps) % period + 1]).tolist()
+                first = max(starts, key=lambda i: _has_parameters(items[i]))
+                run = Run(first, period, len(gaps) // period)
                 free[run.start : run.stop] = False
                 runs.append(run)
         return sorted(runs)
+
+
+def _has_parameters(item: Item) -> bool:
+    return any(x.kind == "parameter" for vertex in ops_of(item) for x in vertex.inputs)
 
 
 def _periodic_stretches(numbers: np.ndarray) -> list[tuple[int, int, int]]:

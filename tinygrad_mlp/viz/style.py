@@ -13,8 +13,8 @@ import numpy as np
 from tinygrad_mlp.viz.numbers import number, printable
 
 FONT = "Helvetica,Arial,sans-serif"
-INK, MUTED, LINE = "#1f2933", "#66727f", "#8793a1"
-BLUE, ORANGE, ALARM = "#0b63a8", "#b8500a", "#c1121f"
+INK, MUTED, LINE = "#1f2933", "#55616e", "#8793a1"
+BLUE, ORANGE, ALARM = "#0b63a8", "#ad4700", "#c1121f"
 
 #: The fill and the outline of each kind of box. Their shapes differ too, for print in grey.
 NODES: dict[str, dict[str, str]] = {
@@ -25,6 +25,7 @@ NODES: dict[str, dict[str, str]] = {
     "input": {"fillcolor": "#e3f5ea", "color": "#4da375", "shape": "note", "style": "filled"},
     "constant": {"fillcolor": "#eceff2", "color": "#eceff2", "margin": "0.06,0.02"},
     "output": {"fillcolor": "#fff4d1", "color": "#c9971c", "penwidth": "2"},
+    "native": {"fillcolor": "#e1eefb", "color": "#4f8fc9", "style": "filled"},
     "broken": {"fillcolor": "#ffe0e0", "color": ALARM, "penwidth": "2.5"},
     "culprit": {"fillcolor": "#ffe0e0", "color": ALARM, "penwidth": "3.5"},
 }
@@ -36,7 +37,7 @@ FRAMES: dict[str, dict[str, str]] = {
 }
 
 # From light to dark, so that it reads without colour vision, yet never too dark for black text.
-_RAMP = np.array([[255, 253, 224], [205, 235, 190], [134, 207, 196], [104, 168, 222]])
+_RAMP = np.array([[255, 254, 232], [220, 241, 204], [168, 220, 210], [138, 188, 234]])
 
 
 class Scale:

@@ -135,7 +135,7 @@ class View:
         if isinstance(first, Vertex) or not self._opens(first, depth):
             self.boxes.append(Box(column, frame))
             return
-        if first.kind != "module" or not _is_bare(first):
+        if first.kind != "module" or not is_bare(first):
             frame = Frame(first.kind, frame, column)
         if first.kind != "function" and depth is not None:
             depth -= 1
@@ -264,7 +264,7 @@ def _in_order(columns: Collection[list[Item]]) -> list[Item]:
     return [item for items in zip(*columns, strict=False) for item in items]
 
 
-def _is_bare(call: Call) -> bool:
+def is_bare(call: Call) -> bool:
     """Whether a module is just one op with no parameters, as ReLU is. It needs no frame."""
     only = call.children[0]
     if len(call.children) > 1 or (isinstance(only, Call) and only.kind == "module"):
@@ -276,6 +276,8 @@ def _hides(item: Item, leaf: Vertex) -> bool:
     """Whether the box of ``item`` also stands for a leaf that nothing else reads."""
     if isinstance(item, Vertex):
         return False
+    if leaf.node is None and leaf.value.dtype == bool and item.kind == "function":
+        return True  # a mask that the function made for itself
     return item.kind == "gap" or leaf.kind == "constant" or (leaf.owned and item.kind == "module")
 
 
