@@ -35,7 +35,7 @@ _PACKAGES = ("check", "compiler", "nn", "optim", "sklearn", "training", "transfo
 _EXPORTS = {
     "check": "gradcheck explain GradcheckError",
     "compiler": "compile get_num_threads set_num_threads CompileError CompileWarning",
-    "training": "fit History save load DataLoader TensorDataset",
+    "training": "fit History save load DataLoader TensorDataset EarlyStopping CheckpointError",
     "transforms": "grad value_and_grad vjp jvp jacobian hessian hvp vmap checkpoint",
     "nn": "functional_call",
     "viz": "draw summary to_numpy_source",

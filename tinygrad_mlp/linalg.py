@@ -2,7 +2,7 @@
 
 from numpy.linalg import LinAlgError
 
-from tinygrad_mlp.core.functions.linalg import (
+from tinygrad_mlp.core.functions.matrices import (
     cholesky,
     det,
     matrix_norm,
@@ -12,7 +12,7 @@ from tinygrad_mlp.core.functions.linalg import (
     solve,
     vector_norm,
 )
-from tinygrad_mlp.core.functions.linalg import inverse as inv
+from tinygrad_mlp.core.functions.matrices import inverse as inv
 from tinygrad_mlp.core.functions.products import matmul
 
 __all__ = [

@@ -14,7 +14,7 @@ _NICKNAMES = {"short": "i2", "int": "i4", "long": "i8", "half": "f2", "float": "
 NAMED = {name: np.dtype(_NICKNAMES.get(name, name)) for name in [*_NAMES.split(), *_NICKNAMES]}
 """The dtypes by PyTorch's names."""
 
-settings = {"default": float32}
+settings: dict[str, np.dtype] = {"default": float32}
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 

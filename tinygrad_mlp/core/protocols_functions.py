@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_mlp.core import functions as tg
 from tinygrad_mlp.core.errors import ShapeError
-from tinygrad_mlp.core.functions import linalg
+from tinygrad_mlp.core.functions import matrices
 from tinygrad_mlp.core.functions.joining import pad_from_within
 from tinygrad_mlp.core.functions.surface import Function, axes_in_order, axes_of, listed
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
@@ -180,7 +180,7 @@ def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Te
 @_means(np.linalg.solve)
 def _solve(a: Any, b: Any) -> Tensor:
     a, b = as_tensor(a), as_tensor(b)  # for NumPy, only a 1-d ``b`` is a vector
-    return linalg.solve(a, b[None] if 1 < b.ndim == a.ndim - 1 else b)
+    return matrices.solve(a, b[None] if 1 < b.ndim == a.ndim - 1 else b)
 
 
 @_means(np.argsort)
@@ -303,14 +303,14 @@ FUNCTIONS |= {
     np.tensordot: lambda a, b, axes=2: tg.tensordot(a, b, axes),
     np.einsum: lambda subscripts, *operands, optimize=False: tg.einsum(subscripts, *operands),
     np.linalg.matmul: tg.matmul,
-    np.linalg.inv: lambda a: linalg.inverse(a),
-    np.linalg.det: lambda a: linalg.det(a),
-    np.linalg.slogdet: lambda a: linalg.slogdet(a),
-    np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(a, upper),
-    np.linalg.matrix_power: lambda a, n: linalg.matrix_power(a, n),
-    np.linalg.norm: lambda x, ord=None, axis=None, keepdims=False: linalg.norm(
+    np.linalg.inv: lambda a: matrices.inverse(a),
+    np.linalg.det: lambda a: matrices.det(a),
+    np.linalg.slogdet: lambda a: matrices.slogdet(a),
+    np.linalg.cholesky: lambda a, *, upper=False: matrices.cholesky(a, upper),
+    np.linalg.matrix_power: lambda a, n: matrices.matrix_power(a, n),
+    np.linalg.norm: lambda x, ord=None, axis=None, keepdims=False: matrices.norm(
         x, ord, axis, keepdims
     ),
-    np.linalg.vector_norm: linalg.vector_norm,
-    np.linalg.matrix_norm: linalg.matrix_norm,
+    np.linalg.vector_norm: matrices.vector_norm,
+    np.linalg.matrix_norm: matrices.matrix_norm,
 }

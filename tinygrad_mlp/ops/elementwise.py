@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.ops import special
 from tinygrad_mlp.ops.logic import masked
 from tinygrad_mlp.ops.op import Array, Op, Rule, declare
 
@@ -81,7 +82,7 @@ def _power(x: Array, y: Array) -> Array:
 
 
 def _power_base_rule(g: Array, out: Array, x: Array, y: Array) -> Array:
-    if isinstance(y, np.generic) and y != 0:
+    if isinstance(y, np.floating) and y != 0:
         return g * (y * (x if y == 2 else pow_(x, y - 1)))
     return g * (y * x ** (y - 1 + ((y == 0) & (x == 0))))  # x ** 0 is flat, also at x = 0
 
@@ -180,7 +181,7 @@ def nonzero_divisor(x: Array) -> Array:
     return np.where(x == 0, np.inf, x)
 
 
-hypot = elementwise(
+hypot: Op = elementwise(
     "hypot",
     np.hypot,
     lambda g, out, x, y: g * (x / nonzero_divisor(out)),
@@ -205,13 +206,16 @@ atan2 = elementwise(
 )
 
 
-def _erf(x: Array) -> Array:
-    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+_SLOPE_AT_ZERO = 2 / math.sqrt(math.pi)
 
+erf = elementwise(
+    "erf", special.erf, lambda g, out, x: g * _SLOPE_AT_ZERO * np.exp(-x * x), composed=True
+)
+erfc = elementwise(
+    "erfc", special.erfc, lambda g, out, x: g * -_SLOPE_AT_ZERO * np.exp(-x * x), composed=True
+)
 
-erf = elementwise("erf", _erf, lambda g, out, x: g * (2 / math.sqrt(math.pi)) * np.exp(-x * x))
-
-sigmoid = elementwise(
+sigmoid: Op = elementwise(
     "sigmoid",
     lambda x: 1 / (1 + np.exp(-x)),
     lambda g, out, x: g * out * sigmoid(-x),  # 1 - out would round to zero in the upper tail

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.ops.logic import masked
-from tinygrad_mlp.ops.op import Array, declare
+from tinygrad_mlp.ops.op import Array, Op, declare
 
 ARRAY = "array"
 Index = tuple[Any, ...]
@@ -53,7 +53,7 @@ def _scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]
 
 
 # Zeros of ``shape``, with ``values`` added at ``index``.
-scatter = declare(
+scatter: Op = declare(
     "scatter",
     "index",
     _scatter,
@@ -70,7 +70,7 @@ def _setitem(x: Array, values: Array, *arrays: Array, index: Index) -> Array:
 
 def _written_rule(g: Array, out: Array, x: Array, _: Array, *arrays: Array, index: Index) -> Array:
     picked = getitem(g, *arrays, index=index)
-    if all(array.dtype == bool for array in arrays):
+    if all(array.dtype == bool or math.prod(array.shape) <= 1 for array in arrays):
         return picked
     # Of several writes to one place only the last survives, and only it gets the gradient.
     turn = _positions(picked.shape)
@@ -79,7 +79,7 @@ def _written_rule(g: Array, out: Array, x: Array, _: Array, *arrays: Array, inde
 
 
 # A copy of ``x``, with ``values`` written at ``index``.
-setitem = declare(
+setitem: Op = declare(
     "setitem",
     "index",
     _setitem,

@@ -107,4 +107,4 @@ def _cofactors_rule(g: Array, out: Array, a: Array) -> Array:
 
 
 # det(a) * inv(a).T, by a route that also works where ``a`` has no inverse.
-cofactors = _on_square("cofactors", _cofactors, "(n,n)->(n,n)", _cofactors_rule)
+cofactors: Op = _on_square("cofactors", _cofactors, "(n,n)->(n,n)", _cofactors_rule)

@@ -46,7 +46,7 @@ def _masked(x: Array, keep: Array) -> Array:
 
 _BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
-masked = declare(
+masked: Op = declare(
     "masked",
     "elementwise",
     _masked,

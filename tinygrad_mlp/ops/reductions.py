@@ -51,7 +51,7 @@ def _scaled_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
 def _mean(x: Array, axis: Axes, keepdims: bool) -> Array:
     if x.itemsize == 2:  # even the count can overflow float16
         return _mean(x.astype(np.float32), axis, keepdims).astype(x.dtype)
-    result = np.add.reduce(x, axis, keepdims=keepdims) / _count(x, axis)
+    result = sum_.forward(x, axis, keepdims=keepdims) / _count(x, axis)
     finite = math.isfinite(np.add.reduce(result, None) if result.ndim else result)
     return result if finite else _scaled_mean(x, axis, keepdims)
 
@@ -115,7 +115,7 @@ def _scaled_norm(x: Array, axis: Axes, keepdims: bool) -> Array:
 
 
 def _norm(x: Array, axis: Axes, keepdims: bool) -> Array:
-    total = np.add.reduce(x * x, axis, keepdims=keepdims)
+    total = sum_.forward(x * x, axis, keepdims=keepdims)
     limits = np.finfo(x.dtype)
     in_range = (total > limits.tiny / limits.eps) & (total < np.inf)
     return np.sqrt(total) if in_range.all() else _scaled_norm(x, axis, keepdims)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tinygrad_mlp.ops.logic import keep_zeros
-from tinygrad_mlp.ops.op import Array, declare
+from tinygrad_mlp.ops.op import Array, Op, declare
 from tinygrad_mlp.ops.shape import concatenate
 
 
@@ -15,7 +15,7 @@ def _flip(x: Array, axis: int) -> Array:
     return _part(x, axis, None, None, -1)
 
 
-cumsum = declare(
+cumsum: Op = declare(
     "cumsum",
     "along",
     lambda x, axis: x.cumsum(axis),
@@ -119,7 +119,7 @@ def _others_rule(g: Array, out: Array, x: Array, axis: int) -> Array:
 
 
 # At each place, the product of all the other elements: the slope of ``prod``.
-product_of_others = declare("product_of_others", "along", _product_of_others, _others_rule)
+product_of_others: Op = declare("product_of_others", "along", _product_of_others, _others_rule)
 
 
 def _argsort(x: Array, axis: int, descending: bool, count: int | None) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tinygrad_mlp.ops.op import Array, declare
+from tinygrad_mlp.ops.op import Array, Op, declare
 
 reshape = declare(
     "reshape",
@@ -17,7 +17,7 @@ reshape = declare(
     view=True,
     hint="The new shape must hold the same number of elements.",
 )
-transpose = declare(
+transpose: Op = declare(
     "transpose",
     "shape",
     lambda x, axes: x.transpose(axes),
@@ -39,7 +39,7 @@ def _broadcast_to(x: Array, shape: tuple[int, ...]) -> Array:
         return np.broadcast_to(x, shape)
     # Every sum's gradient comes through here, and this takes a third of np.broadcast_to's time.
     view = np.ndarray(shape, x.dtype, x, 0, _stretched_strides(x.shape, x.dtype, shape))
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 

@@ -9,7 +9,7 @@ from tinygrad_mlp.core.functions import (
     elementwise,
     indexing,
     joining,
-    linalg,
+    matrices,
     operators,
     products,
     reductions,

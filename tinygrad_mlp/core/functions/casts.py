@@ -70,7 +70,8 @@ def _add_constructor(name: str, dtype: np.dtype) -> None:
     def construct(*data: Any) -> Tensor:
         if all(type(size) is int for size in data):
             return zeros(data or 0, dtype=dtype)
-        return tensor(*data, dtype=dtype)
+        (values,) = data
+        return tensor(values, dtype)
 
     construct.__name__ = construct.__qualname__ = f"{name.title()}Tensor"
     construct.__doc__ = f"A {dtype} tensor of the given data, or zeros of the given sizes."

@@ -25,7 +25,7 @@ only_method = public(function=False)
 
 
 class Size(int):
-    """``x.size`` is the number of elements, as in NumPy, and ``x.size()`` the shape, as in PyTorch."""
+    """``x.size`` counts the elements, as in NumPy. ``x.size()`` is the shape, as in PyTorch."""
 
     shape_: tuple[int, ...]
 

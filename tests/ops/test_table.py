@@ -1,0 +1,148 @@
+"""Every op in the table, whatever it is. A new declaration is tested here with no further work."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import Phase, assume, given, settings
+from hypothesis import strategies as st
+
+import tinygrad_mlp as tg
+from tests.ops import oracle
+from tests.ops.cases import calls
+from tinygrad_mlp.core.functions.elementwise import publish
+from tinygrad_mlp.core.record import apply
+from tinygrad_mlp.ops import TABLE
+from tinygrad_mlp.ops.elementwise import elementwise
+
+DTYPES = st.sampled_from([np.float64, np.float32])
+
+
+def each(ops):
+    return pytest.mark.parametrize("op", list(ops), ids=lambda op: op.name)
+
+
+def assert_close(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    tolerance = 200 * np.finfo(actual.dtype).eps if actual.dtype.kind == "f" else 0
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1) if tolerance else 0
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def check_derivatives(op, dtype, examples=8):
+    @settings(max_examples=examples, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(calls(op, dtype))
+    def check(call):
+        args, params = call
+        oracle.assert_derivatives(functools.partial(apply, op, **params), args)
+
+    check()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@each(op for op in TABLE.values() if op.rules or op.joint)
+def test_derivatives_agree_with_finite_differences(op, dtype):
+    check_derivatives(op, dtype, 20 if op.family == "index" else 8)
+
+
+def with_gradients(op, params):
+    """A function that gives the op's result and its gradients."""
+
+    def run(*tensors):
+        function = functools.partial(apply, op, **params)
+        floats = tuple(i for i, x in enumerate(tensors) if x.dtype.kind == "f")
+        if not (op.rules or op.joint):
+            return [function(*tensors)]
+        return [function(*tensors), *tg.grad(oracle.scalar(function), floats)(*tensors)]
+
+    return run
+
+
+@each(TABLE.values())
+@settings(max_examples=8)
+@given(data=st.data(), dtype=DTYPES)
+def test_tensors_arrays_and_the_expansion_agree(op, data, dtype):
+    args, params = data.draw(calls(op, dtype, empty=True))
+    before = [x.copy() for x in args]
+    with np.errstate(all="ignore"):
+        expected = op(*args, **params)
+    if expected.dtype.kind == "f" and "dtype" not in params:
+        assert expected.dtype == dtype
+    tensors = [tg.tensor(x) for x in args]
+    result, *slopes = with_gradients(op, params)(*tensors)
+    assert_close(result, expected)
+    assert [g.shape for g in slopes] == [x.shape for x in args if x.dtype.kind == "f"][
+        : len(slopes)
+    ]
+    if op.expansion:
+        assert_close(op.expansion(*tensors, **params), expected)
+    if op.ufunc:
+        assert_close(op.ufunc(*tensors), op.ufunc(*args))
+    for name in op.public:
+        assert_close(getattr(tg, name)(*tensors), expected)
+        assert_close(getattr(tensors[0], name)(*tensors[1:]), expected)
+    for old, new in zip(before, args, strict=True):
+        np.testing.assert_array_equal(old, new)
+
+
+@each(TABLE.values())
+@settings(max_examples=6)
+@given(data=st.data(), dtype=DTYPES)
+def test_vmap_equals_a_loop(op, data, dtype):
+    args, params = data.draw(calls(op, dtype))
+    fixed = [op.family == "index" and x.dtype == bool for x in args]  # a mask decides a shape
+    mapped = [not stays and data.draw(st.sampled_from([True, False])) for stays in fixed]
+    assume(any(mapped))
+    others = [x * dtype(0.99) if x.dtype.kind == "f" else np.flip(x) for x in args]
+    second = [y if varies else x for x, y, varies in zip(args, others, mapped, strict=True)]
+    batch = [np.stack([x, y]) if v else x for x, y, v in zip(args, second, mapped, strict=True)]
+    run = with_gradients(op, params)
+    found = tg.vmap(run, tuple(0 if varies else None for varies in mapped))(*map(tg.tensor, batch))
+    looped = zip(run(*map(tg.tensor, args)), run(*map(tg.tensor, second)), strict=True)
+    for together, apart in zip(found, looped, strict=True):
+        assert_close(together, tg.stack(apart))
+
+
+@each(TABLE.values())
+@settings(max_examples=3)
+@given(data=st.data(), dtype=DTYPES)
+def test_compiled_equals_eager(op, data, dtype):
+    args, params = data.draw(calls(op, dtype))
+    assume(not (op.family == "index" and any(x.dtype == bool for x in args)))
+    run = with_gradients(op, params)
+    compiled = tg.compile(run, strict=True)
+    for scale in (1, 0.999, 0.998, 0.997):  # the later calls are replays, on values not yet seen
+        tensors = [tg.tensor(x * dtype(scale) if x.dtype.kind == "f" else x) for x in args]
+        for native, eager in zip(compiled(*tensors), run(*tensors), strict=True):
+            assert_close(native, eager)
+
+
+@pytest.mark.parametrize(
+    ("name", "rules"),
+    [
+        ("sin", [lambda g, out, x: -g * np.cos(x)]),
+        ("exp", [lambda g, out, x: g * out * 1.0005]),
+        ("tanh", [lambda g, out, x: 1 - out * out]),
+        ("mul", [lambda g, out, x, y: g * y, lambda g, out, x, y: g * y]),
+        ("inv", [lambda g, out, a: -(out @ g @ out)]),
+        ("cumsum", [lambda g, out, x, axis: np.cumsum(g, axis)]),
+        # Right at first order, and wrong only at the second.
+        ("sin", [lambda g, out, x: g * np.cos(TABLE["detach"](x))]),
+    ],
+)
+def test_a_planted_wrong_rule_fails(name, rules):
+    with pytest.raises(AssertionError, match="order"):
+        check_derivatives(dataclasses.replace(TABLE[name], rules=rules), "float64")
+
+
+def test_one_declaration_makes_an_op_public_and_tested(monkeypatch):
+    for name in ("cbrt", "cbrt_"):
+        monkeypatch.setattr(tg.Tensor, name, None, raising=False)
+    for table in (TABLE, tg.core.functions.FUNCTIONS):
+        monkeypatch.setitem(table, "cbrt", None)
+    op = elementwise("cbrt", np.cbrt, lambda g, out, x: g / (3 * out * out), domain=[(0, np.inf)])
+    publish(op)
+    assert tg.tensor(8.0).cbrt().item() == tg.tensor(8.0).cbrt_().item() == 2
+    check_derivatives(op, "float64")
