@@ -97,7 +97,8 @@ class Trace:
 
     def __exit__(self, *exception: object) -> None:
         active_trace.set(self.outer)
-        for storage, memory in self._lent.items():  # now the writes reach the outside
+        while self._lent:  # now the writes reach the outside
+            storage, memory = self._lent.popitem()
             memory[...] = storage.array
             storage.move(memory)
             storage.held = False

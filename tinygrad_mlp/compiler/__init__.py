@@ -1,0 +1,22 @@
+"""``tg.compile``: trace a function, simplify and fuse its ops, plan memory, emit native code."""
+
+from tinygrad_mlp.compiler.function import (
+    Compiled,
+    CompileError,
+    CompileWarning,
+    compile,
+    set_num_threads,
+)
+from tinygrad_mlp.compiler.native.threads import get_num_threads
+from tinygrad_mlp.compiler.report import Kernel, Report
+
+__all__ = [
+    "CompileError",
+    "CompileWarning",
+    "Compiled",
+    "Kernel",
+    "Report",
+    "compile",
+    "get_num_threads",
+    "set_num_threads",
+]

@@ -1,0 +1,255 @@
+"""The compiler's graph: a few kinds of node, which read each other through strided views.
+
+Nodes have no axes of size 1, and no memory layout until one is chosen for them. Equal nodes are
+made only once, so common subexpressions are shared as the graph is built.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Kind = Literal[
+    "input",
+    "constant",
+    "iota",  # each element is its own position in C order
+    "alias",  # the same C-ordered memory in another shape
+    "map",  # elementwise; the op "take" reads its first operand at computed offsets
+    "reduce",
+    "product",
+    "blank",  # memory for puts to fill
+    "put",  # writes its second operand into part of its first, in place
+    "check",  # abandons the run if its operand is true
+    "call",  # a NumPy function
+]
+BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One array to compute."""
+
+    kind: Kind
+    op: str
+    args: tuple[View, ...]
+    shape: Shape
+    dtype: np.dtype
+    data: Any
+    index: int
+    #: It must be stored, and in C order.
+    pinned: bool = False
+
+
+class View(NamedTuple):
+    """A node, sliced, transposed and broadcast."""
+
+    node: Node
+    shape: Shape
+    #: For each axis of the view: (the node's axis, the step along it), or None if it repeats.
+    axes: tuple[tuple[int, int] | None, ...]
+    #: For each axis of the node: where the view starts.
+    starts: tuple[int, ...]
+
+    @classmethod
+    def of(cls, node: Node, shape: Shape | None = None) -> View:
+        """The whole node. ``shape`` may add axes of size 1."""
+        shape = node.shape if shape is None else shape
+        counter = iter(range(len(shape)))
+        axes = tuple([None if n == 1 else (next(counter), 1) for n in shape])
+        return cls(node, shape, axes, (0,) * len(node.shape))
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the elements."""
+        return self.node.dtype
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is the node itself, apart from axes of size 1."""
+        return squeezed(self.shape) == self.node.shape and self == View.of(self.node, self.shape)
+
+    @property
+    def literal(self) -> Any:
+        """The one number that fills the view, or None."""
+        return self.node.data[()] if self.node.kind == "constant" and not self.node.shape else None
+
+    def pick(self, axes: Iterable[int]) -> View:
+        """These axes, in this order. Any other axis stays at its start."""
+        axes = list(axes)
+        shape = tuple([self.shape[i] for i in axes])
+        return View(self.node, shape, tuple([self.axes[i] for i in axes]), self.starts)
+
+    def spread(self, shape: Shape, places: Sequence[int]) -> View:
+        """Put the axes at ``places`` within ``shape``, and repeat along the rest."""
+        axes: list[Any] = [None] * len(shape)
+        for place, axis in zip(places, self.axes, strict=True):
+            axes[place] = axis
+        return View(self.node, shape, tuple(axes), self.starts)
+
+    def broadcast(self, shape: Shape) -> View:
+        """Stretch to ``shape`` by NumPy's rule."""
+        return self.spread(shape, range(len(shape) - len(self.shape), len(shape)))
+
+    def slice(self, axis: int, taken: range) -> View:
+        """Only the positions ``taken`` along ``axis``."""
+        shape, axes, starts = list(self.shape), list(self.axes), list(self.starts)
+        shape[axis] = len(taken)
+        if (source := axes[axis]) is not None:
+            starts[source[0]] += taken.start * source[1]
+            axes[axis] = (source[0], source[1] * taken.step) if len(taken) > 1 else None
+        return View(self.node, tuple(shape), tuple(axes), tuple(starts))
+
+
+def squeezed(shape: Shape) -> Shape:
+    """The shape without its axes of size 1."""
+    return tuple([n for n in shape if n != 1])
+
+
+def long_axes(shape: Shape) -> list[int]:
+    """The axes that ``squeezed`` keeps."""
+    return [i for i, n in enumerate(shape) if n != 1]
+
+
+def c_strides(shape: Shape) -> Shape:
+    """The strides of C order, in elements."""
+    return tuple([math.prod(shape[i + 1 :]) for i in range(len(shape))])
+
+
+class Graph:
+    """Builds nodes, simplifying as it goes. ``nodes`` is in topological order."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._made: dict[Any, Node] = {}
+
+    def new(
+        self, kind: Kind, op: str, args: Iterable[View], shape: Shape, dtype: Any, data: Any = None
+    ) -> View:
+        """A node that is distinct from all others."""
+        node = Node(kind, op, tuple(args), squeezed(shape), np.dtype(dtype), data, len(self.nodes))
+        self.nodes.append(node)
+        return View.of(node, shape)
+
+    def shared(
+        self, kind: Kind, op: str, args: Iterable[View], shape: Shape, dtype: Any, data: Any = None
+    ) -> View:
+        """A node, or the equal one that exists already."""
+        args = tuple(args)
+        identity = data.tobytes() if kind == "constant" else data
+        key = (kind, op, args, squeezed(shape), np.dtype(dtype), identity)
+        if key not in self._made:
+            self._made[key] = self.new(kind, op, args, shape, dtype, data).node
+        return View.of(self._made[key], shape)
+
+    def constant(self, values: Any, dtype: Any = None) -> View:
+        """Fixed values. One number repeated, or a count, takes no memory."""
+        array = np.asarray(values, dtype)
+        bits = array.view(f"u{array.itemsize}")
+        if array.size != 1 and (array.size == 0 or (bits == bits.flat[0]).all()):
+            return self.constant(array.flat[0] if array.size else 0, array.dtype).broadcast(
+                array.shape
+            )
+        counts = array.dtype.kind in "iu" and array.size > 1
+        if counts and np.array_equal(array.ravel(), np.arange(array.size)):
+            return self.iota(array.shape, array.dtype)
+        data = np.array(array.reshape(squeezed(array.shape)), order="C")
+        return self.shared("constant", "", (), array.shape, array.dtype, data)
+
+    def iota(self, shape: Shape, dtype: Any = INT64) -> View:
+        """0, 1, 2, ... in C order."""
+        return self.shared("iota", "", (), shape, dtype)
+
+    def map(self, op: str, *operands: Any, dtype: Any = None) -> View:
+        """An elementwise op. Plain numbers take the dtype of the last view."""
+        like = [x.dtype for x in operands if isinstance(x, View)][-1]
+        views = [x if isinstance(x, View) else self.constant(x, like) for x in operands]
+        dtype = like if dtype is None else np.dtype(dtype)
+        shape = np.broadcast_shapes(*[view.shape for view in views])
+        if (simpler := _simplified(op, views, dtype)) is not None:
+            return simpler.broadcast(shape)
+        views = [self._untransposed(view).broadcast(shape) for view in views]
+        # Along an axis on which no operand varies, the result is computed once and repeated.
+        varying = [i for i in range(len(shape)) if any(view.axes[i] for view in views)]
+        args = [view.pick(varying) for view in views]
+        return self.shared("map", op, args, args[0].shape, dtype).spread(shape, varying)
+
+    def reduce(self, op: str, x: View, axes: Sequence[int]) -> View:
+        """Combine along ``axes`` with the elementwise ``op``. They stay, with size 1."""
+        kept = long_axes(x.shape)
+        reduced = tuple([place for place, axis in enumerate(kept) if axis in axes])
+        shape = tuple([1 if axis in axes else n for axis, n in enumerate(x.shape)])
+        return self.shared("reduce", op, [x.pick(kept)], shape, x.dtype, reduced) if reduced else x
+
+    def product(self, a: View, b: View) -> View:
+        """The matrix product of two stacks of matrices."""
+        if a.shape[-1] == 1:
+            return self.map("mul", a, b)
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        args = a.broadcast(stack + a.shape[-2:]), b.broadcast(stack + b.shape[-2:])
+        return self.shared("product", "matmul", args, (*stack, a.shape[-2], b.shape[-1]), a.dtype)
+
+    def _untransposed(self, x: View) -> View:
+        """(AB)ᵀ as BᵀAᵀ, which its consumers can fuse with."""
+        if x.node.kind == "product" and len(x.shape) == len(x.node.args[0].shape) == 2:
+            if len(x.node.shape) == 2 and x.pick((1, 0)).is_whole:
+                return self.product(*[arg.pick((1, 0)) for arg in reversed(x.node.args)])
+        return x
+
+    def copy(self, x: View) -> View:
+        """The values of ``x`` in C-ordered memory of their own."""
+        source = self._untransposed(x).pick(long_axes(x.shape))
+        copy = self.new("map", "copy", [source], x.shape, x.dtype)
+        copy.node.pinned = True
+        return copy
+
+    def dense(self, x: View) -> View:
+        """The values of ``x`` in C-ordered memory, which others may share."""
+        if x.is_whole and x.node.kind != "iota":
+            x.node.pinned = True
+            return x
+        if ("dense", x) not in self._made:
+            self._made["dense", x] = self.copy(x).node
+        return View.of(self._made["dense", x], x.shape)
+
+    def reshape(self, x: View, shape: Shape) -> View:
+        """The same elements in another shape."""
+        if not any(x.axes):
+            return x.pick(()).broadcast(shape)
+        if squeezed(x.shape) == squeezed(shape):
+            return x.pick(long_axes(x.shape)).spread(shape, long_axes(shape))
+        source = self.dense(x).node
+        if source.kind == "alias":
+            source = source.args[0].node
+        if source.shape == squeezed(shape):
+            return View.of(source, shape)
+        return self.shared("alias", "", [View.of(source)], shape, x.dtype)
+
+
+def _simplified(op: str, args: list[View], dtype: np.dtype) -> View | None:
+    """The operand that an op leaves unchanged, bit for bit, if there is one."""
+    first, last = args[0], args[-1]
+    if op == "astype" and first.dtype == dtype:
+        return first
+    if op == "where" and first.literal is not None:
+        return args[1] if first.literal else last
+    if op in ("mul", "div") and last.literal == 1:
+        return first
+    if op == "mul" and first.literal == 1:
+        return last
+    if op == "bitwise_and" and dtype == BOOL and last.literal is not None:
+        return first if last.literal else last
+    return None
+
+
+def live_nodes(graph: Graph, outputs: Iterable[Node]) -> list[Node]:
+    """The nodes that the outputs need, and those that can fail, in order."""
+    live = {*outputs, *(node for node in graph.nodes if node.kind in ("check", "call"))}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(arg.node for arg in node.args)
+    return [node for node in graph.nodes if node in live]

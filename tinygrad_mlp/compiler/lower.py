@@ -1,0 +1,271 @@
+"""From the steps of a trace to the compiler's graph. An op with no lowering becomes a call."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp.compiler.graph import BOOL, INT64, Graph, Shape, View, c_strides, long_axes
+from tinygrad_mlp.compiler.native.elementwise import has_native_form
+from tinygrad_mlp.core.modes import quiet
+from tinygrad_mlp.core.trace import Step, Value, expanded
+from tinygrad_mlp.ops.indexing import ARRAY, Index
+
+
+class Call(NamedTuple):
+    """What a "call" node runs, and why it is not native code."""
+
+    step: Step
+    reason: str
+
+
+class Place(NamedTuple):
+    """The elements of a C-ordered array that an index selects."""
+
+    shape: Shape
+    strides: Shape
+    start: int
+    #: The further offset of each element, where the index holds arrays.
+    offsets: View | None = None
+
+
+def lower(graph: Graph, steps: Iterable[Step], views: dict[Value, View]) -> Callable[[Value], View]:
+    """Add ``steps`` to the graph, given the views of the inputs. Return each value's view."""
+    folded: dict[Value, Any] = {}
+
+    def data_of(value: Value) -> Any:
+        return folded.get(value, value.data)
+
+    def view_of(value: Value) -> View:
+        if value not in views:
+            views[value] = graph.constant(data_of(value))
+        return views[value]
+
+    for step in expanded(steps):
+        if step.out in views or data_of(step.out) is not None:
+            continue  # an expansion that had nothing to do
+        data = [
+            data_of(arg) if 0 not in arg.shape else np.zeros(arg.shape, arg.dtype)
+            for arg in step.args
+        ]
+        if step.op.family != "custom" and all(array is not None for array in data):
+            folded[step.out] = quiet.copy().run(step.op.forward, *data, **step.params)
+            continue
+        args = [view_of(arg) for arg in step.args]
+        result = _lower_step(graph, step, args)
+        if isinstance(result, str):
+            call = Call(step, result)
+            args = [graph.dense(arg) if arg.node.kind == "iota" else arg for arg in args]
+            result = graph.new("call", step.op.name, args, step.out.shape, step.out.dtype, call)
+        assert (result.shape, result.dtype) == (step.out.shape, step.out.dtype), step.op
+        if 0 in step.out.shape:
+            folded[step.out] = np.zeros(step.out.shape, step.out.dtype)
+        else:
+            views[step.out] = result
+    return view_of
+
+
+def _lower_step(graph: Graph, step: Step, args: list[View]) -> View | str:
+    """The step's result, or the reason that it has to be a NumPy call."""
+    name, out = step.op.name, step.out
+    if step.op.family == "custom":
+        return "it is written in NumPy"
+    if 0 in out.shape and step.op.family != "index":
+        return graph.constant(np.zeros(out.shape, out.dtype))
+    if name != "concatenate" and any(0 in value.shape for value in (*step.args, out)):
+        return "it involves an empty array"
+    if name not in _MOVES and np.float16 in (out.dtype, *(arg.dtype for arg in args)):
+        return "float16 has no native arithmetic"
+    if step.op.family == "index" and any(
+        arg.dtype == BOOL for arg in args[1 + (name == "setitem") :]
+    ):
+        return "it indexes with a mask"
+    if lowering := _MOVES.get(name) or _OTHERS.get(name):
+        result: View | None = lowering(graph, out, *args, **step.params)
+    elif step.op.family == "elementwise" and has_native_form(name, args[-1].dtype):
+        result = graph.map(name, *args, dtype=out.dtype)
+    else:
+        result = None
+    return "it has no native form" if result is None else result
+
+
+def _power(graph: Graph, out: Value, x: View, y: View) -> View | None:
+    exponent = y.literal
+    floating = out.dtype.kind == "f"
+    if exponent is not None and (exponent in (0, 1, 2, 3, 4) or (floating and exponent == -1)):
+        factors = [x] * abs(int(exponent))
+        power = functools.reduce(
+            functools.partial(graph.map, "mul"), factors, graph.constant(1, x.dtype)
+        )
+        return (graph.map("div", 1, power) if exponent < 0 else power).broadcast(out.shape)
+    if exponent == 0.5 and x.shape:  # as in NumPy
+        return graph.map("sqrt", x).broadcast(out.shape)
+    return graph.map("pow", x, y) if floating else None
+
+
+def _reduction(op: str) -> Callable[..., View]:
+    def lowering(graph: Graph, out: Value, x: View, axis: Any, keepdims: bool) -> View:
+        widened = graph.map("astype", x, dtype=out.dtype)
+        axes = [i % len(x.shape) for i in ([axis] if isinstance(axis, int) else axis)]
+        return graph.reshape(graph.reduce(op, widened, axes), out.shape)
+
+    return lowering
+
+
+def _position(op: str) -> Callable[..., View]:
+    def lowering(graph: Graph, out: Value, x: View, axis: int) -> View:
+        best = graph.map("eq", x, graph.reduce(op, x, [axis]), dtype=BOOL)
+        best = graph.map("bitwise_or", best, graph.map("ne", x, x, dtype=BOOL))
+        positions = graph.iota((x.shape[axis],)).spread(x.shape, [axis])
+        return graph.reduce("minimum", graph.map("where", best, x.shape[axis], positions), [axis])
+
+    return lowering
+
+
+def _matmul(graph: Graph, out: Value, a: View, b: View) -> View | None:
+    return graph.product(a, b) if out.dtype.kind == "f" else None
+
+
+def _abandon_if(graph: Graph, wrong: View) -> None:
+    anywhere = graph.reduce("bitwise_or", wrong, range(len(wrong.shape)))
+    graph.shared("check", "check", [anywhere.pick(())], (), BOOL)
+
+
+def _checked(graph: Graph, indices: View, low: int, high: int) -> View:
+    """The indices as int64. The run is abandoned unless all are in ``range(low, high)``."""
+    wide = graph.map("astype", indices, dtype=INT64)
+    below = graph.map("lt", wide, 0 if indices.dtype.kind == "u" else low, dtype=BOOL)
+    _abandon_if(graph, graph.map("bitwise_or", below, graph.map("ge", wide, high, dtype=BOOL)))
+    return wide
+
+
+def _check_range(graph: Graph, out: Value, indices: View, size: int, what: str) -> View | None:
+    if indices.dtype.kind == "f":
+        return None
+    _checked(graph, indices, 0, size)
+    return indices
+
+
+def _checked_values(graph: Graph, out: Value, x: View, holds: View, demand: str) -> View:
+    _abandon_if(graph, graph.map("eq", holds, 0, dtype=BOOL))
+    return x.broadcast(out.shape)
+
+
+def _spelled_out(index: Index, ndim: int) -> list[Any]:
+    skipped = ndim - sum(part is not None and part is not ... for part in index)
+    at = index.index(...)
+    return [*index[:at], *[slice(None)] * skipped, *index[at + 1 :]]
+
+
+def _place(graph: Graph, shape: Shape, index: Index, arrays: Iterable[View]) -> Place:
+    dims: list[tuple[int, int]] = []  # the size and stride of each sliced or new axis
+    start, offsets, first = 0, None, None
+    axes, remaining = zip(shape, c_strides(shape), strict=True), iter(arrays)
+    for part in _spelled_out(index, len(shape)):
+        size, stride = (1, 0) if part is None else next(axes)
+        if part is None or isinstance(part, slice):
+            taken = range(size)[part or slice(None)]
+            start += taken.start * stride
+            dims.append((len(taken), taken.step * stride))
+            continue
+        first = len(dims) if first is None else first
+        if part != ARRAY:
+            start += range(size)[part] * stride
+            continue
+        at = _checked(graph, next(remaining), -size, size)
+        at = graph.map("where", graph.map("lt", at, 0, dtype=BOOL), graph.map("add", at, size), at)
+        # Clamping makes the access safe by itself, wherever the check is scheduled.
+        at = graph.map("mul", graph.map("minimum", graph.map("maximum", at, 0), size - 1), stride)
+        offsets = at if offsets is None else graph.map("add", offsets, at)
+    if offsets is not None:
+        # NumPy's rule: the arrays' axes stay in place if they are neighbours, or else go first.
+        picks = [i for i, part in enumerate(index) if part == ARRAY or isinstance(part, int)]
+        where = (first or 0) if picks[-1] - picks[0] == len(picks) - 1 else 0
+        dims[where:where] = [(n, 0) for n in offsets.shape]
+        places = range(where, where + len(offsets.shape))
+        offsets = offsets.spread(tuple(n for n, _ in dims), places)
+    return Place(tuple(n for n, _ in dims), tuple(stride for _, stride in dims), start, offsets)
+
+
+def _getitem(graph: Graph, out: Value, x: View, *arrays: View, index: Index) -> View:
+    if arrays:
+        place = _place(graph, x.shape, index, arrays)
+        return _indexed(graph, "map", "take", graph.dense(x), None, place)
+    kept = []
+    parts = [part for part in _spelled_out(index, len(x.shape)) if part is not None]
+    for axis, part in enumerate(parts):
+        taken = range(x.shape[axis])[part]
+        x = x.slice(axis, taken if isinstance(taken, range) else range(taken, taken + 1))
+        kept += [axis] if isinstance(taken, range) else []
+    return graph.reshape(x.pick(kept), out.shape)
+
+
+def _indexed(
+    graph: Graph, kind: Any, op: str, array: View, values: View | None, place: Place
+) -> View:
+    """A node that reads ``place`` from a C-ordered array, or writes ``values`` there."""
+    axes = long_axes(place.shape)
+    if values is not None:
+        extra = len(values.shape) - len(place.shape)  # NumPy lets leading 1s through
+        values = values.pick(range(max(extra, 0), len(values.shape))).broadcast(place.shape)
+    args = [array, *[x.pick(axes) for x in (values, place.offsets) if x is not None]]
+    where = place.start, tuple(place.strides[i] for i in axes)
+    if values is None:
+        return graph.shared(kind, op, args, place.shape, array.dtype, where)
+    return graph.new(kind, op, args, array.shape, array.dtype, where)
+
+
+def _scatter(
+    graph: Graph, out: Value, values: View, *arrays: View, index: Index, shape: Shape
+) -> View:
+    zeros = graph.copy(graph.constant(0, out.dtype).broadcast(shape))
+    place = _place(graph, shape, index, arrays)
+    return _indexed(graph, "put", "accumulate" if arrays else "store", zeros, values, place)
+
+
+def _setitem(graph: Graph, out: Value, x: View, values: View, *arrays: View, index: Index) -> View:
+    values = graph.map("astype", values, dtype=out.dtype)
+    place = _place(graph, x.shape, index, arrays)
+    return _indexed(graph, "put", "store", graph.copy(x), values, place)
+
+
+def _concatenate(graph: Graph, out: Value, *xs: View, axis: int) -> View:
+    result = graph.new("blank", "", (), out.shape, out.dtype)
+    strides, start = c_strides(out.shape), 0
+    for x in xs:
+        if math.prod(x.shape):
+            result = _indexed(graph, "put", "store", result, x, Place(x.shape, strides, start))
+        start += x.shape[axis] * strides[axis]
+    return result
+
+
+_MOVES: dict[str, Callable[..., Any]] = {
+    "clone": lambda graph, out, x: x,
+    "detach": lambda graph, out, x: x,
+    "graft": lambda graph, out, x, history: x,
+    "reshape": lambda graph, out, x, shape: graph.reshape(x, out.shape),
+    "transpose": lambda graph, out, x, axes: x.pick(axes),
+    "broadcast_to": lambda graph, out, x, shape: x.broadcast(out.shape),
+    "concatenate": _concatenate,
+    "getitem": _getitem,
+}
+_OTHERS: dict[str, Callable[..., Any]] = {
+    "pow": _power,
+    "sum": _reduction("add"),
+    "prod": lambda graph, out, x, axis: graph.reduce(
+        "mul", graph.map("astype", x, dtype=out.dtype), [axis]
+    ),
+    "amax": _reduction("maximum"),
+    "amin": _reduction("minimum"),
+    "argmax": _position("maximum"),
+    "argmin": _position("minimum"),
+    "matmul": _matmul,
+    "check_range": _check_range,
+    "checked": _checked_values,
+    "scatter": _scatter,
+    "setitem": _setitem,
+}

@@ -1,0 +1,149 @@
+"""What a kernel does at each element, and the code for one vector of elements.
+
+A kernel is described by plain tuples that name no memory, so equal kernels share their code.
+It is called as ``kernel(table, pointers, part)``: ``table`` holds the address of each buffer,
+``pointers`` a (buffer, byte offset) pair for each array that the kernel uses, and ``part`` says
+which share of the work to do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_mlp.compiler.native.elementwise import COSTS, compute
+from tinygrad_mlp.compiler.native.ir import I64, POINTER, Function, Var
+
+Strides = tuple[int, ...]
+
+
+class Instr(NamedTuple):
+    """One line of a body.
+
+    Beside the elementwise ops there are "literal", "iota", "product" (the finished element of a
+    matrix product), "load", "store", "accumulate" and "reduce". The last operand of a load or
+    store may be a further offset.
+    """
+
+    op: str
+    dtype: np.dtype
+    #: Earlier lines, by position.
+    args: tuple[int, ...] = ()
+    #: For memory: which of the kernel's arrays, and its stride along each axis of the loop.
+    pointer: int = -1
+    strides: Strides | None = None
+    #: The bytes of a literal, the start of an iota, or the op of a reduction.
+    data: Any = None
+
+
+Body = tuple[Instr, ...]
+
+
+def restrided(body: Sequence[Instr], change: Callable[[Strides], Sequence[int]]) -> Body:
+    """The body for a loop whose axes have been rearranged."""
+    return tuple(
+        [i if i.strides is None else i._replace(strides=tuple(change(i.strides))) for i in body]
+    )
+
+
+def cycles(body: Sequence[Instr]) -> float:
+    """A rough cost for one vector of elements."""
+    return sum(COSTS.get(instr.op, 0.5) for instr in body if instr.op != "literal")
+
+
+def open_kernel(count: int) -> tuple[Function, list[Var], Var]:
+    """Start a kernel on ``count`` arrays. Return it, their addresses and its ``part``."""
+    f = Function(POINTER, POINTER, I64)
+    table, pairs, part = f.args
+    byte = np.dtype(np.uint8)
+    pointers = [
+        table.at(pairs.at(2 * i).load()).load(POINTER).at(pairs.at(2 * i + 1).load(), byte)
+        for i in range(count)
+    ]
+    return f, pointers, part
+
+
+def share(count: int, part: Var, parts: int, unit: int = 1) -> tuple[Any, Any]:
+    """The stretch of ``range(count)`` that falls to ``part``, cut at multiples of ``unit``."""
+    if parts == 1:
+        return 0, count
+    units = -(-count // unit)
+    stop = (part + 1) * units // parts * unit
+    return part * units // parts * unit, stop.intrinsic("smin", count) if count % unit else stop
+
+
+def offset(indices: Sequence[Any], strides: Sequence[int]) -> Any:
+    """The sum of each index times its stride, with no needless instructions."""
+    total: Any = 0
+    for index, stride in zip(indices, strides, strict=True):
+        if stride and (index.name != "0" if isinstance(index, Var) else index):
+            term = index if stride == 1 else index * stride
+            total = term if isinstance(total, int) and total == 0 else total + term
+    return total
+
+
+class BodyWriter:
+    """Emits a body. Whatever is the same for all elements is loaded once, up front."""
+
+    def __init__(self, f: Function, body: Body, pointers: list[Var]) -> None:
+        self.f, self.body, self.pointers = f, body, pointers
+        self.fixed: dict[int, Var] = {}
+        for line, instr in enumerate(body):
+            if instr.op == "literal":
+                self.fixed[line] = f.number(np.frombuffer(instr.data, instr.dtype)[0], instr.dtype)
+            elif instr.op == "load" and not instr.args and not any(instr.strides or ()):
+                self.fixed[line] = pointers[instr.pointer].load(instr.dtype)
+
+    def emit(
+        self, indices: list[Any], lanes: int, count: int, product: Var | None = None
+    ) -> list[Var]:
+        """Do ``count`` elements from ``indices`` on, along the last axis. Return every line."""
+        mask = self.f.first_lanes(count, lanes) if count < lanes else None
+        values: list[Any] = []
+        for line, instr in enumerate(self.body):
+            args = [values[i] for i in instr.args]
+            value = self.fixed.get(line)
+            if value is not None or instr.op == "reduce":
+                pass
+            elif instr.op == "product":
+                value = product
+            elif instr.op == "iota":
+                value = self._positions(instr, indices, lanes, instr.data).astype(instr.dtype)
+            elif instr.op == "load":
+                value = self._load(instr, indices, lanes, mask, args)
+            elif instr.op in ("store", "accumulate"):
+                new = args.pop(0).splat(lanes)
+                if instr.op == "accumulate":
+                    old = self._load(instr, indices, lanes, mask, args)
+                    new = compute("add", [old, new], instr.dtype)
+                self.address(instr, indices, lanes, args).store(new, mask)
+            else:
+                value = compute(instr.op, args, instr.dtype)
+            values.append(value)
+        return values
+
+    def _positions(self, instr: Instr, indices: list[Any], lanes: int, start: Any) -> Var:
+        strides = instr.strides or ()
+        first = self.f.number(offset([*indices, start], [*strides, 1]))
+        if lanes == 1 or strides[-1] == 0:
+            return first
+        return first + self.f.vector([lane * strides[-1] for lane in range(lanes)], I64)
+
+    def address(
+        self, instr: Instr, indices: list[Any], lanes: int, extra: Sequence[Var] = ()
+    ) -> Var:
+        """One pointer if the lanes are neighbours in memory (or all the same); else one each."""
+        further = extra[0] if extra else self.f.number(0)
+        neighbours = further.lanes == 1 and (instr.strides or (0,))[-1] in (0, 1)
+        position = self._positions(instr, indices, 1 if neighbours else lanes, further)
+        return self.pointers[instr.pointer].at(position, instr.dtype)
+
+    def _load(
+        self, instr: Instr, indices: list[Any], lanes: int, mask: Var | None, extra: list[Var]
+    ) -> Var:
+        address = self.address(instr, indices, lanes, extra)
+        if address.lanes == 1 and (instr.strides or (0,))[-1] == 0:
+            return address.load(instr.dtype)
+        return address.load(instr.dtype, lanes, mask)

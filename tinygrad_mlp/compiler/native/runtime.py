@@ -1,0 +1,250 @@
+"""The fixed native code that checks a program's guards and then runs its kernels.
+
+A program is data for this code: tables of 64-bit words, which ``Header`` points to. Checking a
+hundred facts takes a microsecond here, and ten or more in Python.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.compiler.native.ir import F64, I32, I64, POINTER, Function, Var
+from tinygrad_mlp.compiler.native.jit import Library, host
+
+# Every object starts with a head that ends in its type. NumPy's C API fixes what follows it.
+HEAD = object.__basicsize__ // 8
+_DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = HEAD, HEAD + 1, HEAD + 2, HEAD + 5, HEAD + 6
+_C_CONTIGUOUS = 1
+
+
+class Header(IntEnum):
+    """The words of a program's header. A list takes two: its start and its end."""
+
+    #: Rows of (function, object, key, what ``function(object, key)`` must give).
+    LOOKUPS = 0
+    #: Rows of (address, what must be there).
+    WORDS = 2
+    #: Rows of (dict, key, where to put that float).
+    SETTINGS = 4
+    #: One row of ``Argument`` for each.
+    ARGUMENTS = 6
+    #: Rows of (start, end) of memory that is written to, which no argument may share.
+    WRITTEN = 8
+    #: Rows of ``Step``.
+    STEPS = 10
+    TABLE = 12
+    POOL = 13
+    #: How often to run the steps. It counts down.
+    REPEATS = 14
+    #: Takes writes that have nowhere to go.
+    SPARE = 15
+    SIZE = 16
+
+
+class Argument(IntEnum):
+    """The words that say what one argument must be."""
+
+    #: If not 0, this very object, and the rest does not apply.
+    SAME = 0
+    TYPE = 1
+    #: If not 0, the argument holds its array in this word, and the word EMPTY must be None.
+    HOLDER = 2
+    EMPTY = 3
+    DTYPE = 4
+    NDIM = 5
+    SHAPE = 6
+    NBYTES = 7
+    #: Where the array's address goes, and how far that moves on with each repeat.
+    SLOT = 8
+    ADVANCE = 9
+    SIZE = 10
+
+
+class Step(IntEnum):
+    """The words of one step. With no parts it is a check of a flag; with no pointers, a pause."""
+
+    KERNEL = 0
+    POINTERS = 1
+    PARTS = 2
+    SIZE = 3
+
+
+class Status(IntEnum):
+    """How a run ended. A status from 0 up is the step at which it paused."""
+
+    DONE = -1
+    STATE_CHANGED = -2
+    TENSORS_CHANGED = -3
+    OTHER_ARGUMENTS = -4
+    OVERLAP = -5
+    CHECK_FAILED = -6
+
+
+def api(name: str, library: Any = ctypes.pythonapi) -> int:
+    """The address of a function of Python's C API."""
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+
+
+@contextmanager
+def _rows(header: Var, field: Header, width: int) -> Iterator[Callable[..., Var]]:
+    """Loop over a list. The block gets a function that reads a word of the row."""
+    f = header.f
+    with f.loop(header.at(field).load(), header.at(field + 1).load(), 8 * width) as loop:
+        row = f.pointer(loop.index)
+        yield lambda word, dtype=I64: row.at(word).load(dtype)
+
+
+def _stop_if(condition: Var, status: Any) -> None:
+    with condition.f.when(condition):
+        condition.f.give(status)
+
+
+def _steps() -> Function:
+    """``steps(header, first)`` runs the steps from ``first`` on. It does not need the GIL."""
+    f = Function(POINTER, I64, returns="i64")
+    header, first = f.args
+    table, start = header.at(Header.TABLE).load(POINTER), header.at(Header.STEPS).load()
+    width = 8 * Step.SIZE
+    with f.loop(start + first * width, header.at(Header.STEPS + 1).load(), width) as loop:
+        kernel, pointers, parts = (f.pointer(loop.index).at(i).load() for i in range(Step.SIZE))
+        with f.when(parts.eq(1)):
+            f.call(kernel, [table, pointers, 0])
+        with f.when(parts > 1):
+            pool = header.at(Header.POOL).load(POINTER)
+            f.call(pool.load(), [pool, kernel, table, pointers, parts])
+        with f.when(parts.eq(0)):
+            _stop_if(pointers.eq(0), (loop.index - start) // width)
+            flag = table.at(f.pointer(pointers).load()).load(POINTER)
+            flag = flag.at(f.pointer(pointers).at(1).load(), np.dtype(bool))
+            _stop_if(flag.load(np.dtype(bool)), Status.CHECK_FAILED)
+    f.give(Status.DONE)
+    return f
+
+
+def _guards() -> Function:
+    """``guards(header, arguments, count)`` checks everything, and binds the arguments."""
+    f = Function(POINTER, POINTER, I64, returns="i64")
+    header, arguments, count = f.args
+    rows = header.at(Header.ARGUMENTS).load()
+    expected = (header.at(Header.ARGUMENTS + 1).load() - rows) // (8 * Argument.SIZE)
+    _stop_if(count.ne(expected), Status.OTHER_ARGUMENTS)
+    with _rows(header, Header.LOOKUPS, 4) as word:
+        _stop_if(f.call(word(0), [word(1), word(2)], I64).ne(word(3)), Status.STATE_CHANGED)
+    with f.loop(0, count) as loop:
+        row = f.pointer(rows).at(loop.index * Argument.SIZE)
+        _bind(header, row, arguments.at(loop.index).load())
+    with _rows(header, Header.WORDS, 2) as word:
+        _stop_if(word(0, POINTER).load().ne(word(1)), Status.TENSORS_CHANGED)
+    with _rows(header, Header.SETTINGS, 3) as word:
+        setting = f.call(api("PyDict_GetItem"), [word(0), word(1)], I64)
+        _stop_if(setting.eq(0), Status.STATE_CHANGED)
+        number = f.call(api("PyFloat_AsDouble"), [setting], F64)
+        _stop_if(f.call(api("PyErr_Occurred"), [], I64).ne(0), Status.STATE_CHANGED)
+        word(2, POINTER).store(number)
+    f.give(Status.DONE)
+    return f
+
+
+def _bind(header: Var, row: Var, argument: Var) -> None:
+    f = header.f
+
+    def demand(found: Any, word: Argument) -> None:
+        _stop_if(row.at(word).load().ne(found), Status.OTHER_ARGUMENTS)
+
+    same = row.at(Argument.SAME).load()
+    _stop_if(same.ne(0) & same.ne(argument), Status.OTHER_ARGUMENTS)
+    with f.when(same.eq(0)):
+        given, holder = f.pointer(argument), row.at(Argument.HOLDER).load()
+        demand(given.at(HEAD - 1).load(), Argument.TYPE)
+        history = given.at(row.at(Argument.EMPTY).load()).load()
+        array = f.pointer(holder.eq(0).select(argument, given.at(holder).load()))
+        foreign = history.ne(id(None)) | array.at(HEAD - 1).load().ne(id(np.ndarray))
+        _stop_if(holder.ne(0) & foreign, Status.OTHER_ARGUMENTS)
+        _stop_if((array.at(_FLAGS).load(I32) & _C_CONTIGUOUS).eq(0), Status.OTHER_ARGUMENTS)
+        demand(array.at(_DTYPE).load(), Argument.DTYPE)
+        ndim = array.at(_NDIM).load(I32).astype(I64)
+        demand(ndim, Argument.NDIM)
+        with f.loop(0, ndim) as axis:
+            size = array.at(_SHAPE).load(POINTER).at(axis.index).load()
+            wanted = row.at(Argument.SHAPE).load(POINTER).at(axis.index).load()
+            _stop_if(size.ne(wanted), Status.OTHER_ARGUMENTS)
+        start, nbytes = array.at(_DATA).load(), row.at(Argument.NBYTES).load()
+        with f.when(nbytes > 0), _rows(header, Header.WRITTEN, 2) as word:
+            _stop_if((start < word(1)) & (word(0) < start + nbytes), Status.OVERLAP)
+        row.at(Argument.SLOT).load(POINTER).store(start)
+
+
+def _enter() -> Function:
+    """A Python function whose ``self`` is a header: guards, then the steps without the GIL."""
+    f = Function(POINTER, POINTER, I64, returns="i64")
+    header = f.args[0].at(_DATA).load(POINTER)
+    status = f.scratch(I64, 1)
+    status.store(f.call("guards", [header, *f.args[1:]], I64))
+    _stop_if(f.call(api("PyErr_Occurred"), [], I64).ne(0), 0)
+    with f.when(status.load().eq(Status.DONE)):
+        thread = f.call(api("PyEval_SaveThread"), [], I64)
+        status.store(f.call("repeat", [header], I64))
+        f.call(api("PyEval_RestoreThread"), [thread])
+    f.give(f.call(api("PyLong_FromLongLong"), [status.load()], I64))
+    return f
+
+
+def _repeat() -> Function:
+    f = Function(POINTER, returns="i64")
+    (header,) = f.args
+    repeats = header.at(Header.REPEATS)
+    with f.loop(0, repeats.load() - 1):
+        status = f.call("steps", [header, 0], I64)
+        _stop_if(status.ne(Status.DONE), status)
+        repeats.store(repeats.load() - 1)
+        with _rows(header, Header.ARGUMENTS, Argument.SIZE) as word:
+            slot = word(Argument.SLOT, POINTER)
+            slot.store(slot.load() + word(Argument.ADVANCE))
+    f.give(f.call("steps", [header, 0], I64))
+    return f
+
+
+class Runtime:
+    """The compiled form of this module."""
+
+    def __init__(self) -> None:
+        peek = Function(POINTER, returns="i64")
+        peek.give(peek.args[0].load())
+        functions = {"steps": _steps(), "guards": _guards(), "repeat": _repeat()}
+        functions |= {"enter": _enter(), "peek": peek}
+        self._library = Library(functions, host(), optimise=False)
+        word = ctypes.c_int64
+        #: ``resume(address of header, first step)``, after a pause.
+        self.resume = ctypes.CFUNCTYPE(word, word, word)(self._library.addresses["steps"])
+        #: A function for ``Header.LOOKUPS`` that reads the word at an address.
+        self.peek = self._library.addresses["peek"]
+        self._name = ctypes.create_string_buffer(b"run_program")
+        fast_call = 0x80  # METH_FASTCALL
+        self._definition = (word * 4)(
+            ctypes.addressof(self._name), self._library.addresses["enter"], fast_call, 0
+        )
+        make = ctypes.PYFUNCTYPE(ctypes.py_object, word, ctypes.py_object, word)
+        self._make = make(api("PyCFunction_NewEx"))
+
+    def entry(self, header: np.ndarray) -> Callable[..., int]:
+        """A builtin function that runs a program. Calling it costs a tenth of what ctypes does."""
+        return self._make(ctypes.addressof(self._definition), header, 0)
+
+
+@functools.cache
+def runtime() -> Runtime:
+    """The one Runtime."""
+    return immortal(Runtime())
+
+
+def immortal(thing: Any) -> Any:
+    """Keep ``thing`` through the interpreter's shutdown, when other threads may still use it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing

@@ -1,0 +1,183 @@
+"""Worker threads for the kernels that are worth sharing out.
+
+Each worker has a mailbox. The caller posts a part to each, does its own part, and then takes
+back any that no worker has started. So a sleeping or descheduled worker delays nobody, and the
+result does not depend on who did what. Workers spin briefly between jobs, then sleep on a lock.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+import os
+import threading
+
+import numpy as np
+
+from tinygrad_mlp.compiler.native.ir import BOOL, I32, I64, POINTER, Function, Var
+from tinygrad_mlp.compiler.native.jit import Library, host
+from tinygrad_mlp.compiler.native.runtime import api, immortal
+
+MAX_THREADS = 64
+_ROW = 16  # words: the pool's own row, then a mailbox for each worker, on cache lines of their own
+_FORK, _BUSY, _WORKERS, _REST = range(4)
+_STATE, _KERNEL, _TABLE, _POINTERS, _PART, _ASLEEP, _LOCK = range(7)
+_IDLE, _POSTED, _RUNNING = range(3)
+_SPINS = 8000  # about 0.1 to 0.3 ms
+_FOREVER = 2**62
+
+settings = {"threads": 0}
+
+
+def get_num_threads() -> int:
+    """How many threads compiled code may use. At first: the CPUs that this process may run on,
+    at most 8, or ``OMP_NUM_THREADS`` if that is less (as it is in joblib's workers)."""
+    if settings["threads"]:
+        return settings["threads"]
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(cpus or 1, int(limit) if limit.isdigit() else 8))
+
+
+def set_limit(count: int) -> None:
+    """Set what ``get_num_threads`` gives."""
+    if not 1 <= operator.index(count) <= MAX_THREADS:
+        raise ValueError(f"The number of threads must be from 1 to {MAX_THREADS}, not {count}.")
+    settings["threads"] = operator.index(count)
+
+
+def _read(word: Var) -> Var:
+    return word.f.emit(I64, 1, f"load atomic i64, {word} acquire, align 8")
+
+
+def _write(word: Var, value: int) -> None:
+    word.f.lines.append(f"store atomic i64 {value}, {word} release, align 8")
+
+
+def _swapped(word: Var, old: int, new: int) -> Var:
+    pair = word.f.emit(I64, 1, f"cmpxchg {word}, i64 {old}, i64 {new} acq_rel acquire")
+    return word.f.emit(BOOL, 1, f"extractvalue {{ i64, i1 }} {pair.name}, 1")
+
+
+def _relax(f: Function, spins: Var) -> None:
+    """Wait a moment, and now and then let another thread have this CPU."""
+    if host().triple.startswith("x86"):
+        f.call("llvm.x86.sse2.pause", [])
+    windows = os.name == "nt"
+    system = ctypes.CDLL("kernel32" if windows else None)
+    with f.when((spins & 255).eq(255)):
+        f.call(api("SwitchToThread" if windows else "sched_yield", system), [])
+
+
+def _fork() -> Function:
+    """``fork(pool, kernel, table, pointers, parts)`` returns when all the parts are done."""
+    f = Function(POINTER, I64, I64, I64, I64)
+    pool, kernel, table, pointers, parts = f.args
+
+    def alone() -> None:
+        with f.loop(0, parts) as part:
+            f.call(kernel, [table, pointers, part.index])
+        f.give()
+
+    rest = pool.at(_REST)
+    with f.when(rest.load() > 0):
+        rest.store(rest.load() - 1)
+        alone()
+    with f.when(~_swapped(pool.at(_BUSY), 0, 1)):  # another program has the workers
+        alone()
+    with f.loop(1, parts) as part:
+        mailbox = pool.at(part.index * _ROW)
+        for word, value in enumerate((kernel, table, pointers, part.index), _KERNEL):
+            mailbox.at(word).store(value)
+        _write(mailbox.at(_STATE), _POSTED)
+        asleep = mailbox.at(_ASLEEP)
+        with f.when(_read(asleep).ne(0)), f.when(_swapped(asleep, 1, 0)):
+            f.call(api("PyThread_release_lock"), [mailbox.at(_LOCK).load()])
+    started = _now(f)
+    f.call(kernel, [table, pointers, 0])
+    finished = _now(f)
+    with f.loop(1, parts) as part, f.when(_swapped(pool.at(part.index * _ROW), _POSTED, _IDLE)):
+        f.call(kernel, [table, pointers, part.index])
+    waiting = _now(f)
+    with f.loop(1, parts) as part:
+        f.call(f.include("await_idle", _await_idle()), [pool.at(part.index * _ROW)])
+    # A long wait means that a worker lost its CPU to other work. Do without them for a while.
+    own, lost = finished - started, _now(f) - waiting
+    with f.when(lost > own * 4 + 1_000_000):
+        rest.store((lost * 2 // (own + 1)).intrinsic("smin", 10_000))
+    _write(pool.at(_BUSY), 0)
+    return f
+
+
+def _now(f: Function) -> Var:
+    """A count of cycles, on the processors that let programs read one."""
+    return (
+        f.call("llvm.readcyclecounter", [], I64) if host().triple.startswith("x86") else f.number(0)
+    )
+
+
+def _await_idle() -> Function:
+    f = Function(POINTER)
+    with f.loop(0, _FOREVER) as spins:
+        with f.when(_read(f.args[0]).eq(_IDLE)):
+            f.give()
+        _relax(f, spins.index)
+    return f
+
+
+def _serve() -> Function:
+    """``serve(mailbox)`` does one job, or sleeps if none comes soon."""
+    f = Function(POINTER)
+    (mailbox,) = f.args
+    state = mailbox.at(_STATE)
+    with f.loop(0, _SPINS) as spins:
+        with f.when(_read(state).eq(_POSTED)), f.when(_swapped(state, _POSTED, _RUNNING)):
+            kernel, *args = (
+                mailbox.at(word).load() for word in (_KERNEL, _TABLE, _POINTERS, _PART)
+            )
+            f.call(kernel, args)
+            _write(state, _IDLE)
+            f.give()
+        _relax(f, spins.index)
+    _write(mailbox.at(_ASLEEP), 1)
+    f.call(api("PyThread_acquire_lock"), [mailbox.at(_LOCK).load(), f.number(1, I32)])
+    return f
+
+
+@functools.cache
+def _library() -> Library:
+    work = Function(POINTER)
+    with work.loop(0, _FOREVER):
+        work.call(work.include("serve", _serve()), work.args)
+    return immortal(Library({"fork": _fork(), "work": work}, host(), optimise=False))
+
+
+_pool = immortal(np.zeros(_ROW * MAX_THREADS, np.int64))
+_hiring = threading.Lock()
+
+
+def pool(threads: int) -> int:
+    """The address of the pool, with enough workers for ``threads`` parts."""
+    word = ctypes.c_int64
+    with _hiring:
+        _pool[_FORK] = _library().addresses["fork"]
+        for worker in range(_pool[_WORKERS] + 1, threads):
+            mailbox = _pool[worker * _ROW :]
+            mailbox[_LOCK] = lock = ctypes.PYFUNCTYPE(word)(api("PyThread_allocate_lock"))()
+            ctypes.PYFUNCTYPE(None, word, ctypes.c_int)(api("PyThread_acquire_lock"))(lock, 0)
+            start = ctypes.PYFUNCTYPE(None, word, word)(api("PyThread_start_new_thread"))
+            start(_library().addresses["work"], mailbox.ctypes.data)
+            _pool[_WORKERS] = worker
+    return _pool.ctypes.data
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads."""
+    global _hiring
+    _hiring = threading.Lock()
+    _pool[_BUSY:] = 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)
