@@ -151,6 +151,8 @@ class _Call:
         """Call the user's ``backward``, and check what it gives."""
         tensors = [*outputs, *operands]
         ctx = _with_leaves(self.ctx, _Slot, lambda slot: tensors[slot.position])
+        if grad_enabled.get():  # so that ``guarded`` can tell whether they stay on the graph
+            gradients = [g if g.requires_grad else g.clone().requires_grad_() for g in gradients]
         given = dict(zip(self.outputs, gradients, strict=True))
         full = [
             given[i] if i in given else spec and constant(np.zeros(*spec))
@@ -169,13 +171,12 @@ class _Call:
             if needed[k] and found[i] is not None:
                 part, shape = as_tensor(found[i]), operands[k].shape
                 part = part if part.shape == shape else unbroadcast(part, shape, self.name)
-                parts[k] = self.guarded(part, gradients)
+                parts[k] = self.guarded(part, [*gradients, *operands])
         return parts
 
-    def guarded(self, part: Tensor, gradients: list[Tensor]) -> Tensor:
+    def guarded(self, part: Tensor, sources: list[Tensor]) -> Tensor:
         """A gradient that left the graph on its way must not pass for a constant."""
-        expected = grad_enabled.get() and any(g.requires_grad for g in gradients)
-        if not expected or part.requires_grad or not part._array.any():
+        if not grad_enabled.get() or part.requires_grad or not part._array.any():
             return part
 
         def refuse(*_: Any) -> Any:
@@ -184,7 +185,7 @@ class _Call:
                 "graph. Write it with Tensor ops, without .numpy(), .item() or .detach()."
             )
 
-        return attach(f"{self.name}.backward", [part], gradients, refuse)[0]
+        return attach(f"{self.name}.backward", [part], sources, refuse)[0]
 
 
 def _with_leaves(ctx: FunctionCtx, kind: type, change: Callable[[Any], Any]) -> FunctionCtx:

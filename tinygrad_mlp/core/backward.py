@@ -6,11 +6,15 @@ from collections.abc import Collection, Container, Iterable
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.node import RELEASED, Node
 from tinygrad_mlp.ops.logic import keep_zeros
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.ops.reductions import sum_
+
+_SCALARS = (np.float32, np.float64)
 
 
 def ancestors(roots: Iterable[Node], oldest: int = -1) -> list[Node]:
@@ -44,21 +48,20 @@ def local_gradients(
     op: Any = node.op
     if node.last_pass is RELEASED:
         raise node.released_error()
-    if op.joint:
-        joint = op.joint([p in wanted for p in node.parents], g, out, *args, **node.params)
+    rules, params = op.rules, node.params
+    joint = op.joint and op.joint([p in wanted for p in node.parents], g, out, *args, **params)
     parts = []
     for i, parent in enumerate(node.parents):
-        if parent not in wanted:
-            continue
-        part = joint[i] if op.joint else op.rules[i] and op.rules[i](g, out, *args, **node.params)
-        if part is None:
-            continue
-        if op.steep:
-            part = keep_zeros(part, g)
-        arg = args[i]
-        if part.shape != arg.shape:
-            part = unbroadcast(part, arg.shape, op.name)
-        parts.append((i, part if part.dtype == arg.dtype else part.astype(arg.dtype)))
+        if parent in wanted:
+            part = joint[i] if joint else rules[i] and rules[i](g, out, *args, **params)
+            if type(part) is type(args[i]) in _SCALARS and part == part:
+                parts.append((i, part))  # an ordinary number needs nothing more
+            elif part is not None:
+                part = keep_zeros(part, g) if op.steep else part
+                if part.shape != args[i].shape:
+                    part = unbroadcast(part, args[i].shape, op.name)
+                dtype = args[i].dtype
+                parts.append((i, part if part.dtype == dtype else part.astype(dtype)))
     return parts
 
 

@@ -48,9 +48,15 @@ is_ours = _OurFiles()
 """Whether a source file belongs to this package, by file name."""
 
 
-def user_position() -> tuple[CodeType, int]:
-    """Where the user's code is now. This is cheap; ``Site.at`` makes a line of it when needed."""
-    frame = sys._getframe(2)
+def user_position(depth: int = 2) -> tuple[CodeType, int]:
+    """Where the user's code is now. This is cheap; ``Site.at`` makes a line of it when needed.
+
+    The search starts ``depth`` calls up, as each frame that is looked at costs time.
+    """
+    try:
+        frame = sys._getframe(depth)
+    except ValueError:  # the stack is not that deep
+        frame = sys._getframe(1)
     while is_ours[frame.f_code.co_filename] and frame.f_back:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti

@@ -93,6 +93,7 @@ class set_grad_enabled(_GradMode):
         pass
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        """Decorate a function, and leave the mode outside it as it was."""
         self.__exit__()
         return super().__call__(function)
 

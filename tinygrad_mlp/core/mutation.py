@@ -47,17 +47,18 @@ def assign(target: Tensor, new: Tensor, name: str = "an in-place write") -> Tens
 
     ``new`` must be a fresh result or a leaf: two tensors must not end up with one node.
     """
-    if new.shape != target.shape:
+    if new._array.shape != target._array.shape:
         raise ShapeError(
             f"{name} at {user_site()} gives shape {new.shape}, which does not fit in the "
             f"tensor's {target.shape}. Write x = x + y rather than x += y."
         )
-    if not np.can_cast(new.dtype, target.dtype, "same_kind") and new.dtype.kind != "i":
-        raise TypeError(
-            f"{name} at {user_site()} gives {new.dtype}, which does not fit in a tensor of "
-            f"{target.dtype}. Convert it first, with .float()."
-        )
-    new = new.astype(target.dtype)
+    if new._array.dtype != target._array.dtype:
+        if not np.can_cast(new.dtype, target.dtype, "same_kind") and new.dtype.kind != "i":
+            raise TypeError(
+                f"{name} at {user_site()} gives {new.dtype}, which does not fit in a tensor of "
+                f"{target.dtype}. Convert it first, with .float()."
+            )
+        new = new.astype(target.dtype)
     base = _check_writable(target, name, new.requires_grad)
     if base is None:
         _write(target, new)

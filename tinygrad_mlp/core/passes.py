@@ -119,7 +119,7 @@ def _own_array(g: Array) -> Tensor:
 
 
 def own(values: Any) -> Tensor:
-    """A contiguous tensor of these values, with no memory or node that another tensor can change."""
+    """The values as a contiguous tensor, whose memory and node no other tensor can change."""
     x = as_tensor(values)
     if x.requires_grad or not x._array.flags.c_contiguous:
         return x.clone()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -34,8 +35,14 @@ class Primitive:
             return self.__wrapped__(*args, **params)  # type: ignore[attr-defined]
         floats = [arg.dtype for arg in args if isinstance(arg, Tensor) and arg.dtype.kind == "f"]
         dtype = np.result_type(*floats) if floats else None
+        if any(arg is None or isinstance(arg, str) or callable(arg) for arg in args):
+            raise TypeError(f"{self.op.name} takes arrays by position. Pass settings by keyword.")
         operands = [as_tensor(arg, dtype if isinstance(arg, float) else None) for arg in args]
-        return apply(self.op, *operands, **params)
+        result = apply(self.op, *operands, **params)
+        # The function sees an int as a 0-d array, by which NumPy would widen the result.
+        numbers = any(isinstance(arg, int | np.integer) for arg in args)
+        narrow = numbers and dtype is not None and result.dtype.kind == "f"
+        return result.astype(dtype) if narrow else result
 
     def defvjp(self, *rules: Rule | None) -> Primitive:
         """Give one rule for each array argument: ``rule(g, out, *args, **settings)``.
@@ -44,23 +51,14 @@ class Primitive:
         that no gradient flows. For second derivatives the rules also run on Tensors.
         """
         name = self.op.name
-        ops = [
-            rule and Op(f"{name}_vjp", "custom", _on_arrays(rule), promotion=None) for rule in rules
-        ]
+        if not all(rule is None or callable(rule) for rule in rules):
+            raise TypeError(f"Each rule in {name}.defvjp(...) must be a function or None.")
+        given = [rule and _Rule(name, rule, i) for i, rule in enumerate(rules)]
 
         def gradient(i: int, *arrays: Array, **params: Any) -> Array:
             if i >= len(rules):
                 raise RuntimeError(f"{name}.defvjp(...) gave no rule for argument {i}.")
-            rule, op = rules[i], ops[i]
-            if rule is None or op is None:
-                return None
-            if grad_enabled.get():  # the rule is being differentiated in turn
-                return as_tensor(rule(*arrays, **params))
-            return (
-                apply(op, *arrays, **params)
-                if active_trace.get()
-                else op.forward(*arrays, **params)
-            )
+            return (rule := given[i]) and rule(*arrays, **params)
 
         self.op.rules = rules  # for pictures to quote
         self.op.joint = lambda needed, *arrays, **params: [
@@ -70,6 +68,35 @@ class Primitive:
 
     def _no_rules(self, *args: Any, **params: Any) -> Any:
         raise RuntimeError(f"{self.op.name} has no derivative. Give it one with .defvjp(rule).")
+
+
+class _Rule:
+    """A user's rule. It runs on Tensors only when it is being differentiated in turn."""
+
+    def __init__(self, name: str, rule: Rule, position: int) -> None:
+        def total(g: Array, out: Array, *args: Array, **params: Any) -> Array:
+            gradient = rule(g, out, *args, **params)
+            return np.zeros_like(args[position]) if gradient is None else gradient
+
+        def refuse(*_: Any, **__: Any) -> Any:
+            raise RuntimeError(
+                f"The rule of {name} cannot be differentiated, as it does not run on Tensors. "
+                "Write it with operators, np.* functions and other primitives."
+            )
+
+        total.__name__ = f"{name}_vjp"
+        self.total = total
+        self.op = Op(total.__name__, "custom", _on_arrays(total), joint=refuse, promotion=None)
+
+    def __call__(self, *arrays: Array, **params: Any) -> Array:
+        if grad_enabled.get():
+            # A rule that needs real arrays still gives first derivatives, and its op refuses the
+            # second. If the rule is simply faulty, the op raises that again.
+            with contextlib.suppress(TypeError, RuntimeError, AttributeError, ValueError):
+                return as_tensor(self.total(*arrays, **params))
+        elif active_trace.get() is None:
+            return self.op.forward(*arrays, **params)
+        return apply(self.op, *arrays, **params)
 
 
 def _on_arrays(function: Callable[..., Any]) -> Callable[..., np.ndarray]:

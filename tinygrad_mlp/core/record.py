@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import common_dtype
+from tinygrad_mlp.core.dtypes import common_dtype, float64
 from tinygrad_mlp.core.errors import ShapeError, user_position
 from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled, quiet
 from tinygrad_mlp.core.node import Node, Spec, spec_of
@@ -35,26 +35,31 @@ def apply(op: Op, /, *operands: Any, **params: Any) -> Tensor:
         else:
             args.append(x)
             parents.append(None)
-    recording = recording and grad_enabled.get() and bool(op.rules or op.joint)
+    if recording and not ((op.rules or op.joint) and grad_enabled.get()):
+        recording = False
 
     trace = active_trace.get()
     try:
-        if trace is None:
+        if trace is not None:
+            args, value = trace.run(op, tensors, params, recording)
+        elif params:
             value = quiet.copy().run(op.forward, *args, **params)
         else:
-            args, value = trace.run(op, tensors, params, recording)
+            value = quiet.copy().run(op.forward, *args)
     except (ValueError, IndexError) as error:
         raise explained(error, op, args) from None
 
     viewing = op.view and len(args) == 1
-    recording = recording and value.dtype.kind == "f"
     if shared and not viewing:
         value = _protected(value, tensors, args, recording)
-    result = wrap(value)
-    if recording:
-        result._node = Node(op, parents, args, params, value, current_scope.get(), user_position())
-    elif parents[0] is not None and (op is astype or (viewing and current_scope.get())):
-        _pass_name_on(parents[0], result)
+    if recording and value.dtype in FLOATS:
+        # Tuples of arrays are no work for the garbage collector, and lists are.
+        scope, position = current_scope.get(), user_position(3)
+        result = wrap(value, Node(op, parents, tuple(args), params, value, scope, position))
+    else:
+        result = wrap(value)
+        if parents[0] is not None and (op is astype or (viewing and current_scope.get())):
+            _pass_name_on(parents[0], result)
     if viewing:
         _join_storage(result, tensors[0], op, params)
     return result
@@ -62,30 +67,44 @@ def apply(op: Op, /, *operands: Any, **params: Any) -> Tensor:
 
 def _promote(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     """The operands as Tensors and NumPy scalars, in the dtype that the op works in."""
-    first, last = operands[0], operands[-1]
-    if len(operands) < 3 and op.promoted is None:  # the common cases, quickly
-        if isinstance(first, Tensor):
-            dtype = first._array.dtype
-            if dtype.kind == "f":
-                if isinstance(last, Tensor):
-                    if last._array.dtype is dtype:
-                        return operands
-                elif type(last) in (float, int) and op.promotion:
-                    return first, dtype.type(last)
-        elif type(first) in (float, int) and isinstance(last, Tensor) and op.promotion:
-            dtype = last._array.dtype
-            if dtype.kind == "f":
-                return dtype.type(first), last
+    dtype: Any = None
+    for x in operands:  # the commonest case, quickly: Tensors of one floating dtype
+        if not isinstance(x, Tensor):
+            break
+        if x._array.dtype is not dtype:
+            if dtype is not None:
+                break
+            dtype = x._array.dtype
+    else:
+        if dtype in FLOATS:
+            return operands
+    if len(operands) == 2 and op.promotion and not op.promoted:  # the next: one, and a number
+        x, y = operands
+        if type(y) in _NUMBERS and dtype in FLOATS:
+            return x, dtype.type(y)
+        if type(x) in _NUMBERS and isinstance(y, Tensor) and y._array.dtype in FLOATS:
+            return y._array.dtype.type(x), y
+    return _promote_in_full(op, operands)
 
+
+def _promote_in_full(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     if op.promotion is None:
         return [x if isinstance(x, Tensor) else as_tensor(x) for x in operands]
-    result = [x if isinstance(x, _READY) else as_tensor(x) for x in operands]
     chosen = op.promoted or slice(None)
+    dtypes = {x._array.dtype for x in operands[chosen] if isinstance(x, Tensor)}
+    if len(dtypes) == 1 and dtypes <= FLOATS and all(isinstance(x, Tensor) for x in operands):
+        return operands
+    result = [x if isinstance(x, _READY) else as_tensor(x) for x in operands]
+    for i in range(len(operands))[chosen] if float64 in dtypes else ():
+        if isinstance(operands[i], list | tuple) and result[i].dtype in FLOATS:
+            result[i] = as_tensor(operands[i], float64)  # not rounded to the default dtype first
     dtype = common_dtype(result[chosen], floating=op.promotion == "float")
     result[chosen] = [_cast(x, dtype) for x in result[chosen]]
     return [x if isinstance(x, Tensor | np.generic) else np.asarray(x)[()] for x in result]
 
 
+FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
+_NUMBERS = (float, int)
 _READY = (Tensor, int, float, np.generic)
 
 

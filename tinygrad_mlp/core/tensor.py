@@ -20,6 +20,7 @@ from tinygrad_mlp.ops import elementwise, indexing, shape
 from tinygrad_mlp.ops.op import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_new = object.__new__
 
 
 class Tensor:
@@ -67,9 +68,6 @@ class Tensor:
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
-
-    def __contains__(self, value: Any) -> bool:
-        return bool((self == value)._peek("`in`").any())
 
     # The graph
 
@@ -181,6 +179,14 @@ class Tensor:
     def detach(self) -> Tensor:
         """A tensor on the same memory, with no history."""
         return record.apply(elementwise.detach, self)
+
+    def detach_(self) -> Tensor:
+        """Drop the history, and become a leaf that does not require grad."""
+        name, self._node = self.name, None
+        self._alias = self._alias and self._alias._replace(base=None)
+        if name is not None:
+            self.name = name
+        return self
 
     def clone(self) -> Tensor:
         """A copy that gradients flow through."""
@@ -320,7 +326,7 @@ def method(function: Function) -> Function:
 
 def wrap(array: Array, node: Node | None = None) -> Tensor:
     """A Tensor round the result of an op. Nobody may write to ``array`` afterwards."""
-    tensor = object.__new__(Tensor)
+    tensor = _new(Tensor)
     tensor._array = array
     tensor._node = node
     tensor._alias = None
@@ -341,9 +347,9 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 def from_numpy(array: np.ndarray) -> Tensor:
     """A tensor that shares the array's memory."""
-    if not isinstance(array, np.ndarray):
+    if not isinstance(array, np.ndarray | np.generic):
         raise TypeError(f"from_numpy needs an array, not {type(array).__name__}. Use tg.tensor.")
-    return as_tensor(array)
+    return as_tensor(np.asanyarray(array))
 
 
 def as_tensor(data: Any, dtype: Any = None) -> Tensor:
@@ -407,7 +413,7 @@ def check_device(device: Any) -> None:
 
 
 def _rebuild(cls: type[Tensor], array: Array, flag: bool, name: str | None, grad: Any) -> Tensor:
-    rebuilt = object.__new__(cls)
+    rebuilt = _new(cls)
     Tensor.__init__(rebuilt, array, None, flag, name)
     if grad is not None:
         rebuilt.grad = grad
