@@ -136,7 +136,10 @@ def _plan(
     overwrites: dict[Node, Node | None] = {}
     for slot, (value, is_state, replaces) in enumerate(outputs, len(inputs)):
         if 0 not in value.shape:
-            node = graph.copy(view_of(value)).node
+            view = view_of(value)
+            stored = view.is_whole and view.node.kind in ("reduce", "put", "call")
+            own = stored and not is_state and view.node not in results
+            node = (graph.dense(view) if own else graph.copy(view)).node
             results[node] = slot
             if is_state:
                 overwrites[node] = sources[replaces].node if replaces else None

@@ -97,7 +97,7 @@ class Compiled:
                             return result
                     if program.status == Status.CHECK_FAILED:
                         return self._after_failed_check(args, kwargs)
-                    if program.status == Status.OVERLAP:
+                    if program.status == Status.OVERLAP and attempt is Program.run:
                         raise Refusal("it writes to memory that one of its arguments shares")
         except Refusal as refusal:
             return self._give_up(refusal)

@@ -38,7 +38,11 @@ def lower(graph: Graph, steps: Iterable[Step], views: dict[Value, View]) -> Call
     folded: dict[Value, Any] = {}
 
     def data_of(value: Value) -> Any:
-        return folded.get(value, value.data)
+        return (
+            np.zeros(value.shape, value.dtype)
+            if 0 in value.shape
+            else folded.get(value, value.data)
+        )
 
     def view_of(value: Value) -> View:
         if value not in views:
@@ -46,12 +50,9 @@ def lower(graph: Graph, steps: Iterable[Step], views: dict[Value, View]) -> Call
         return views[value]
 
     for step in expanded(steps):
-        if step.out in views or data_of(step.out) is not None:
+        if step.out in views or step.out in folded or step.out.data is not None:
             continue  # an expansion that had nothing to do
-        data = [
-            data_of(arg) if 0 not in arg.shape else np.zeros(arg.shape, arg.dtype)
-            for arg in step.args
-        ]
+        data = [data_of(arg) for arg in step.args]
         if step.op.family != "custom" and all(array is not None for array in data):
             folded[step.out] = quiet.copy().run(step.op.forward, *data, **step.params)
             continue
@@ -62,9 +63,7 @@ def lower(graph: Graph, steps: Iterable[Step], views: dict[Value, View]) -> Call
             args = [graph.dense(arg) if arg.node.kind == "iota" else arg for arg in args]
             result = graph.new("call", step.op.name, args, step.out.shape, step.out.dtype, call)
         assert (result.shape, result.dtype) == (step.out.shape, step.out.dtype), step.op
-        if 0 in step.out.shape:
-            folded[step.out] = np.zeros(step.out.shape, step.out.dtype)
-        else:
+        if 0 not in step.out.shape:
             views[step.out] = result
     return view_of
 
@@ -121,7 +120,7 @@ def _position(op: str) -> Callable[..., View]:
         best = graph.map("eq", x, graph.reduce(op, x, [axis]), dtype=BOOL)
         best = graph.map("bitwise_or", best, graph.map("ne", x, x, dtype=BOOL))
         positions = graph.iota((x.shape[axis],)).spread(x.shape, [axis])
-        return graph.reduce("minimum", graph.map("where", best, x.shape[axis], positions), [axis])
+        return graph.reduce("minimum", graph.map("where", best, positions, x.shape[axis]), [axis])
 
     return lowering
 

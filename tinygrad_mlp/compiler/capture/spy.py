@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import sys
 from collections.abc import Iterator
@@ -30,6 +31,8 @@ class Spy:
     def __enter__(self) -> Spy:
         self._numpy_before = _numpy_random_state()
         self._previous: Any = sys.getprofile()
+        self._collecting = gc.isenabled()
+        gc.disable()  # or its callbacks and other objects' finalisers would be taken for the function's
         sys.setprofile(self._event)
         return self
 
@@ -37,6 +40,8 @@ class Spy:
         sys.setprofile(self._previous if callable(self._previous) else None)
         if hasattr(self._previous, "enable"):  # cProfile, which is no function
             self._previous.enable()
+        if self._collecting:
+            gc.enable()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
