@@ -47,6 +47,7 @@ logit_bce = F.binary_cross_entropy_with_logits
         (F.leaky_relu, [0, -100], -1, [0.01, 0.01]),
         (F.softplus, [-40], TAIL, [TAIL]),
         (F.logsigmoid, [40], -TAIL, [TAIL]),
+        (F.gelu, [-10], -7.619853024160527e-23, [-7.618400096464814e-22]),
         (F.gelu, [1], 0.8413447460685429, [1.0833154705876864]),
         *[(f, [-INF, 1e200], 1e200, [0, 1]) for f in (F.silu, F.gelu, F.mish)],
         (lambda x: F.gelu(x, "tanh"), [-1e200, 1e200], 1e200, [0, 1]),

@@ -7,6 +7,7 @@ a large one it costs what memory traffic costs, so the rule runs on one cache-si
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from tinygrad_mlp.core.storage import store
 from tinygrad_mlp.core.tensor import Tensor, from_numpy
 
-BLOCK = 1 << 15
+BLOCK = 1 << 16
 """Elements in a block. The rule's few arrays of this size stay in a core's own cache."""
 
 FLUSH_EVERY = 64
@@ -41,6 +42,9 @@ class Cohort:
         for key, buffer in self.buffers.items():
             for p, place, shape in self.places:
                 _move(states[p][key], buffer[place].reshape(shape))
+        #: The parameters' values end to end, and the views of them that the last step gave out.
+        self.values = np.empty(0)
+        self.views: list[Any] = [None]
         self.count = np.zeros(())
         self.counted = "step" in keys
         if self.counted:
@@ -61,22 +65,22 @@ class Cohort:
         """Apply the rule, and give the parameters their new values."""
         count = self.count[...] = self.count.item() + 1
         values = [p._array for p in self.params]
-        grads = [p.grad._array for p in self.params]
-        if self.size > BLOCK:
-            values, grads = [a.ravel() for a in values], [a.ravel() for a in grads]
+        if not all(map(operator.is_, values, self.views)):  # something else has written to them
+            self.values = np.concatenate(values, axis=None)
+        grads = [p.grad._array.ravel() for p in self.params]
         new = np.empty(self.size, self.dtype)  # the last graph still holds the old values
         for block, parts, state in self.blocks:
-            if self.size > BLOCK:
-                param = np.concatenate([values[i][part] for i, part in parts], out=new[block])
-                grad = np.concatenate([grads[i][part] for i, part in parts])
-            else:
-                param, grad = np.concatenate(values, None, out=new), np.concatenate(grads, None)
+            param = new[block]
+            param[...] = self.values[block]
+            grad = np.concatenate(grads if self.size <= BLOCK else [grads[i][s] for i, s in parts])
             if rule(param, grad, {**state, "step": count} if self.counted else state, settings):
                 raise ValueError("An elementwise rule must name all its state in initial_state().")
             if count % FLUSH_EVERY == 0:
                 _flush_subnormals(state)
-        for p, place, shape in self.places:
-            store(p, new[place].reshape(shape))
+        self.values = new
+        self.views = [new[place].reshape(shape) for _, place, shape in self.places]
+        for p, view in zip(self.params, self.views, strict=True):
+            store(p, view)
 
 
 def _move(state: Tensor, memory: np.ndarray) -> None:
@@ -123,7 +127,9 @@ class FlatBuffers:
 
 
 def _signature(params: list[Tensor], states: States, keys: Any) -> list[Any]:
-    return [
-        [(id(p), p._array.dtype, p._array.shape) for p in params],
-        [id(states[p][key]._array) for p in params for key in keys],
-    ]
+    signature: list[Any] = []
+    for p in params:
+        signature += id(p), p._array.dtype, p._array.shape
+        for key in keys:
+            signature.append(id(states[p][key]._array))
+    return signature

@@ -42,7 +42,7 @@ class LRScheduler:
             "To resume at last_epoch, first load the optimiser's state dict, with 'initial_lr'.",
         )
         self.optimizer, self.last_epoch = optimizer, last_epoch
-        self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in groups]
+        self.base_lrs: list[Any] = [group.setdefault("initial_lr", group["lr"]) for group in groups]
         # A resumed optimiser already has this epoch's rate, which must not be scaled again.
         self._resuming = last_epoch != -1
         self._advance()

@@ -83,7 +83,7 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
     x = floating(input)
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps the lower tail
         return _gated(x, sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
-    return _gated(x, 0.5 + 0.5 * elementwise.erf(x * math.sqrt(0.5)))
+    return _gated(x, 0.5 * elementwise.erfc(x * -math.sqrt(0.5)))
 
 
 @composite

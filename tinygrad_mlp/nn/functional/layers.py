@@ -22,9 +22,10 @@ from tinygrad_mlp.ops.logic import masked, where
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """``input @ weight.T + bias``: each row of ``weight`` belongs to one neuron."""
     weight = floating(weight)
-    x = as_tensor(input, weight.dtype)
-    bias = None if bias is None else as_tensor(bias, weight.dtype)
-    shape, sizes = x.shape, weight.shape
+    dtype, sizes = weight._array.dtype, weight._array.shape
+    x = as_tensor(input, dtype)
+    bias = None if bias is None else as_tensor(bias, dtype)
+    shape = x._array.shape
     if len(sizes) != 2 or shape[-1:] != sizes[1:] or (bias is not None and bias.shape != sizes[:1]):
         raise _linear_error(shape, sizes, bias)
     rows = x if len(shape) == 2 else x.reshape(math.prod(shape[:-1]), sizes[1])

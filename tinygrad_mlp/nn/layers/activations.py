@@ -20,11 +20,15 @@ class Configured(Module):
         return type(self)._function(input, *[getattr(self, name) for name in self._shown])
 
 
-class _MaybeInPlace(Configured):
-    _shown = ("inplace",)
+class _MaybeInPlace(Module):
+    _function: Any
 
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = inplace
+
+    def forward(self, input: Any) -> Tensor:
+        """Apply the function."""
+        return type(self)._function(input, self.inplace)
 
     def extra_repr(self) -> str:
         """Only a setting that is not the default."""
