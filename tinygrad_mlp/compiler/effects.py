@@ -6,6 +6,7 @@ and the ``.grad`` of those tensors whose gradient the call looked at.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ from tinygrad_mlp.compiler.executable import Output
 from tinygrad_mlp.compiler.history import History
 from tinygrad_mlp.core import tree
 from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.core.trace import Value
 
 
 class Result(NamedTuple):
@@ -40,48 +42,32 @@ class Effects:
     """The inputs and outputs of a call. The table's slots are numbered as those are, in turn."""
 
     def __init__(self, recording: Recording, state: State) -> None:
+        self._recording = recording
+        self.actions = recording.actions
+        self.outputs: list[Output] = []
+        #: The tensors that Python's state leads to.
         self.fixed = [tensor for tensor, _ in state.tensors.values()]
+        #: Those of them that share memory which is written to, and how they share it.
+        self.aliases = recording.derive_views(self.fixed)
+        self.fixed = [*dict.fromkeys([*self.fixed, *self.aliases])]
+
         tensors = [*recording.arguments, *self.fixed]
-        owners = {
-            x._node: i for i, x in reversed(list(enumerate(tensors))) if isinstance(x, Tensor)
-        }
-        grads = {owners[node]: use for node, use in recording.grads.items() if node in owners}
-        if any(node not in owners and node.order < recording.start for node in recording.grads):
-            raise Refusal(
-                "it uses the gradient of a tensor that it reaches in a way we cannot follow"
-            )
+        grads = self._grads_used(tensors)
         #: The places whose ``.grad`` is a place too.
         self.grad_readers = [owner for owner, (_, read) in grads.items() if read]
         tensors += [grads[owner][0] for owner in self.grad_readers]
         before = {**dict(state.tensors.values()), **recording.facts}
         self.signature = signature(tensors, lambda x: before.get(x) or TensorFacts.of(x))
-        self._places = {
-            x: i for i, x in reversed(list(enumerate(tensors))) if isinstance(x, Tensor)
-        }
-        self.outputs: list[Output] = []
-        self._recording = recording
-
+        self._places = _first_places(tensors)
         #: The places whose ``requires_grad`` the call sets.
-        self.flags = {
-            self._places[x]: x.requires_grad
-            for x in before
-            if x.requires_grad != before[x].requires_grad
-        }
+        self.flags = {self._places[x]: x.requires_grad for x in recording.flipped}
         for x, facts in before.items():
-            now = TensorFacts.of(x)
-            if (
-                x._node and x._node.op and x._node.order > recording.start
-            ) or now.hooks != facts.hooks:
+            has_new_history = x._node and x._node.op and x._node.order > recording.start
+            if has_new_history or TensorFacts.of(x).hooks != facts.hooks:
                 raise Refusal("it adds history or a hook to a tensor that outlives the call")
 
-        #: For each place that is written: the tensor's slot, and whether it is ``.data = ...``.
-        self.writes = {}
-        for old, x in recording.written.items():
-            place = self._place_of(x)
-            if place < len(recording.leaves) and is_array(recording.leaves[place]):
-                raise Refusal("it writes to an array that was passed to it")
-            self.writes[place] = x in recording.rebound
-            self.outputs.append(Output(recording.value_of(x), True, old))
+        #: For each place that is written: whether that is by ``.data = ...``.
+        self.writes = dict(itertools.starmap(self._write, recording.written.items()))
         #: For each place whose ``.grad`` is replaced: the output that replaces it, or None.
         self.new_grads = {
             owner: self._new_grad(tensors[owner]._node.grad)
@@ -93,36 +79,45 @@ class Effects:
         self.returned: list[int] = []
         self._leaves: dict[int, int] = {}
         leaves = tree.leaves(recording.traced_result)
-        self.results = [self._result(i, leaf) for i, leaf in enumerate(leaves)]
+        self.results = list(itertools.starmap(self._result, enumerate(leaves)))
         self.form = tree.map_leaves(lambda _: None, recording.traced_result)
 
         self.inputs = list(recording.inputs)
         live = {setting.tensor: setting for setting in recording.settings}
+        slots = list(enumerate(recording.inputs.values()))
         #: The slot of each place that is read, and of each live setting.
-        self.reads, self.settings = {}, []
-        for slot, x in enumerate(recording.inputs.values()):
-            if x in live:
-                self.settings.append((live[x].settings, live[x].key, slot))
-            else:
-                self.reads[self._place_of(x)] = slot
-        self.actions = recording.actions
-
-        count = len(recording.leaves)
-        unusual = {*self.writes, *grads, *self.flags}
-        unusual |= {entry[1] for i, entry in enumerate(self.signature) if entry and entry[1] != i}
-        #: The arguments that are no more than their values.
+        self.reads = {self._place_of(x): slot for slot, x in slots if x not in live}
+        self.settings = [(live[x].settings, live[x].key, slot) for slot, x in slots if x in live]
+        special = {*self.writes, *grads, *self.flags}
+        special |= {entry[1] for entry in self.signature[len(recording.leaves) :] if entry}
+        #: The arguments that are no more than their values, and the type of each.
         self.plain = {
-            i: type(leaf)
-            for i, (leaf, x) in enumerate(zip(recording.leaves, tensors[:count], strict=True))
-            if i in self.reads and i not in unusual and x._node is None
+            place: type(leaf)
+            for place, leaf in enumerate(recording.leaves)
+            if (entry := self.signature[place])
+            and entry[1] not in special
+            and tensors[place]._node is None
         }
         del self._recording, self._places, self._grad_owners
 
+    def _grads_used(self, tensors: list[Any]) -> dict[int, tuple[Tensor | None, bool]]:
+        """``Recording.grads`` by place. Tensors made within the call do not matter."""
+        owners = {x._node: place for x, place in _first_places(tensors).items()}
+        used = self._recording.grads
+        if any(node not in owners and node.order < self._recording.start for node in used):
+            raise Refusal("it uses the gradient of a tensor that it finds in a hidden way")
+        return {owners[node]: use for node, use in used.items() if node in owners}
+
+    def _write(self, old: Value, x: Tensor) -> tuple[int, bool]:
+        place, recording = self._place_of(x), self._recording
+        if place < len(recording.leaves) and is_array(recording.leaves[place]):
+            raise Refusal("it writes to an array that was passed to it")
+        self.outputs.append(Output(recording.final[old], True, old))
+        return place, x in recording.rebound
+
     def _place_of(self, x: Tensor) -> int:
         if x not in self._places:
-            raise Refusal(
-                f"it uses a tensor of shape {x.shape} that it reaches in a way we cannot follow"
-            )
+            raise Refusal(f"it uses a tensor of shape {x.shape} that it finds in a hidden way")
         return self._places[x]
 
     def _new_grad(self, grad: Tensor | None) -> int | None:
@@ -171,6 +166,10 @@ class Effects:
         if node.op is None or node.hooks or node.retains_grad:
             raise Refusal("it returns a new leaf, or a tensor with a hook or a retained gradient")
         return Result("tensor", self._new_array(leaf), History(recording, leaf, self._places))
+
+
+def _first_places(tensors: list[Any]) -> dict[Tensor, int]:
+    return {x: i for i, x in reversed(list(enumerate(tensors))) if isinstance(x, Tensor)}
 
 
 def _same_memory(old: Tensor | None, new: Tensor | None) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,24 +16,24 @@ from tinygrad_mlp.compiler.native.runtime import HEAD, Argument, Header, api, ru
 from tinygrad_mlp.core.tensor import Tensor
 
 
-def word_at(address: int) -> int:
-    """The 64 bits at an address."""
-    return ctypes.c_int64.from_address(address).value
-
-
 @functools.cache
 def slot_offset(kind: type, name: str) -> int:
     """Where in an object a slot is, found by putting something there and looking for it."""
     probe: Any = object.__new__(kind)
     setattr(probe, name, MISSING)
     words = range(0, kind.__basicsize__, 8)
-    return next(offset for offset in words if word_at(id(probe) + offset) == id(MISSING))
+    return next(i for i in words if ctypes.c_int64.from_address(id(probe) + i).value == id(MISSING))
 
 
-def slots(thing: object, *names: str) -> list[int]:
-    """The addresses of an object's slots."""
+def slots(thing: object, *names: str) -> list[tuple[int, int]]:
+    """The address of each of an object's slots, and what is there now."""
     kind = Tensor if isinstance(thing, Tensor) else type(thing)
-    return [id(thing) + slot_offset(kind, name) for name in names]
+    return [(id(thing) + slot_offset(kind, name), id(getattr(thing, name))) for name in names]
+
+
+def references(thing: object, count: int) -> tuple[int, int]:
+    """The word that says that there are ``count`` references to an object: its first."""
+    return id(thing), count
 
 
 _DICT_SIZE, _DICT_ITEM = api("PyDict_Size"), api("PyDict_GetItem")
@@ -88,9 +88,9 @@ class Guards:
         """Python's state must be these very objects."""
         self._list(Header.LOOKUPS, [*map(_lookup, facts)], facts)
 
-    def expect_words(self, addresses: Iterable[int], alive: Any = None) -> None:
-        """These words of memory must stay as they are now. ``alive`` keeps them from being freed."""
-        self._list(Header.WORDS, [(address, word_at(address)) for address in addresses], alive)
+    def expect_words(self, words: Sequence[tuple[int, int]], alive: Any = None) -> None:
+        """Each address must hold its word. ``alive`` keeps what they belong to from being freed."""
+        self._list(Header.WORDS, words, alive)
 
     def distrust(self) -> None:
         """Fail the check of the tensors until ``expect_words`` is called again."""
@@ -120,6 +120,7 @@ class Guards:
                 row[Argument.SAME] = id(wanted.thing)
                 continue
             shapes.append(np.array(wanted.shape, np.int64))
+            row[Argument.TWIN] = wanted.twin
             row[Argument.TYPE], row[Argument.DTYPE] = id(wanted.kind), id(wanted.dtype)
             row[Argument.NDIM], row[Argument.SHAPE] = len(wanted.shape), shapes[-1].ctypes.data
             row[Argument.NBYTES] = shapes[-1].prod() * wanted.dtype.itemsize
@@ -143,3 +144,5 @@ class Like(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     slot: int
+    #: The argument that it must be the same object as: itself, or an earlier one.
+    twin: int

@@ -23,19 +23,21 @@ class History:
         self.name = result.name
         self._script = recording.script([recording.with_history(result)])
         used = {arg for step in self._script.steps for arg in step.args}
-        inputs = {value: x for value, x in recording.inputs.items() if value in used}
+        inputs = {v: x for v, x in (recording.inputs | recording.views).items() if v in used}
+        written = {*recording.written, *recording.views}
         self._values = list(inputs)
         # Keeping the parameters that a step overwrites would cost a copy of them on each call.
         replayable = all(
-            x in places and not (v in recording.written and x.requires_grad)
-            for v, x in inputs.items()
+            x in places and not (v in written and x.requires_grad) for v, x in inputs.items()
         )
         if not replayable:
             inputs = {value: x for value, x in inputs.items() if x.requires_grad}
             del self._script
         self._replayable = replayable
         self._places = [places.get(x, 0) for x in inputs.values()]
-        self._written = {places[x] for x in recording.written.values() if x in places}
+        self._written = {
+            places[x] for value, x in inputs.items() if value in written and x in places
+        }
         self._changing: list[tuple[int, int]] = []
         joint = _Replay(self._script, self._values) if replayable else _overwritten
         self._op = Op(recording.name, "custom", _overwritten, joint=joint, promotion=None)

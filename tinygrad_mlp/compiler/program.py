@@ -11,7 +11,7 @@ from tinygrad_mlp.compiler.capture.recording import Recording, Refusal, is_array
 from tinygrad_mlp.compiler.capture.state import State
 from tinygrad_mlp.compiler.effects import Effects, signature
 from tinygrad_mlp.compiler.executable import Executable
-from tinygrad_mlp.compiler.guards import Guards, Like, Same, slots
+from tinygrad_mlp.compiler.guards import Guards, Like, Same, references, slots
 from tinygrad_mlp.compiler.memory import aligned_empty
 from tinygrad_mlp.compiler.native.runtime import Argument, Header, Status
 from tinygrad_mlp.core import tree
@@ -30,7 +30,9 @@ class Program:
     def __init__(self, recording: Recording, state: State) -> None:
         self.state, self.arity = state, len(recording.leaves)
         effects = self.effects = Effects(recording, state)
-        self.executable = Executable(recording.steps, effects.inputs, effects.outputs)
+        self.executable = Executable(
+            [*recording.view_steps, *recording.steps], effects.inputs, effects.outputs
+        )
         self.guards = Guards(self.executable)
         self.guards.expect_facts(state.facts)
         self.guards.read_settings(effects.settings)
@@ -108,13 +110,17 @@ class Program:
         effects = self.effects
         tensors = [wrap(leaf) if is_array(leaf) else leaf for leaf in leaves] + effects.fixed
         tensors += [tensors[i]._node and tensors[i]._node.grad for i in effects.grad_readers]
-        if signature(tensors) != effects.signature:
+        moved = any(x._alias is not alias for x, alias in effects.aliases.items())
+        if moved or signature(tensors) != effects.signature:
             self.status = Status.OTHER_ARGUMENTS
             return MISS
         self.guards.distrust()
         self.guards.hire()
         staged = self._bind(tensors)
-        given = [self._canonical(i, leaf) for i, leaf in enumerate(leaves)]
+        given = list(leaves)
+        for place in effects.plain:
+            facts, first = effects.signature[place]
+            given[place] = given[first] if first < place else _canonical(leaves[place], facts.dtype)
         self._expect(given)
         self.guards.expect_words(())
         try:
@@ -138,32 +144,24 @@ class Program:
         """After ``run``: let ``quick`` work for as long as the tensors stay as they are."""
         if not self._steady:
             return
-        effects, addresses, alive = self.effects, [], []
+        effects, words, alive = self.effects, [], []
         for place, x in enumerate(self._tensors):
             if isinstance(x, Tensor):
-                addresses += slots(x, "_array", "_node")
+                words += slots(x, "_array", "_node")
                 alive += x._array, x._node
                 if x._node is not None:
-                    addresses += slots(x._node, "requires_grad", "hooks")
-                if place in effects.writes and x._alias:
-                    addresses += slots(x, "_alias") + slots(x._alias.storage, "held")
+                    words += slots(x._node, "requires_grad", "hooks")
+                if (place in effects.writes or x in effects.aliases) and x._alias:
+                    words += slots(x, "_alias") + slots(x._alias.storage, "held")
                     alive.append(x._alias)
         for place in (*effects.grad_readers, *effects.new_grads):
-            addresses += slots(self._tensors[place]._node, "grad")
-        # A gradient's memory is used again only if nobody else has taken hold of it: the first
-        # word of an object counts the references to it.
-        addresses += [
-            a
-            for g in self._grads.values()
-            for a in (
-                id(g),
-                id(g._array),
-                id(g._array.base),
-                *slots(g, "_array", "_node", "_alias"),
-            )
-        ]
-        alive += [g._array for g in self._grads.values()]
-        self.guards.expect_words(addresses, alive)
+            words += slots(self._tensors[place]._node, "grad")
+        # A gradient's memory is used again only if nobody but its tensor and we refer to it.
+        for g in self._grads.values():
+            words += references(g, 2), references(g._array, 2), references(g._array.base, 1)
+            words += slots(g, "_array", "_node", "_alias")
+            alive.append(g._array)
+        self.guards.expect_words(words, alive)
 
     def _bind(self, tensors: list[Any]) -> dict[int, np.ndarray]:
         """Point the table at the tensors. Return the copies that stand in for some of them."""
@@ -201,23 +199,18 @@ class Program:
         self._bound = True
         return staged
 
-    def _canonical(self, place: int, leaf: Any) -> Any:
-        """A plain argument as native code wants it."""
-        if place not in self.effects.plain:
-            return leaf
-        dtype = self.effects.signature[place][0].dtype
-        array = np.asarray(leaf._array if isinstance(leaf, Tensor) else leaf, order="C").view(dtype)
-        return wrap(array) if isinstance(leaf, Tensor) else array
-
     def _expect(self, given: list[Any]) -> None:
         effects = self.effects
         expected: list[Any] = [Same(leaf) for leaf in given]
         for place, kind in effects.plain.items():
             facts = effects.signature[place][0]
             kind = Tensor if issubclass(kind, Tensor) else np.ndarray
-            expected[place] = Like(kind, facts.shape, facts.dtype, effects.reads[place])
+            first = effects.signature[place][1]
+            expected[place] = Like(kind, facts.shape, facts.dtype, effects.reads[first], first)
         for output, (shape, dtype) in zip(effects.returned, self._new, strict=True):
-            expected.append(Like(np.ndarray, shape, dtype, len(effects.inputs) + output))
+            expected.append(
+                Like(np.ndarray, shape, dtype, len(effects.inputs) + output, len(expected))
+            )
         if (
             len(given) != len(self._given)
             or any(isinstance(e, Same) for e in expected)
@@ -260,6 +253,12 @@ class Program:
         finally:
             header[Header.REPEATS] = 1
         return done, [stack[:done] for stack in stacks]
+
+
+def _canonical(leaf: Any, dtype: np.dtype) -> Any:
+    """A plain argument as native code wants it."""
+    array = np.asarray(leaf._array if isinstance(leaf, Tensor) else leaf, order="C").view(dtype)
+    return wrap(array) if isinstance(leaf, Tensor) else array
 
 
 def _make_writable(x: Tensor) -> bool:

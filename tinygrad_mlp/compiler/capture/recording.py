@@ -13,12 +13,13 @@ from tinygrad_mlp.compiler.capture.arrays import TracedArray
 from tinygrad_mlp.compiler.capture.spy import Spy
 from tinygrad_mlp.compiler.capture.state import Fact, State, TensorFacts, is_trusted
 from tinygrad_mlp.core import dtypes, tree
-from tinygrad_mlp.core.errors import Site, is_ours
+from tinygrad_mlp.core.errors import Site, is_ours, user_position
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.random import default_generator
-from tinygrad_mlp.core.storage import keep, store
+from tinygrad_mlp.core.storage import Alias, keep, links, store
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
-from tinygrad_mlp.core.trace import Trace
+from tinygrad_mlp.core.trace import Step, Trace, Value
+from tinygrad_mlp.ops.elementwise import detach
 from tinygrad_mlp.ops.op import Op
 from tinygrad_mlp.transforms.tape import Tape
 
@@ -58,6 +59,9 @@ class Recording(Tape):
         self.settings: list[Setting] = []
         self.actions: list[Callable[[], object]] = []
         self.rebound: set[Tensor] = set()
+        #: The inputs that ``derive_views`` took out, and the steps that stand for them.
+        self.views: dict[Value, Tensor] = {}
+        self.view_steps: list[Step] = []
         #: For each node whose ``.grad`` was used: what it was, and whether that mattered.
         self.grads: dict[Node, tuple[Tensor | None, bool]] = {}
         self._other_values: dict[Tensor, np.ndarray] = {}
@@ -86,9 +90,11 @@ class Recording(Tape):
                 for argument in self.facts:
                     self.read(argument)
                 self.traced_result = function(*given[0], **given[1])
+                #: What each written input has become. Lent memory forgets that on leaving.
+                self.final = {old: self.value_of(x) for old, x in self.written.items()}
         finally:
             _exchange(given, _real)
-        self._other_flags = {
+        self.flipped = {
             x: facts.requires_grad
             for x, facts in (*self.state.tensors.values(), *self.facts.items())
             if x.is_leaf and x.requires_grad != facts.requires_grad
@@ -216,6 +222,40 @@ class Recording(Tape):
             if type(fact.key) is not str or (id(fact.holder), fact.key) not in free
         ]
 
+    def derive_views(self, tensors: list[Tensor]) -> dict[Tensor, Alias]:
+        """Make those of ``tensors`` that are views of written memory no inputs of their own.
+
+        Steps are added that take them from the whole. Return every tensor that this relies on.
+        """
+        wholes = {
+            x._alias.storage: (value, x)
+            for value, x in self.written.items()
+            if x._alias and x not in self.rebound and x not in self.facts
+        }
+        first_values = {x: value for value, x in self.inputs.items()}
+        aliases: dict[Any, Any] = {}
+        steps: list[Step] = []
+        for x in tensors:
+            if x._alias is None or x._alias.storage not in wholes:
+                continue
+            value, whole = wholes[x._alias.storage]
+            if x is whole:
+                continue
+            aliases |= {x: x._alias, whole: whole._alias}
+            if x in first_values and x not in self.facts:
+                array = whole._array
+                for op, params in links(x._alias.path):
+                    array = op.forward(array, **params)
+                    out = Value(array.shape, array.dtype)
+                    steps.append(Step(op, [value], params, out, False, None, user_position()))
+                    value = out
+                steps.append(
+                    Step(detach, [value], {}, first_values[x], False, None, user_position())
+                )
+                self.views[first_values[x]] = self.inputs.pop(first_values[x])
+        self.view_steps = steps
+        return aliases
+
     def undo(self) -> None:
         """Put the tensors and gradients back as they were before the call. Twice is no change."""
         for tensor, old in self._other_values.items():
@@ -223,8 +263,8 @@ class Recording(Tape):
             store(tensor, old)
         for node, (grad, read) in self.grads.items():
             self.grads[node], node.grad = (node.grad, read), grad
-        for tensor, flag in self._other_flags.items():
-            self._other_flags[tensor], tensor.requires_grad = tensor.requires_grad, flag
+        for tensor, flag in self.flipped.items():
+            self.flipped[tensor], tensor.requires_grad = tensor.requires_grad, flag
 
     def again(self, run: Callable[[], Any], failure: object) -> Any:
         """Have ``run`` redo the call from the state before it. If it fails, the call stands."""

@@ -64,7 +64,9 @@ class Argument(IntEnum):
     #: Where the array's address goes, and how far that moves on with each repeat.
     SLOT = 8
     ADVANCE = 9
-    SIZE = 10
+    #: The position of an argument that must be the same object.
+    TWIN = 10
+    SIZE = 11
 
 
 class Step(IntEnum):
@@ -139,7 +141,7 @@ def _guards() -> Function:
         _stop_if(f.call(word(0), [word(1), word(2)], I64).ne(word(3)), Status.STATE_CHANGED)
     with f.loop(0, count) as loop:
         row = f.pointer(rows).at(loop.index * Argument.SIZE)
-        _bind(header, row, arguments.at(loop.index).load())
+        _bind(header, row, arguments.at(loop.index).load(), arguments)
     with _rows(header, Header.WORDS, 2) as word:
         _stop_if(word(0, POINTER).load().ne(word(1)), Status.TENSORS_CHANGED)
     with _rows(header, Header.SETTINGS, 3) as word:
@@ -152,7 +154,7 @@ def _guards() -> Function:
     return f
 
 
-def _bind(header: Var, row: Var, argument: Var) -> None:
+def _bind(header: Var, row: Var, argument: Var, arguments: Var) -> None:
     f = header.f
 
     def demand(found: Any, word: Argument) -> None:
@@ -162,6 +164,8 @@ def _bind(header: Var, row: Var, argument: Var) -> None:
     _stop_if(same.ne(0) & same.ne(argument), Status.OTHER_ARGUMENTS)
     with f.when(same.eq(0)):
         given, holder = f.pointer(argument), row.at(Argument.HOLDER).load()
+        twin = arguments.at(row.at(Argument.TWIN).load()).load()
+        _stop_if(twin.ne(argument), Status.OTHER_ARGUMENTS)
         demand(given.at(HEAD - 1).load(), Argument.TYPE)
         history = given.at(row.at(Argument.EMPTY).load()).load()
         array = f.pointer(holder.eq(0).select(argument, given.at(holder).load()))

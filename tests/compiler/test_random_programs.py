@@ -1,0 +1,152 @@
+"""Compiled code against eager code, on programs that nobody wrote by hand."""
+
+import ctypes
+import mmap
+import os
+import platform
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import tinygrad_mlp as tg
+from tests import graphs
+from tests.compiler.programs import EXACT, ROUNDED, programs
+from tinygrad_mlp.compiler import executable, plan
+from tinygrad_mlp.compiler.native import jit
+
+EXAMPLES = int(os.environ.get("COMPILER_EXAMPLES", 30))
+X86 = platform.machine() in ("x86_64", "AMD64")
+FEATURES = jit.host().features.split(",")
+TARGETS = {
+    "host": jit.host(),
+    "baseline": X86 and jit.Target(jit.host().triple, "x86-64", ""),
+    "avx2": "+avx2" in FEATURES and jit.Target(jit.host().triple, "x86-64", "+avx,+avx2,+fma"),
+}
+
+
+@pytest.fixture(params=[name for name, target in TARGETS.items() if target])
+def target(request, monkeypatch):
+    monkeypatch.setattr(executable.options, "target", TARGETS[request.param])
+    if request.param != "baseline":  # share out even the smallest kernels
+        monkeypatch.setattr(plan, "CYCLES_PER_PART", 20)
+        tg.set_num_threads(3)
+
+
+def fenced(array):
+    """A tensor that ends where a forbidden page starts, so that reading past it crashes."""
+    if os.name != "posix" or not array.flags.c_contiguous:
+        return tg.tensor(array)
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    fence = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return tg.from_numpy(copy)
+
+
+def both_ways(function, program):
+    compiled = tg.compile(function, strict=True)
+    compiled(*program.arguments())
+    results = compiled(*[fenced(x) for x in (program.rows, *program.inputs)])
+    assert compiled._latest.executable.canaries_intact()
+    for got, expected in zip(results, function(*program.arguments()), strict=True):
+        assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+        yield got.numpy(), expected.numpy()
+
+
+@settings(max_examples=EXAMPLES)
+@given(programs(EXACT, special=True))
+def test_exact_ops_give_equal_values_with_nan_and_infinity(target, program):
+    for got, expected in both_ways(program.function(), program):
+        np.testing.assert_array_equal(got, expected)
+
+
+@settings(max_examples=EXAMPLES * 2 // 3)
+@given(programs(ROUNDED))
+def test_values_and_gradients_agree_to_rounding(target, program):
+    forward = program.function()
+
+    def with_gradients(rows, *inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        results = forward(rows, *leaves)
+        loss = sum(x.tanh().sum() for x in results)
+        gradients = tg.autograd.grad(loss, leaves, materialize_grads=True)
+        return [x.detach() for x in (*results, *gradients)]
+
+    for got, expected in both_ways(with_gradients, program):
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        np.testing.assert_allclose(got, expected, 0, 2000 * np.finfo(got.dtype).eps * scale)
+
+
+@settings(max_examples=EXAMPLES // 2)
+@given(graphs.programs(max_lines=6, kinks=True, writes=True))
+def test_graphs_with_shared_nodes_to_second_order(program):
+    def derivatives(*inputs):
+        first = tg.autograd.grad(program(*inputs), inputs, create_graph=True)
+        sum((g * g).sum() for g in first).backward()
+        return [g.detach() for g in first]
+
+    ours, theirs = program.tensors(), program.tensors()
+    compiled = tg.compile(derivatives, strict=True)
+    for _ in range(3):  # the gradients add up
+        for got, expected in zip(compiled(*ours), derivatives(*theirs), strict=True):
+            np.testing.assert_allclose(got, expected, 1e-10, 1e-10)
+    for got, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(got.grad, expected.grad, 1e-9, 1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("sizes", [(1, 300, 70), (130, 1, 9), (67, 131, 150), (5, 700, 3)])
+def test_products_of_every_orientation(target, dtype, sizes):
+    m, k, n = sizes
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(m, k)).astype(dtype), rng.normal(size=(k, n)).astype(dtype)
+
+    def products(a, b, at, bt):
+        return a @ b, at.T @ b, a @ bt.T, at.T @ bt.T
+
+    compiled = tg.compile(products, strict=True)
+    for result in compiled(*[fenced(np.ascontiguousarray(x)) for x in (a, b, a.T, b.T)]):
+        np.testing.assert_allclose(result, a.astype(float) @ b, 0, 1000 * np.finfo(dtype).eps)
+    assert compiled._latest.executable.canaries_intact()
+
+
+@pytest.mark.parametrize(
+    ("foreign", "mark"),
+    [
+        (jit.Target("aarch64-unknown-linux-gnu", "generic", "+neon"), "fmla"),
+        (jit.Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"), "zmm"),
+    ],
+)
+def test_code_for_other_processors_compiles(monkeypatch, foreign, mark):
+    model = tg.nn.MLP([33, 70, 5], activation="gelu", dropout=0.1)
+    optimizer = tg.optim.Adam(model.parameters())
+
+    def step(x, y):
+        optimizer.zero_grad()
+        tg.nn.functional.cross_entropy(model(x.sin()), y).backward()
+        optimizer.step()
+
+    plans = []
+    real_plan = executable._plan
+
+    def plan_for_both(steps, inputs, outputs, target):
+        plans.append(real_plan(steps, inputs, outputs, foreign)[0])
+        return real_plan(steps, inputs, outputs, target)
+
+    monkeypatch.setattr(executable, "_plan", plan_for_both)
+    tg.compile(step, strict=True)(tg.randn(37, 33), tg.randint(0, 5, (37,)))
+    kernels = [task.work for task in plans[0].tasks if task.work]
+    module = jit.parse({f"k{i}": k.write(foreign) for i, k in enumerate(kernels)}, foreign)
+    assert mark in foreign.machine().emit_assembly(module)
+
+
+def test_a_write_out_of_bounds_would_be_noticed():
+    compiled = tg.compile(lambda x: (x - x.mean(0)).amax(1), strict=True)
+    compiled(tg.randn(5, 7))
+    program = compiled._latest.executable
+    assert program.canaries_intact()
+    ctypes.memset(int(program.table[-1]) - 1, 0, 1)
+    assert not program.canaries_intact()
