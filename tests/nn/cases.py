@@ -34,6 +34,8 @@ LAYERS = [
     ("LayerNorm", (4,), {}, ROWS),
     ("LayerNorm", ((2, 3),), {"bias": False}, (2, 3)),
     ("LayerNorm", (4,), {"elementwise_affine": False}, ROWS),
+    ("GroupNorm", (2, 4), {}, (4, 3)),
+    ("AdaptiveAvgPool2d", ((3, 4),), {}, IMAGE),
     ("RMSNorm", (4,), {}, (2, 4)),
     ("Conv1d", (4, 2, 3), {"stride": 2, "padding": 1}, SEQUENCE),
     ("Conv1d", (4, 2, 9), {"padding": "valid", "bias": False}, SEQUENCE),

@@ -128,6 +128,7 @@ def test_layout_and_pickling():
         ({"init": "xaiver"}, "Did you mean 'xavier'"),
         ({"norm": "batchnorm"}, "Did you mean 'batch'"),
         ({"init": -1.0}, "variance"),
+        ({"init": lambda weight: np.ones(2)}, "returned shape"),
         ({"dropout": 2}, "from 0 to 1"),
         *[({"sizes": sizes}, "two or more") for sizes in (3, [3], [3, 0], [3, 2.5])],
     ],

@@ -47,6 +47,7 @@ def test_parameters_are_found_everywhere_and_once():
 def test_a_module_may_refer_to_its_parent():
     net = Net()
     net.stack[0].owner = net
+    net.extras["all"] = net.extras
     assert len(list(net.modules())) == 3 and len(net.state_dict()) == 6
     assert [module.training for module in net.eval().modules()] == [False] * 3
     assert "(owner): ..." in repr(net)
@@ -160,6 +161,16 @@ def test_a_failed_load_names_everything_and_changes_nothing():
     assert keys.unexpected_keys == ["extra"] and net.shift.tolist() == [3, 4]
     with pytest.raises(TypeError, match=r"tg\.load"):
         net.load_state_dict("model.safetensors")
+
+
+def test_assignment_loses_no_parameter_or_buffer():
+    norm = nn.BatchNorm1d(1)
+    with pytest.raises(TypeError, match=r"nn\.Parameter"):
+        norm.weight = norm.weight * 2
+    norm.running_mean, norm.bias = np.array([5.0]), None
+    assert values(norm) == dict(
+        weight=[1], running_mean=[5], running_var=[1], num_batches_tracked=0
+    )
 
 
 def test_registering():

@@ -44,8 +44,15 @@ from tinygrad_mlp.nn.layers.losses import (
     NLLLoss,
     SmoothL1Loss,
 )
-from tinygrad_mlp.nn.layers.normalization import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from tinygrad_mlp.nn.layers.normalization import (
+    BatchNorm1d,
+    BatchNorm2d,
+    GroupNorm,
+    LayerNorm,
+    RMSNorm,
+)
 from tinygrad_mlp.nn.layers.windows import (
+    AdaptiveAvgPool2d,
     AvgPool1d,
     AvgPool2d,
     Conv1d,
@@ -63,6 +70,7 @@ __all__ = [
     "GELU",
     "MLP",
     "SELU",
+    "AdaptiveAvgPool2d",
     "AvgPool1d",
     "AvgPool2d",
     "BCELoss",
@@ -75,6 +83,7 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "GroupNorm",
     "HuberLoss",
     "Identity",
     "KLDivLoss",

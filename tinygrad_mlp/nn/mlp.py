@@ -175,7 +175,12 @@ def _initialise(layer: Linear, scheme: Any) -> None:
     if callable(scheme):
         values = scheme(layer.weight)
         if values is not None and values is not layer.weight:
-            layer.weight[...] = as_tensor(values, layer.weight.dtype)
+            values = as_tensor(values, layer.weight.dtype)
+            if values.shape != layer.weight.shape:
+                raise ValueError(
+                    f"init returned shape {values.shape} for a weight of {layer.weight.shape}."
+                )
+            layer.weight[...] = values
     elif isinstance(scheme, numbers.Real):
         if not 0 <= float(scheme) < math.inf:
             raise ValueError(f"A number for init is a variance, so it cannot be {scheme}.")

@@ -72,6 +72,18 @@ class Module:
 
     # Adding things
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """See that a parameter or buffer does not drop out of the module unnoticed."""
+        if value is not None and not isinstance(value, Parameter | Module):
+            if isinstance(vars(self).get(name), Parameter):
+                raise TypeError(
+                    f"{name!r} is a parameter, and a {type(value).__name__} in its place would "
+                    f"not be trained. Wrap it in nn.Parameter, or write to {name}.data."
+                )
+            if name in self._persistent:
+                value = as_tensor(value)
+        object.__setattr__(self, name, value)
+
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Keep a tensor that is not learnt. A persistent one is part of ``state_dict()``."""
         self._register(name, None if tensor is None else as_tensor(tensor), Tensor)
@@ -296,14 +308,14 @@ def dotted(prefix: str, name: object) -> str:
     return f"{prefix}.{name}" if prefix else str(name)
 
 
-def members_of(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def members_of(value: Any, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """The tensors and modules in ``value``, looking through lists, tuples and dicts."""
     if isinstance(value, Tensor | Module):
         yield name, value
-    elif isinstance(value, dict | list | tuple):
+    elif isinstance(value, dict | list | tuple) and id(value) not in above:
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if not isinstance(item, int | float | str):
-                yield from members_of(item, dotted(name, key))
+                yield from members_of(item, dotted(name, key), (*above, id(value)))
 
 
 def _unique(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

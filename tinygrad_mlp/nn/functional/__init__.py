@@ -36,11 +36,13 @@ from tinygrad_mlp.nn.functional.losses import (
 from tinygrad_mlp.nn.functional.normalization import (
     batch_norm,
     cosine_similarity,
+    group_norm,
     layer_norm,
     normalize,
     rms_norm,
 )
 from tinygrad_mlp.nn.functional.windows import (
+    adaptive_avg_pool2d,
     avg_pool1d,
     avg_pool2d,
     conv1d,
@@ -50,6 +52,7 @@ from tinygrad_mlp.nn.functional.windows import (
 )
 
 __all__ = [
+    "adaptive_avg_pool2d",
     "avg_pool1d",
     "avg_pool2d",
     "batch_norm",
@@ -63,6 +66,7 @@ __all__ = [
     "elu",
     "embedding",
     "gelu",
+    "group_norm",
     "huber_loss",
     "kl_div",
     "l1_loss",

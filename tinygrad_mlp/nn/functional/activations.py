@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.functions.surface import with_keywords
 from tinygrad_mlp.core.modes import composite
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.record import apply
@@ -120,12 +121,14 @@ def _class_axis(x: Tensor, dim: int | None) -> int:
     return -1 if dim is None else dim
 
 
+@with_keywords
 def softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
     """Probabilities from logits along ``dim``, which a vector or matrix may leave out."""
     x = as_tensor(input, dtype)
     return x.softmax(_class_axis(x, dim))
 
 
+@with_keywords
 def log_softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
     """The logarithm of ``softmax``, exact in the tails."""
     x = as_tensor(input, dtype)

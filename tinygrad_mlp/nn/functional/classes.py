@@ -97,7 +97,8 @@ def cross_entropy(
     shape of ``input``. ``weight`` has one factor for each class.
     """
     check_fraction("label_smoothing", label_smoothing)
-    input, target = floating(input), as_tensor(target)
+    input, given = floating(input), target
+    target = as_tensor(given)
     logits = _classes_last("cross_entropy", input)
     weights = _class_weights("cross_entropy", weight, logits)
     classes = logits.shape[-1]
@@ -114,7 +115,7 @@ def cross_entropy(
             )
         if ignore_index >= 0:
             raise ValueError("ignore_index needs class labels, not probabilities.")
-        soft = _classes_last("cross_entropy", target.astype(logits.dtype))
+        soft = _classes_last("cross_entropy", floating(given, logits))
         if label_smoothing:
             soft = soft * (1 - label_smoothing) + label_smoothing / classes
         return reduced(surprise(soft), reduction)

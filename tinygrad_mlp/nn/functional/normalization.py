@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.functions.surface import with_keywords
 from tinygrad_mlp.core.modes import composite, no_grad
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn.arguments import floating
@@ -91,6 +92,18 @@ def batch_norm(
 
 
 @composite
+def group_norm(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """Standardise each sample within each of ``num_groups`` runs of channels (axis 1)."""
+    x, weight, bias = _prepared("group_norm", input, 1, None, weight=weight, bias=bias)
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise ShapeError(f"group_norm cannot split {x.shape[1]} channels into {num_groups} groups.")
+    groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
+    return _affine(_standardised(groups, (2,), eps)[0].reshape(x.shape), weight, bias)
+
+
+@composite
 def layer_norm(
     input: Any,
     normalized_shape: int | Sequence[int],
@@ -116,6 +129,7 @@ def rms_norm(
     return _affine(x * (1 / (power + eps).sqrt()), weight, None)
 
 
+@with_keywords
 @composite
 def normalize(input: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
     """Scale to unit ``p``-norm along ``dim``."""
@@ -124,6 +138,7 @@ def normalize(input: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> T
     return x / where(length < eps, eps, length)
 
 
+@with_keywords
 @composite
 def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors that lie along ``dim``."""

@@ -265,3 +265,20 @@ def avg_pool2d(
 ) -> Tensor:
     """The mean of each window of the last two axes."""
     return _avg_pool(2, input, count_include_pad, kernel_size, stride, padding, 1, ceil_mode)
+
+
+def _averager(length: int, size: int, dtype: np.dtype) -> Tensor:
+    """The matrix whose rows average ``size`` evenly spread stretches of an axis."""
+    places, stretches = np.arange(length), np.arange(size)[:, None]
+    inside = (places >= stretches * length // size) & (places * size < (stretches + 1) * length)
+    return constant((inside / inside.sum(1, keepdims=True)).astype(dtype))
+
+
+@composite
+def adaptive_avg_pool2d(input: Any, output_size: Sizes) -> Tensor:
+    """Average the last two axes down to ``output_size``, whatever their sizes."""
+    x = floating(input)
+    _check_layout("adaptive_avg_pool2d", x, 2)
+    sizes = zip(x.shape[-2:], per_axis("output_size", output_size, 2), strict=True)
+    rows, columns = (_averager(length, size, x.dtype) for length, size in sizes)
+    return rows @ x @ columns.T

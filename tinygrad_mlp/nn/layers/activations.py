@@ -24,6 +24,9 @@ class _MaybeInPlace(Module):
     _function: Any
 
     def __init__(self, inplace: bool = False) -> None:
+        if hasattr(inplace, "__len__"):
+            name = type(self).__name__
+            raise TypeError(f"{name}(...) makes a layer; its input comes later, as in {name}()(x).")
         self.inplace = inplace
 
     def forward(self, input: Any) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Any
 
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.nn import functional as F
+from tinygrad_mlp.nn.arguments import check_choice
+from tinygrad_mlp.nn.functional.losses import REDUCTIONS
 from tinygrad_mlp.nn.module import Module
 
 
@@ -14,8 +16,10 @@ class _Loss(Module):
 
     _function: Any
     _weights: tuple[str, ...] = ()
+    _reductions: tuple[str, ...] = REDUCTIONS
 
     def __init__(self, *, reduction: str = "mean") -> None:
+        check_choice("reduction", reduction, self._reductions)
         self.reduction = reduction
 
     def forward(self, input: Any, target: Any) -> Tensor:
@@ -87,6 +91,7 @@ class KLDivLoss(_Loss):
     """The Kullback-Leibler divergence. See ``F.kl_div``."""
 
     _function = F.kl_div
+    _reductions = (*REDUCTIONS, "batchmean")
     _shown = ("log_target",)
 
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:

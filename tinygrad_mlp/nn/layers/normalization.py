@@ -105,6 +105,29 @@ class BatchNorm2d(_BatchNorm):
     _layouts: ClassVar = {4: "(batch, features, height, width)"}
 
 
+class GroupNorm(_Norm):
+    """Standardise each sample within groups of its channels (Wu and He, 2018)."""
+
+    _shown = ("num_groups", "num_channels", "eps", "affine")
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self.num_groups, self.num_channels = num_groups, num_channels
+        self.eps, self.affine = eps, affine
+        super().__init__((num_channels,), affine, affine, device, dtype)
+
+    def forward(self, input: Any) -> Tensor:
+        """Normalise, then scale and shift."""
+        return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
 class LayerNorm(_Norm):
     """Standardise each sample over its last axes (Ba et al., 2016)."""
 

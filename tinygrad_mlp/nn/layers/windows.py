@@ -124,3 +124,13 @@ class AvgPool2d(_AvgPool):
     """The mean of each window of the last two axes."""
 
     _function = F.avg_pool2d
+
+
+class AdaptiveAvgPool2d(Configured):
+    """Average the last two axes down to ``output_size``, whatever their sizes."""
+
+    _function = F.adaptive_avg_pool2d
+    _shown = ("output_size",)
+
+    def __init__(self, output_size: Sizes) -> None:
+        self.output_size = output_size
