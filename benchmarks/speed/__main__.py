@@ -1,0 +1,197 @@
+"""Every speed table of the manual: python benchmarks/speed [TABLE ...] [--only WORKLOAD ...]
+
+It needs the peers: pip install ".[bench]". Run it while the machine does nothing else.
+"""
+
+import argparse
+import dataclasses
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import contest
+import machine
+from workloads import STANDARD, Workload, random_workloads
+
+NAMED = {work.name: work for work in STANDARD}
+TARGETS = {
+    "compiled": [10, 3.5, 3.5, 2, 1.4, 1.05, 2.5, 3],
+    "eager": [3, 2.5, 2.5, 1.1, 1, 0.85, 1, 2],
+    "fit": [5, 1.8, 2.2, 1.6, 1.2, 1.05],
+}
+TARGETS = {kind: dict(zip(NAMED, row, strict=False)) for kind, row in TARGETS.items()}
+COMPILED, EAGER = "tinygrad_mlp.compiled", "tinygrad_mlp.eager"
+
+
+def table(title, *columns):
+    print(f"\n## {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def short(number):
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def micro(*seconds):
+    return [short(1e6 * s) for s in seconds]
+
+
+def against(ratio, target):
+    return f"{short(ratio)} ({target}{'' if ratio >= target else ', missed'})"
+
+
+def steps(options):
+    peak = machine.peak_flops()
+    table(
+        f"One training step, µs (the machine's peak is {peak / 1e9:.0f} GFLOP/s)",
+        *("Workload", "torch", "jax.jit", "Eager", "Compiled", "torch ÷ eager (target)"),
+        *("Best peer ÷ compiled (target)", "Share of peak"),
+    )
+    results = {}
+    for work in options.workloads:
+        times = contest.race(["torch.eager", "jax.jit", EAGER, COMPILED], work)
+        torch, jax, eager, compiled = results[work.name] = times
+        row(
+            work.name,
+            *micro(*times),
+            against(torch / eager, TARGETS["eager"][work.name]),
+            against(min(torch, jax) / compiled, TARGETS["compiled"][work.name]),
+            f"{work.flops() / compiled / peak:.0%}",
+        )
+    if options.chart:
+        chart(results, options.chart)
+
+
+def chart(results, path):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
+    names = ("torch, fused Adam", "jax.jit", "ours, eager", "ours, compiled")
+    colours = ("#b0b0b0", "#707070", "#56b4e9", "#0072b2")
+    for i, (name, colour) in enumerate(zip(names, colours, strict=True)):
+        places = [n + (i - 1.5) * 0.2 for n in range(len(results))]
+        axes.bar(places, [1e6 * times[i] for times in results.values()], 0.2, label=name, color=colour)
+    axes.set(yscale="log", ylabel="µs a training step (lower is better)", ylim=(1, None))
+    axes.set_xticks(range(len(results)), list(results))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, ncols=2, loc="upper left")
+    figure.savefig(path, dpi=110)
+
+
+def fit(options):
+    table("A step within an epoch, µs", "Workload", "lax.scan", "tg.fit", "Ratio (target)")
+    for work in options.workloads:
+        if work.name in TARGETS["fit"]:
+            # Each shuffles in its own way, so their losses agree only roughly.
+            scan, ours = contest.race(["jax.scan", "tinygrad_mlp.fit"], work, count=1, tolerance=0.05, rounds=5)
+            row(work.name, *micro(scan, ours), against(scan / ours, TARGETS["fit"][work.name]))
+
+
+def random(options):
+    columns = "Sizes", "Batch", "Norm", "Dropout", "Type", "jax.jit", "Compiled", "Ratio"
+    table(f"Random networks from seed {options.seed}, µs a step", *columns)
+    ratios = []
+    for work in random_workloads(options.seed):
+        same_masks = dataclasses.replace(work, dropout=0.0) if work.dropout else None
+        jax, ours = contest.race(["jax.jit", COMPILED], work, same_masks, rounds=5, count=1)
+        ratios.append(jax / ours)
+        sizes = "-".join(map(str, work.sizes))
+        settings = work.batch, work.norm or "none", work.dropout, work.dtype
+        row(sizes, *settings, *micro(jax, ours), against(jax / ours, 1))
+    row("Geometric mean", *[""] * 6, against(statistics.geometric_mean(ratios), 2))
+
+
+def first(options):
+    table("The first two steps in a new process, ms", "Workload", "jax.jit", "Ours", "Ratio (target)")
+    for work in options.workloads:
+        jax, ours = (contest.cold(contender, work, 2) for contender in ("jax.jit", COMPILED))
+        row(work.name, short(1e3 * jax), short(1e3 * ours), against(jax / ours, 2))
+
+
+def import_seconds(module):
+    code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def measured(contender, argument, count):
+    with contest.Process() as process:
+        process.ask(contender, argument)
+        return process.time(count)[0]
+
+
+def others(options):
+    table("Other costs", "What", "Peer", "Peer's", "Ours", "Ratio (target)")
+
+    def compare(what, peer, theirs, ours, target):
+        row(what, peer, short(theirs), short(ours), against(theirs / ours, target))
+
+    torch, ours = contest.race(["torch.scalar_graph", "tinygrad_mlp.scalar_graph"], 1000)
+    compare("An op of a scalar graph, forward and backward, µs", "torch", 1e3 * torch, 1e3 * ours, 2)
+    for name in ("tiny", "tabular", "mnist"):
+        jax, ours = contest.race(["jax.inference", "tinygrad_mlp.inference"], NAMED[name])
+        compare(f"One-row inference, {name}, µs", "jax.jit", 1e6 * jax, 1e6 * ours, 5)
+    rounds = [[import_seconds(module) for module in ("numpy", "tinygrad_mlp")] for _ in range(15)]
+    numpy, ours = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
+    compare("Import, ms", "numpy", numpy, ours, 0.67)
+    work = dataclasses.replace(NAMED["tabular"], activations=("tanh",))
+    torch, ours = contest.race(["torch.gradcheck", "tinygrad_mlp.gradcheck"], work, rounds=3, count=1)
+    compare("gradcheck of a 30-64-64-2 tanh MLP, ms", "torch", 1e3 * torch, 1e3 * ours, 20)
+    torch = measured("memory.peak", ("torch.eager", NAMED["wide"]), 10) / 1e6
+    for contender in (EAGER, COMPILED):
+        ours = measured("memory.peak", (contender, NAMED["wide"]), 10) / 1e6
+        compare(f"Peak memory of wide steps, {contender.split('.')[1]}, MB", "torch", torch, ours, 1)
+
+
+def scaling(options):
+    table("Ten times the work (at most 12)", "What", "Time", "Peak memory")
+    rows = [Workload("rows", (30, 64, 64, 2), n) for n in (5_000, 50_000)]
+    depths = [Workload("depth", (64,) * (n + 1), 256) for n in (10, 100)]
+    cases = [("Ops of a scalar graph", "tinygrad_mlp.scalar_graph", (20_000, 200_000))]
+    for contender in (EAGER, COMPILED):
+        mode = contender.split(".")[1]
+        cases += [(f"Rows, {mode}", contender, rows), (f"Depth, {mode}", contender, depths)]
+    for what, contender, sizes in cases:
+        times = [contest.race([contender], size, rounds=5, count=2)[0] for size in sizes]
+        peaks = [measured("memory.peak", (contender, size), 3) for size in sizes]
+        row(what, *(f"×{large / small:.1f}" for small, large in (times, peaks)))
+
+
+def endurance(options):
+    table("Long runs and busy machines", "What", "Measured")
+    grown = measured("memory.many_steps", NAMED["tiny"], 1_000_000)
+    row("Memory gained over a million compiled steps", f"{grown / 1e6:.1f} MB")
+    grown = measured("memory.many_shapes", NAMED["tiny"], 1000)
+    row("Memory gained over 1,000 new shapes through one function", f"{grown / 1e6:.1f} MB")
+    used = measured("memory.idle", NAMED["mnist"], 100)
+    row("CPU time in an idle second after compiled steps", f"{1e3 * used:.2f} ms")
+    (quiet,) = contest.race([COMPILED], NAMED["mnist"])
+    hogs = []
+    try:
+        for count in (1, 2):
+            hogs.append(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            time.sleep(0.3)
+            (busy,) = contest.race([COMPILED], NAMED["mnist"])
+            row(f"Slowdown of mnist with {count} of the cores busy elsewhere", f"×{busy / quiet:.1f}")
+    finally:
+        for hog in hogs:
+            hog.kill()
+
+
+TABLES = {f.__name__: f for f in (steps, fit, random, first, others, scaling, endurance)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default, all")
+    parser.add_argument("--only", nargs="+", choices=NAMED, default=list(NAMED))
+    parser.add_argument("--seed", type=int, default=0, help="of the random networks")
+    parser.add_argument("--chart", type=Path, help="draw the first table to this file")
+    options = parser.parse_args()
+    options.workloads = [NAMED[name] for name in options.only]
+    print(machine.description())
+    for name in options.tables or TABLES:
+        TABLES[name](options)

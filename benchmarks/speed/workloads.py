@@ -1,0 +1,84 @@
+"""The networks that are timed, with the weights and data that every contender starts from."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+LEARNING_RATE = 1e-3
+VISCOSITY = 0.01 / np.pi
+BATCHES = 8  # a step goes round these, so that no network learns its one batch by heart
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    sizes: tuple
+    batch: int
+    activations: tuple = ("relu",)  # one for each hidden layer, repeated as needed
+    loss: str = "cross_entropy"
+    norm: str | None = None
+    dropout: float = 0.0
+    dtype: str = "float32"
+
+    def hidden(self):
+        return list(itertools.islice(itertools.cycle(self.activations), len(self.sizes) - 2))
+
+    def weights(self):
+        """(weight, bias) for each layer. A weight has a row for each output."""
+        rng = np.random.default_rng(0)
+        return [
+            (rng.normal(0, (1.5 / m) ** 0.5, (n, m)).astype(self.dtype), np.zeros(n, self.dtype))
+            for m, n in itertools.pairwise(self.sizes)
+        ]
+
+    def data(self, batches=BATCHES):
+        """Inputs and targets, with a first axis that counts batches."""
+        rng = np.random.default_rng(1)
+        x = rng.standard_normal((batches, self.batch, self.sizes[0]), self.dtype)
+        if self.loss == "cross_entropy":
+            return x, rng.integers(0, self.sizes[-1], (batches, self.batch))
+        return x, rng.standard_normal((batches, self.batch, self.sizes[-1]), self.dtype)
+
+    def steps_per_epoch(self):
+        return min(2000, 60_000 // self.batch, 3_000_000_000 // self.flops() * 8)
+
+    def flops(self):
+        """The arithmetic in the matrix products of one step."""
+        products = [m * n for m, n in itertools.pairwise(self.sizes)]
+        passes = 4 if self.loss == "burgers" else 1  # u, its gradient, and the gradient of that
+        return 2 * self.batch * (3 * passes * sum(products) - products[0])
+
+
+STANDARD = [
+    Workload("tiny", (2, 16, 16, 2), 32),
+    Workload("tabular", (30, 64, 64, 2), 64),
+    Workload("deep", (32,) * 17 + (10,), 64),
+    Workload("mnist", (784, 128, 10), 64),
+    Workload("mid", (784, 256, 128, 10), 128),
+    Workload("wide", (784, 1024, 1024, 10), 256),
+    Workload("regress", (4, 32, 16, 4), 10_000, ("tanh",), "mse"),
+    Workload("pinn", (2, 20, 20, 20, 1), 256, ("tanh",), "burgers"),
+]
+
+
+def random_workloads(seed, count=10):
+    rng = np.random.default_rng(seed)
+
+    def spread(low, high):  # half evenly, half evenly in the logarithm
+        evenly = rng.random() < 0.5
+        return round(rng.uniform(low, high) if evenly else low * (high / low) ** rng.random())
+
+    for number in range(count):
+        depth, batch = int(rng.integers(1, 13)), spread(1, 512)
+        norm = [None, "layer", "batch" if batch > 3 else "layer"][rng.integers(3)]
+        yield Workload(
+            f"random {number}",
+            tuple(spread(3, 500) for _ in range(depth + 1)),
+            batch,
+            tuple(rng.choice(["relu", "tanh", "sigmoid", "gelu", "silu"], depth).tolist()),
+            str(rng.choice(["cross_entropy", "mse"])),
+            norm,
+            float(rng.choice([0, 0.1])),
+            str(rng.choice(["float32", "float64"])),
+        )
