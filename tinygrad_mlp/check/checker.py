@@ -13,7 +13,7 @@ from tinygrad_mlp.check.culprit import Audit, describe, find_cut, is_custom, on_
 from tinygrad_mlp.check.inputs import NumpySubject, name_of, subject_of
 from tinygrad_mlp.check.mistakes import diagnose_shape
 from tinygrad_mlp.check.report import Culprit, GradcheckError, Report, Row, Verdict
-from tinygrad_mlp.check.search import Comparison, Mismatch, Tally
+from tinygrad_mlp.check.search import NEGLIGIBLE, Comparison, Mismatch, Tally
 from tinygrad_mlp.check.slopes import Outcome
 from tinygrad_mlp.check.subject import GraphSubject, Misshapen, Point, Subject
 from tinygrad_mlp.core.errors import ShapeError, Site
@@ -175,7 +175,7 @@ class _Inquiry:
         sure = f"An error of {limit:.1e} in any one entry would have been found."
         if self.comparison.outcome == Outcome.KINK:
             between = "the gradient lies between the one-sided slopes"
-            return self._report("kink", f"at {self._where()}, {between}. {sure}")
+            return self._report("kink", f"at {self._where()}, {between}. Elsewhere, a{sure[1:]}")
         return self._report("ok", f"the gradient agrees with the measured slopes. {sure}")
 
     def _explain(self, mismatch: Mismatch) -> Report:
@@ -213,6 +213,8 @@ class _Inquiry:
             return self._report("wrong", f"{reason} A hook changes it.", culprit)
         if audit.undecided:
             return self._lost(f"{reason} But the slope of {_named(audit)} cannot be measured")
+        if kinked or not mismatch.glaring:
+            return self._lost(f"{reason} But each op is right on its own")
         return self._report("wrong", f"{reason} Each op is right on its own.")
 
     def _no_derivative(self, audit: Audit, reason: str) -> Report:
@@ -272,11 +274,17 @@ class _Inquiry:
             return wrong
         blind = [tally for tally in self.tallies if tally.blind]
         worst = max(blind, key=lambda tally: tally.detectable)
-        negligible = worst.detectable <= 1e-9
-        seen = any(tally.largest and not tally.blind for tally in self.tallies)
-        vouched = audit is not None and not any(map(is_custom, audit.undecided))
-        if sum([negligible, seen, vouched]) >= 2 or (audit and not audit.undecided):
+        negligible, seen = worst.detectable <= NEGLIGIBLE, self.comparison.seen
+        if negligible and seen and not (audit and any(map(is_custom, audit.undecided))):
             return self._passed()
+        if audit is not None and not any(map(is_custom, audit.undecided)):
+            flat = not self.comparison.claimed.any()
+            trace: Any = self.comparison.point.trace
+            whole = not (trace.cuts or trace.escapes)
+            if negligible or (whole and (seen or flat or not audit.undecided)):
+                report = self._passed()
+                report.reason += " Entries that rounding hides were checked op by op."
+                return report
         return self._lost(
             f"the gradient for {worst.variable.name} is at most {worst.largest:.1e}, and slopes "
             f"can be measured only to {worst.detectable:.1e}"

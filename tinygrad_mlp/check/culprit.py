@@ -11,13 +11,15 @@ import numpy as np
 from tinygrad_mlp.check.mistakes import diagnose, diagnose_shape
 from tinygrad_mlp.check.places import Layers, rule_of
 from tinygrad_mlp.check.report import Culprit
-from tinygrad_mlp.check.search import Comparison, Mismatch
+from tinygrad_mlp.check.search import SMALL, Comparison, Mismatch
+from tinygrad_mlp.check.single_ops import FunctionSubject, OpSubject
 from tinygrad_mlp.check.slopes import Outcome
-from tinygrad_mlp.check.subject import GraphSubject, OpSubject, Point
+from tinygrad_mlp.check.subject import GraphSubject, Point
 from tinygrad_mlp.core.backward import reverse_order
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.node import Node, Spec
 from tinygrad_mlp.core.trace import Step, Value
+from tinygrad_mlp.transforms.custom import Attached
 
 
 def describe(comparison: Comparison, mismatch: Mismatch, op: str, argument: Any) -> Culprit:
@@ -43,6 +45,7 @@ class Audit:
     """Rechecks the ops between the outputs and one variable (or all), each on its own."""
 
     def __init__(self, subject: GraphSubject, point: Point, element: int | None = None) -> None:
+        self.subject, self.point = subject, point
         self.nodes = subject.nodes(point)
         if element is not None:
             leaf = subject.leaves[subject.variables.index(subject.variable_of(element))]
@@ -62,20 +65,23 @@ class Audit:
         return None
 
     def _recheck(self, node: Node, position: int) -> Culprit | None:
-        subject = OpSubject(node, [position])
-        name = subject.op.name
+        if isinstance(node.op, Attached):
+            subject: OpSubject = FunctionSubject(node, position, self.subject, self.point)
+        else:
+            subject = OpSubject(node, position)
+        name, position = subject.op.name, subject.argument
         if not subject.x.size or 0 in node.value.shape:
             return None
         try:
-            comparison = Comparison(subject, small=1).run()
+            comparison = Comparison(subject, small=1).run(6 if SMALL < subject.x.size < 1e4 else 1)
         except ShapeError as error:
             shapes = re.findall(r"shape \(([\d, ]*)\)", str(error))
             if len(shapes) != 2:
                 raise
             found, expected = (tuple(map(int, re.findall(r"\d+", shape))) for shape in shapes)
             return Culprit(name, position, None, None, None, *diagnose_shape(found, expected))
-        if comparison.outcome != Outcome.AGREES or comparison.partial:
-            comparison = Comparison(subject).run(rounds=6 if subject.x.size < 10_000 else 1)
+        if subject.x.size <= SMALL and (comparison.outcome or comparison.partial):
+            comparison = Comparison(subject).run()
         mismatch = comparison.mismatch
         tied = subject.op.family != "elementwise" and on_kink(node)  # a tie in a sort, say
         if tied or (comparison.partial and not mismatch):
@@ -111,16 +117,19 @@ def find_cut(subject: GraphSubject, point: Point, mismatch: Mismatch) -> Culprit
         ahead, behind = (subject.at(point.x + t * shift, frozen).y for t in (1, -1))
         return float(mismatch.upstream @ np.nan_to_num(ahead - behind)) / (2 * mismatch.step)
 
-    # A cut matters if holding its result still changes the slope. A softmax's shift does not.
-    free, least = slope([]), 0.01 * mismatch.error * abs(mismatch.upstream).max()
-    if cuts and abs(slope(cuts) - free) > least:
-        low, high = 0, len(cuts)
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (
-                (low, middle) if abs(slope(cuts[:middle]) - free) > least else (middle, high)
-            )
-        return _cut(trace.steps[cuts[low]], subject, mismatch)
+    # Held still, a cut that matters brings the slope nearer the claim. A softmax's shift does not.
+    weight = 1 if mismatch.output is None else mismatch.upstream[mismatch.output]
+
+    def miss(held: list[int]) -> float:
+        return abs(slope(held) / weight - mismatch.claimed)
+
+    enough = 0.99 * miss([]) if cuts else 0.0
+    while len(cuts) > 32:
+        half = len(cuts) // 2
+        cuts = min(cuts[:half], cuts[half:], key=miss)
+    misses = {position: miss([position]) for position in cuts}
+    if cuts and min(misses.values()) < enough:
+        return _cut(trace.steps[min(cuts, key=misses.__getitem__)], subject, mismatch)
     return _escape(point, moving, subject, mismatch)
 
 

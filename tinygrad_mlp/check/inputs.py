@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.check.places import is_module
-from tinygrad_mlp.check.sandbox import borrowed, on_graph, undisturbed
+from tinygrad_mlp.check.sandbox import borrowed, on_graph, precision, undisturbed
 from tinygrad_mlp.check.subject import (
-    EPS,
     GraphSubject,
     Misshapen,
     Point,
@@ -131,7 +130,7 @@ class NumpySubject(Subject):
         self._choose(floats)
         claimed = self._claimed(self.x) if floats else []
         self._choose([i for i in floats if claimed[i] is not None])
-        shape = self._result(self.x).shape if self.chosen else ()
+        shape = self.result(self.x).shape if self.chosen else ()
         self.weighable = bool(shape) and all(
             np.shape(claimed[i]) == shape + variable.shape
             for i, variable in zip(self.chosen, self.variables, strict=True)
@@ -144,11 +143,13 @@ class NumpySubject(Subject):
 
     def _arguments(self, x: np.ndarray) -> tuple[Any, ...]:
         """Copies, since hand-written code often works in place."""
+        x = x if x.dtype.kind == "c" else x.astype(self.dtype, copy=False)
         values = {i: v.of(x) for i, v in zip(self.chosen, self.variables, strict=True)}
         items = [values.get(i, leaf) for i, (_, leaf) in enumerate(self.labelled)]
         return rebuild(self.args, [a.copy() if isinstance(a, np.ndarray) else a for a in items])
 
-    def _result(self, x: np.ndarray) -> np.ndarray:
+    def result(self, x: np.ndarray) -> np.ndarray:
+        """What the function returns."""
         result = map_leaves(_plain, self.fn(*self._arguments(x)))
         if result is None or isinstance(result, tuple | dict):
             raise TypeError(
@@ -181,8 +182,8 @@ class NumpySubject(Subject):
 
     def at(self, x: np.ndarray) -> Point:
         """Call the function."""
-        y = self._result(x)
-        eps = max(EPS, float(np.finfo(y.dtype).eps)) if y.dtype.kind == "f" else EPS
+        y = self.result(x)
+        eps = precision(y.dtype)
         return Point(x, flatten([y if self.weighable else y.sum(dtype=np.float64)]), eps)
 
     def pullback(self, point: Point, u: np.ndarray) -> tuple[np.ndarray, float]:
@@ -193,8 +194,7 @@ class NumpySubject(Subject):
             single = part.size == 1 == u.size * np.prod(variable.shape)
             if part.shape != self.jacobian_axes + variable.shape and not single:
                 raise Misshapen(variable, part.shape)
-            if part.dtype.kind == "f":
-                point.eps = max(point.eps, float(np.finfo(part.dtype).eps))
+            point.eps = max(point.eps, precision(part.dtype))
             parts.append(u @ part.reshape(u.size, part.size // u.size))
         gradient = flatten(parts)
         return gradient, rounding(point, [(point.x, gradient), (point.y, u)])

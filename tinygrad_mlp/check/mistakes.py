@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from tinygrad_mlp.check.search import Comparison, Mismatch
-from tinygrad_mlp.check.subject import OpSubject
+from tinygrad_mlp.check.single_ops import OpSubject
 
 ADVICE = {
     "not finite": "the gradient is NaN or infinite where the function has a finite slope. Look "
@@ -57,18 +57,20 @@ def diagnose(comparison: Comparison, mismatch: Mismatch) -> Diagnosis:
     variable = subject.variable_of(mismatch.element)
     start, worst = variable.span.start, mismatch.element - variable.span.start
     claimed = variable.of(comparison.claimed[0])
-    others = comparison.rng.choice(claimed.size, min(claimed.size, 24), replace=False)
+    others = comparison.rng.choice(
+        claimed.size, min(claimed.size, 12 if claimed.size > 10_000 else 32), replace=False
+    )
     sample = np.array([worst, *others[others != worst]])
 
     def slopes(elements: np.ndarray | int, direction: np.ndarray | float, h: float) -> np.ndarray:
-        ahead, behind = (comparison.change(elements, t * direction) for t in (h, -h))
-        return (ahead - behind) / (2 * h)
+        change = [comparison.change(elements, t * h * direction) for t in (1, -1, 0.5, -0.5)]
+        return (8 * (change[2] - change[3]) - (change[0] - change[1])) / (6 * h)
 
     # Each output's part in the gradient of the worst element.
     terms = u * slopes(mismatch.element, 1.0, mismatch.step)
     measured = np.array([u @ slopes(start + i, 1.0, mismatch.step) for i in sample])
     given = claimed.ravel()[sample]
-    slack = 1e-4 * abs(mismatch.error)
+    slack = max(1e-4 * mismatch.error, mismatch.tolerance)
 
     def close(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return abs(a - b) <= 1e-4 * abs(b) + slack

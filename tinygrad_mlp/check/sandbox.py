@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import float64
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.tensor import Tensor, wrap
@@ -22,16 +21,20 @@ class Sandbox(Trace):
     """A trace in which every op works in float64, and whose writes are undone at its end.
 
     Generators keep their counter in a tensor, so each run draws the same dropout mask.
-    ``frozen`` replaces the results of some steps, by position. Without ``widen``, dtypes stay.
+    ``frozen`` replaces the results of some steps, by position. Experiments choose another dtype.
     """
 
-    def __init__(self, frozen: Mapping[int, Array] | None = None, widen: bool = True) -> None:
+    def __init__(
+        self, dtype: Any, frozen: Mapping[int, Array] | None = None, watch: int | None = None
+    ) -> None:
         super().__init__()
-        self.frozen, self.widen = frozen or {}, widen
+        self.dtype, self.frozen, self.watch = np.dtype(dtype), frozen or {}, watch
+        #: The operands and the result of the step at position ``watch``.
+        self.watched: tuple[list[Array], Array] | None = None
         #: The results of the steps that took a tensor off the graph, by position.
         self.cuts: dict[int, Array] = {}
         #: The precision of the coarsest result. A user's op may round, whatever it is given.
-        self.eps = float(np.finfo(float64).eps)
+        self.eps = precision(self.dtype)
         self._undo: dict[object, Callable[[], None]] = {}
 
     def __enter__(self) -> Sandbox:
@@ -63,40 +66,40 @@ class Sandbox(Trace):
 
     def constant(self, array: Array, lent: bool = False) -> np.ndarray:
         """Buffers that the function makes and then fills must not round either."""
-        return super().constant(array.astype(float64) if self._narrow(array) else array, lent)
+        return super().constant(array.astype(self.dtype) if self._odd(array.dtype) else array, lent)
 
     def run(
         self, op: Op, operands: Sequence[Any], params: dict[str, Any], recorded: bool
     ) -> tuple[list[Array], np.ndarray]:
-        """Run an op in float64."""
-        if op.family != "custom" and self.widen and is_narrow(params.get("dtype", float64)):
-            params["dtype"] = float64
-        args, result = super().run(op, [self._wide(x) for x in operands], params, recorded)
+        """Run an op in the sandbox's dtype."""
+        if "dtype" in params and op.family != "custom" and self._odd(np.dtype(params["dtype"])):
+            params["dtype"] = self.dtype
+        cast = [self._cast(x) if self._odd(x.dtype) else x for x in operands]
+        args, result = super().run(op, cast, params, recorded)
         position, value = len(self.steps) - 1, self.steps[-1].out
-        if self._narrow(result):
-            self.eps = max(self.eps, float(np.finfo(result.dtype).eps))
-            result = self.register(result.astype(float64), value)
+        if self._odd(result.dtype):
+            self.eps = max(self.eps, precision(result.dtype))
+            result = self.register(result.astype(self.dtype), value)
         if not recorded and result.dtype.kind == "f" and any(map(on_graph, operands)):
             self.cuts[position] = result
         if position in self.frozen and self.frozen[position].shape == result.shape:
             result = self.register(self.frozen[position], value)
+        if position == self.watch:
+            self.watched = args, result
         return args, result
 
-    def _narrow(self, x: Any) -> bool:
-        return self.widen and is_narrow(x.dtype)
+    def _odd(self, dtype: np.dtype) -> bool:
+        return dtype.kind == "f" and dtype != self.dtype
 
-    def _wide(self, x: Any) -> Any:
-        if not self._narrow(x):
-            return x
+    def _cast(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
-            return np.float64(x)
-        return wrap(self.register(self.read(x).astype(float64), self.value_of(x)))
+            return self.dtype.type(x)
+        return wrap(self.register(self.read(x).astype(self.dtype), self.value_of(x)))
 
 
-def is_narrow(dtype: Any) -> bool:
-    """Whether ``dtype`` is a float with fewer digits than float64."""
-    dtype = np.dtype(dtype)
-    return dtype.kind == "f" and dtype.itemsize < 8
+def precision(dtype: np.dtype) -> float:
+    """The relative size of a rounding error in ``dtype``. Integers count as float64."""
+    return float(np.finfo(dtype if dtype.kind == "f" else np.float64).eps)
 
 
 def on_graph(x: Any) -> bool:

@@ -17,6 +17,8 @@ SMALL = 128
 GROUPS = 12
 #: A relative error below this does not count: a constant rounded to float32 would make it.
 FLOOR = 1e-7
+#: A gradient that is zero to within this counts as zero.
+NEGLIGIBLE = 1e-8
 
 
 class Mismatch(NamedTuple):
@@ -33,6 +35,8 @@ class Mismatch(NamedTuple):
     #: A step for this element that gives a good slope.
     step: float
     kinked: bool
+    #: Whether it showed at a short step, and far above the rounding.
+    glaring: bool
 
     @property
     def error(self) -> float:
@@ -54,10 +58,14 @@ class Tally:
     element: int | None = None
     mismatch: Mismatch | None = None
 
+    def note(self, errors: np.ndarray) -> None:
+        """Take in an error that was seen, and one that would have been."""
+        self.error, self.detectable = np.maximum(errors, (self.error, self.detectable)).tolist()
+
     @property
     def blind(self) -> bool:
         """Whether a gradient that is wholly wrong might have passed."""
-        return self.detectable > (0.1 * self.largest or 1e-9)
+        return self.detectable > (0.1 * self.largest or NEGLIGIBLE)
 
 
 class Comparison:
@@ -78,6 +86,7 @@ class Comparison:
         pulled = [subject.pullback(self.point, u) for u in self.upstream]
         self.claimed = np.array([gradient for gradient, _ in pulled])
         self.noise = np.array([noise for _, noise in pulled]) + 1e-300
+        self.steepest = abs(np.nan_to_num(self.claimed, posinf=0, neginf=0)).max(axis=1)
         self.floor = max(FLOOR, 100 * self.point.eps)
         # Results are quoted for single outputs if possible, and without their weights.
         self.quoted = slice(-self.y.size, None) if self.full else slice(1)
@@ -85,6 +94,8 @@ class Comparison:
         self.tallies = {v: Tally(v, self._largest(v)) for v in subject.variables}
         #: Whether some elements were left unjudged, because others in their group had a kink.
         self.partial = False
+        #: Whether any slope stood out from the rounding.
+        self.seen = False
 
     @property
     def outcome(self) -> Outcome:
@@ -100,8 +111,8 @@ class Comparison:
     def run(self, rounds: int = 1) -> Comparison:
         """Judge every element. In each group, look for up to ``rounds`` wrong ones."""
         if self.one_by_one:
-            for element in range(self.x.size):
-                self._judge_element(element)
+            for variable in self.subject.variables:
+                self._judge_each(variable)
         else:
             for group in self._groups():
                 self._judge_group(group, rounds)
@@ -156,31 +167,30 @@ class Comparison:
         spans = [v.span for v in self.subject.variables if v.span.stop > v.span.start]
         each = math.ceil(len(spans) / GROUPS)
         runs = [spans[i : i + each] for i in range(0, len(spans), each)]
-        return [part for run in runs for part in self._alike(np.arange(run[0].start, run[-1].stop))]
-
-    def _alike(self, elements: np.ndarray) -> list[np.ndarray]:
-        """Split elements of very different sizes, which no one step suits."""
-        decades = np.log10(self.scale[elements])
-        width = max(3.0, np.ptp(decades) / 5.9)
-        bands = ((decades.max() - decades) / width).astype(int)
-        return [elements[bands == band] for band in np.flatnonzero(np.bincount(bands))]
+        return [np.arange(run[0].start, run[-1].stop) for run in runs]
 
     def _line(self, elements: np.ndarray, direction: np.ndarray) -> Line:
-        scale = self.scale[elements]
         return Line(
             lambda t: self.upstream @ self.change(elements, t * direction),
             self.noise,
             finest=1e-14,
-            coarsest=0.3 / np.clip(scale.max(), 1e-40, 1),
+            coarsest=0.3 / np.clip(abs(direction).max(), 1e-40, 1),
         )
 
-    def _judge(self, elements: np.ndarray, direction: np.ndarray) -> tuple[np.ndarray, Finding]:
+    def _judge(
+        self, elements: np.ndarray, direction: np.ndarray, line: Line | None = None
+    ) -> tuple[np.ndarray, Finding]:
         terms = self.claimed[:, elements] * direction
         claim = terms.sum(axis=1)
         size = np.array([norm(row) for row in terms]) / math.sqrt(elements.size)
         floor = self.floor * size + 10 * EPS * size * elements.size**0.5
-        line = self._line(elements, direction)
+        # A slope of next to nothing is measured against the others of its output.
+        stride = abs(direction).max()
+        size = np.maximum(size, np.where(self.steepest, 1e-3 * self.steepest, 1e-4) * stride)
+        line = line or self._line(elements, direction)
         finding = judge(line, claim, floor, size)
+        agreed = finding.outcome <= Outcome.KINK
+        self.seen |= bool((agreed & (finding.tolerance < 0.1 * abs(claim))).any())
         differs = np.flatnonzero(finding.outcome == Outcome.DIFFERS)
         slack = np.zeros_like(floor)
         for row in differs[np.argsort(-abs(claim - finding.slope)[differs])]:
@@ -202,14 +212,30 @@ class Comparison:
         noise = self.subject.pullback(point, self.upstream[row])[1]
         return 10 * max(0.0, noise - self.noise[row]) / FIRST_STEP
 
-    def _judge_element(self, element: int) -> Outcome:
+    def _judge_each(self, variable: Variable) -> None:
+        """Start with the element that looks worst, since one that is wrong settles the matter."""
+        elements = range(variable.span.start, variable.span.stop)
+        lines = {i: self._line(np.array([i]), self.scale[[i]]) for i in elements}
+
+        def suspicion(i: int) -> float:
+            rung = lines[i].rung(0)
+            miss = abs(self.claimed[:, i] * self.scale[i] - rung.slope) - rung.error - rung.noise
+            return np.nan_to_num(miss / self.weight / self.scale[i], nan=np.inf)[self.quoted].max()
+
+        for element in sorted(elements, key=suspicion, reverse=True):
+            self._judge_element(element, lines[element])
+            mismatch = self.tallies[variable].mismatch
+            if mismatch and not mismatch.kinked:
+                return
+
+    def _judge_element(self, element: int, line: Line | None = None) -> Outcome:
         scale = self.scale[element]
-        claim, finding = self._judge(np.array([element]), np.array([scale]))
+        claim, finding = self._judge(np.array([element]), np.array([scale]), line)
         tally = self.tallies[self.subject.variable_of(element)]
         outcome = Outcome(finding.outcome.max())
         if outcome == Outcome.DIFFERS:
             outcome = self._record_mismatch(tally, element, claim, finding)
-        self._record(tally, claim, finding, scale)
+        tally.note(self._errors(claim, finding) / scale)
         if outcome > tally.outcome:
             tally.outcome, tally.element = outcome, element
         return outcome
@@ -237,54 +263,84 @@ class Comparison:
             float(finding.tolerance[row] / abs(unit)),
             step_at(finding.level[row] + 2) * self.scale[element],
             bool(finding.kinked[row]),
+            finding.level[row] > -4 and 1e4 * finding.tolerance[row] < errors[row],
         )
         known = [mismatch, tally.mismatch or mismatch]
         tally.mismatch = max(known, key=lambda m: (not m.kinked, m.error))
         return Outcome.DIFFERS
 
-    def _record(self, tally: Tally, claim: np.ndarray, finding: Finding, scale: float) -> None:
-        """Note the error and the tolerance, for an element that moved by ``scale``."""
-        unit = self.weight * scale * (1 if self.full else 0.5)
+    def _errors(self, claim: np.ndarray, finding: Finding) -> np.ndarray:
+        """The largest error that was seen and the smallest that would be, for a move of 1."""
         judged = np.isin(finding.outcome, (Outcome.AGREES, Outcome.KINK, Outcome.DIFFERS))
-        errors = np.where(judged & ~finding.kinked, abs(claim - finding.slope), 0) / unit
-        tally.error = float(np.max(errors[self.quoted], initial=tally.error))
-        limits = np.where(judged, 2 * finding.tolerance, 0) / unit
-        tally.detectable = float(np.max(limits[self.quoted], initial=tally.detectable))
+        errors = np.where(judged & ~finding.kinked, abs(claim - finding.slope), 0)
+        limits = np.where(judged, 2 * finding.tolerance, 0)
+        least = self.weight * (1 if self.full else 0.5)
+        return (np.array([errors, limits]) / least)[:, self.quoted].max(axis=1)
 
     def _judge_group(self, elements: np.ndarray, rounds: int) -> None:
-        """Move all the elements at once. If that does not agree, find out which is the cause."""
-        direction = self.scale[elements] * weights(self.rng, elements.size)
-        tallies = [
-            (tally, abs(direction[slice(*np.searchsorted(elements, (v.span.start, v.span.stop)))]))
-            for v, tally in self.tallies.items()
-        ]
-        tallies = [(tally, moves.min()) for tally, moves in tallies if moves.size]
+        """Move many elements at once, in two ways.
+
+        Each keeps its sign if it moves by its own size, but then small ones hardly move.
+        """
+        scale = self.scale[elements]
+        level = np.maximum(scale, min(1.0, np.quantile(scale, 0.9)))
+        direction = weights(self.rng, elements.size)
+        errors = self._search(elements, scale * direction, rounds)
+        if errors is None:
+            return
+        moves = scale
+        if (level > 4 * scale).any():
+            direction = level * weights(self.rng, elements.size)
+            claim, finding = self._judge(elements, direction)
+            if finding.outcome.max() == Outcome.DIFFERS:
+                self._search(elements, direction, rounds)
+            elif not finding.outcome.any():
+                again = self._errors(claim, finding)
+                if again[1] / level.min() < errors[1] / scale.min():
+                    errors, moves = again, level
+        for variable, tally in self.tallies.items():
+            own = moves[
+                slice(*np.searchsorted(elements, (variable.span.start, variable.span.stop)))
+            ]
+            if own.size:
+                tally.note(errors / (own.min() / 2))
+
+    def _search(
+        self, elements: np.ndarray, direction: np.ndarray, rounds: int
+    ) -> np.ndarray | None:
+        """Take out troublesome elements until the rest agree. Then return their errors."""
         for _ in range(rounds + 2):
             claim, finding = self._judge(elements, direction)
             if not finding.outcome.any():
-                for tally, scale in tallies:
-                    self._record(tally, claim, finding, scale)
-                return
-            suspect = self._bisect(elements, direction, finding)
+                return self._errors(claim, finding)
+            suspect = self._bisect(elements, direction, claim, finding)
             outcome = self._judge_element(int(elements[suspect]))
             rounds -= outcome == Outcome.DIFFERS
             elements, direction = np.delete(elements, suspect), np.delete(direction, suspect)
             if not elements.size or not rounds:
-                return
+                return None
             if outcome not in (Outcome.AGREES, Outcome.DIFFERS) and elements.size > 1000:
                 break
         self.partial = True
+        return None
 
-    def _bisect(self, elements: np.ndarray, direction: np.ndarray, finding: Finding) -> int:
+    def _bisect(
+        self, elements: np.ndarray, direction: np.ndarray, claim: np.ndarray, finding: Finding
+    ) -> int:
         """The position of an element that has a large part in a disagreement."""
         row = int(finding.outcome.argmax())
         level = int(finding.level[row])
+        plain = np.mean(self._line(elements, direction).quotients(level + 2), axis=0)[row]
+        slope = finding.slope[row]
+        gross = abs(plain - slope) < 1e-4 * abs(claim[row] - slope) and not finding.kinked[row]
 
         def trouble(start: int, stop: int) -> np.ndarray:
-            part, moves = elements[start:stop], direction[start:stop]
-            rung = self._line(part, moves).rung(level)
-            miss = rung.slope[row] - self.claimed[row, part] @ moves
-            return np.array([miss, rung.right[row] - rung.left[row]])
+            line = self._line(elements[start:stop], direction[start:stop])
+            part = self.claimed[row, elements[start:stop]] @ direction[start:stop]
+            if gross and finding.outcome[row] == Outcome.DIFFERS:  # one step is enough
+                return np.mean(line.quotients(level + 2), axis=0)[row, None] - part
+            rung = line.rung(level)
+            return np.array([rung.slope[row] - part, rung.right[row] - rung.left[row]])
 
         start, stop = 0, elements.size
         whole = trouble(start, stop)

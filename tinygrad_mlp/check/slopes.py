@@ -130,7 +130,7 @@ def _confirm(line: Line, claim: np.ndarray, floor: np.ndarray, size: np.ndarray)
     """Find agreement on as few rungs as possible. This is all that a right gradient needs."""
     best, slope = np.full_like(claim, np.inf), claim.copy()
     levels = np.zeros(claim.shape, int)
-    goal = np.where(size > 0, 3e-7 * size, 1e-9) + floor
+    goal = 3e-7 * size + floor
 
     def visit(level: int) -> tuple[np.ndarray, np.ndarray]:
         rung = line.rung(level)
@@ -173,7 +173,7 @@ def _weigh(line: Line, claim: np.ndarray, floor: np.ndarray, size: np.ndarray) -
     noise = r.noise + np.vstack([finer[1:], finer[-1:]]) / r.step
     noise += r.still * EPS / r.step  # it may stand still because 1 + tiny is 1
     tolerance = MARGIN * (r.error + noise) + floor
-    side_tolerance = MARGIN * (r.side_error + 2 * noise) + floor
+    side_tolerance = MARGIN * (r.side_error + 2 * noise) + floor + 1e-7 * gap
 
     agrees = miss <= tolerance
     outside = np.maximum(np.minimum(r.left, r.right) - claim, claim - np.maximum(r.left, r.right))

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.sandbox import Sandbox, borrowed, is_narrow
-from tinygrad_mlp.core.backward import local_gradients, reverse_order
-from tinygrad_mlp.core.modes import enable_grad, no_grad
+from tinygrad_mlp.check.sandbox import Sandbox, borrowed
+from tinygrad_mlp.core.backward import reverse_order
+from tinygrad_mlp.core.modes import enable_grad
 from tinygrad_mlp.core.node import Node, Spec
 from tinygrad_mlp.core.passes import grad, run_pass
 from tinygrad_mlp.core.tensor import Tensor, constant, wrap
@@ -49,6 +49,8 @@ class Point:
     eps: float = EPS
     outputs: list[Tensor] = field(default_factory=list)
     trace: Sandbox | None = None
+    #: For a single op: the op with the operands of this evaluation.
+    node: Node | None = None
 
 
 class Misshapen(Exception):
@@ -63,6 +65,8 @@ class Subject(ABC):
 
     #: Whether the gradient takes an upstream gradient. If not, the output is one number.
     weighable = True
+    #: The dtype in which the function runs.
+    dtype: Any = np.float64
 
     def __init__(self, arrays: Iterable[tuple[str, Array]]) -> None:
         self.variables: list[Variable] = []
@@ -121,16 +125,16 @@ class GraphSubject(Subject):
         self.call, self.tensors, self.modules = call, dict(tensors), modules
         self.leaves = [_stand_in(x, name) for x, name in tensors.items()]
 
-    def load(self, x: np.ndarray, dtype: Any = np.float64) -> None:
+    def load(self, x: np.ndarray) -> None:
         """Make the tensors show ``x``."""
         for tensor, variable, leaf in zip(self.tensors, self.variables, self.leaves, strict=True):
-            tensor._array = variable.of(x).astype(dtype, copy=False)
+            tensor._array = variable.of(x).astype(self.dtype, copy=False)
             tensor._node, tensor._alias = leaf, None
 
-    def at(self, x: np.ndarray, frozen: Any = None, dtype: Any = np.float64) -> Point:
-        """Evaluate the function. See ``Sandbox`` for ``frozen``."""
-        self.load(x, dtype)
-        trace = Sandbox(frozen, widen=not is_narrow(dtype))
+    def at(self, x: np.ndarray, frozen: Any = None, watch: int | None = None) -> Point:
+        """Evaluate the function. See ``Sandbox`` for ``frozen`` and ``watch``."""
+        self.load(x)
+        trace = Sandbox(self.dtype, frozen, watch)
         with borrowed((), self.modules), enable_grad(), trace:
             outputs = [wrap(trace.read(y), y._node) for y in float_outputs(self.call())]
         return Point(x, flatten(y._array for y in outputs), trace.eps, outputs, trace)
@@ -171,13 +175,14 @@ class GraphSubject(Subject):
             outputs, seeds = [y for y, _ in used], [g for _, g in used]
             return grad(outputs, [*self.tensors], seeds, create_graph=True, materialize_grads=True)
 
-        names = {g: f"upstream gradient {i}" for i, g in enumerate(upstream)}
+        taken = sum(name.startswith("upstream") for name in self.tensors.values())
+        names = {g: f"upstream gradient {i}" for i, g in enumerate(upstream, taken)}
         return GraphSubject(call, self.tensors | names, self.modules)
 
 
 def _stand_in(x: Tensor, name: str) -> Node:
     leaf = Node()
-    leaf.name, leaf.hooks = name, x._node and x._node.hooks
+    leaf.name, leaf.hooks = name, x._node.hooks if x._node else None
     return leaf
 
 
@@ -196,35 +201,3 @@ def weights(rng: np.random.Generator, shape: Any) -> np.ndarray:
     """Random numbers of either sign and of size 0.5 to 1, so that no element is overlooked."""
     draws = rng.uniform(-0.5, 0.5, shape)
     return np.asarray(draws + np.copysign(0.5, draws))
-
-
-class OpSubject(Subject):
-    """One recorded op at its real inputs, as a function of the operands at ``positions``."""
-
-    def __init__(self, node: Node, positions: Sequence[int]) -> None:
-        self.node, self.positions = node, positions
-        self.op: Any = node.op
-        # The graph drops an operand's values only where the op is linear in it.
-        self.args = [np.ones(*arg) if isinstance(arg, Spec) else arg for arg in node.args]
-        super().__init__((f"argument {i}", self.args[i]) for i in positions)
-
-    def operands(self, x: np.ndarray) -> list[Array]:
-        """All the operands, with the chosen ones taken from ``x``."""
-        args = list(self.args)
-        for i, variable in zip(self.positions, self.variables, strict=True):
-            args[i] = variable.of(x)
-        return args
-
-    def at(self, x: np.ndarray) -> Point:
-        """Run the op's forward function."""
-        y = self.op.forward(*self.operands(x), **self.node.params)
-        return Point(x, flatten([y]), max(EPS, float(np.finfo(y.dtype).eps)))
-
-    def pullback(self, point: Point, u: np.ndarray) -> tuple[np.ndarray, float]:
-        """Run the op's rules."""
-        shape, wanted = self.node.value.shape, {self.node.parents[i] for i in self.positions}
-        g, out, args = u.reshape(shape), point.y.reshape(shape), self.operands(point.x)
-        with no_grad():
-            parts = dict(local_gradients(self.node, g, out, args, wanted))
-        gradient = flatten(parts.get(i, np.zeros(args[i].shape)) for i in self.positions)
-        return gradient, rounding(point, [(point.x, gradient), (point.y, u)])

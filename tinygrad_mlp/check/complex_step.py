@@ -1,0 +1,110 @@
+"""The complex step: ``f'(x) = Im f(x + ih) / h``, which subtracts nothing and so loses nothing."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.check.inputs import NumpySubject, name_of
+from tinygrad_mlp.check.subject import GraphSubject, Point, Subject
+from tinygrad_mlp.core.trace import Step, needed
+from tinygrad_mlp.ops.op import Array
+from tinygrad_mlp.transforms.custom import Attached
+
+
+class NotAnalytic(ValueError):
+    """The complex step cannot be used on this function."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"The complex step needs an analytic function, but {cause}.")
+
+
+def _softplus(x: Array) -> Array:
+    sign = np.where(x.real > 0, 1, -1)
+    return np.where(sign > 0, x, 0) + np.log(1 + np.exp(-sign * x))
+
+
+def _cross_entropy(logits: Array, labels: Array) -> Array:
+    shifted = logits - logits.real.max(axis=-1, keepdims=True)
+    picked = np.take_along_axis(shifted, labels[..., None], axis=-1)[..., 0]
+    return np.log(np.exp(shifted).sum(axis=-1)) - picked
+
+
+# These are analytic, but their forward functions use tricks that only real numbers allow.
+_ON_COMPLEX: dict[str, Callable[..., Array]] = {
+    "softplus": _softplus,
+    "cross_entropy": _cross_entropy,
+    "masked": lambda x, keep: np.where(keep, x, 0),
+    "keep_zeros": lambda gradient, incoming: gradient,
+    "astype": lambda x, dtype: x,
+}
+_TINY = 1e-30
+
+
+def on_complex(subject: Subject, point: Point, direction: np.ndarray) -> Callable[..., np.ndarray]:
+    """The subject as a function of a complex vector. Raises ``NotAnalytic`` if it is none."""
+    probe = point.x + 1j * _TINY * direction
+    if isinstance(subject, GraphSubject):
+        _replay(subject, point, probe, vet=True)
+        return partial(_replay, subject, point)
+    assert isinstance(subject, NumpySubject)
+
+    def function(z: np.ndarray) -> np.ndarray:
+        y = subject.result(z)
+        return np.ravel(y if subject.weighable else y.sum())
+
+    _vetted(function, [probe], name_of(subject.fn))
+    return function
+
+
+def _replay(subject: GraphSubject, point: Point, z: np.ndarray, vet: bool = False) -> np.ndarray:
+    trace: Any = point.trace
+    moving = dict(zip(subject.tensors, subject.variables, strict=True))
+    values = {v: moving[x].of(z) if x in moving else x._array for v, x in trace.inputs.items()}
+    results = [trace.known(y._array) for y in point.outputs]
+    for step in needed(trace.steps, [*results, *(escape.value for escape in trace.escapes)]):
+        args = [values[arg] if arg.data is None else arg.data for arg in step.args]
+        if not any(map(np.iscomplexobj, args)):
+            values[step.out] = step.op.forward(*args, **step.params)
+        elif vet:
+            values[step.out] = _vetted(_forward(step), args, f"{step.op.name} at {step.site}")
+        else:
+            values[step.out] = _forward(step)(*args)
+    for escape in trace.escapes:
+        if np.iscomplexobj(values.get(escape.value, 0)):
+            raise NotAnalytic(f"{escape.reason} at {escape.site}")
+    return np.concatenate([np.ravel(values.get(value, value.data)) for value in results])
+
+
+def _forward(step: Step) -> Callable[..., Array]:
+    op = step.op
+    if op.kinks is not None or step.out.dtype.kind != "f":
+        flaw = "has kinks" if op.kinks else "makes a decision from the values"
+        raise NotAnalytic(f"{op.name} at {step.site} {flaw}")
+    if op.family == "custom" and not isinstance(op, Attached):
+        return partial(inspect.unwrap(op.forward), **step.params)
+    return partial(_ON_COMPLEX.get(op.name, op.forward), **step.params)
+
+
+def _vetted(function: Callable[..., Array], args: list[Array], name: str) -> Array:
+    """``function(*args)``, if its slope in the imaginary direction is that in the real one."""
+    try:
+        with warnings.catch_warnings(action="error", category=np.exceptions.ComplexWarning):
+            result = function(*args)
+    except (TypeError, ValueError, KeyError, np.exceptions.ComplexWarning) as error:
+        raise NotAnalytic(f"{name} does not work on complex numbers") from error
+
+    def moved(h: float) -> Array:
+        return function(*[a.real + h / _TINY * a.imag if np.iscomplexobj(a) else a for a in args])
+
+    slope, size = np.imag(result) / _TINY, np.nanmax(abs(np.real(result)), initial=0)
+    for h in (1e-5, 1e-7):
+        miss = abs(slope - (moved(h) - moved(-h)) / (2 * h))
+        if not (miss > 1e-5 * abs(slope).max(initial=0) + 1e-13 * size / h).any():
+            return result
+    raise NotAnalytic(f"{name} is not: it may use abs, a comparison or the real part")
