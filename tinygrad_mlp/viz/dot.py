@@ -12,7 +12,7 @@ import graphviz
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.viz import labels, style
 from tinygrad_mlp.viz.flow import carried
-from tinygrad_mlp.viz.graph import Call, Vertex, ops_of
+from tinygrad_mlp.viz.graph import Call, Vertex
 from tinygrad_mlp.viz.numbers import is_broken, is_known, rms
 from tinygrad_mlp.viz.style import ALARM, MUTED, ORANGE, text
 from tinygrad_mlp.viz.view import Arrow, Box, Frame, View, frames_round
@@ -32,7 +32,7 @@ class GraphDot:
         self.sizes = {box: _gradient_sizes(box) for box in view.boxes} if color else {}
         self.scale = style.Scale(size for sizes in self.sizes.values() for size in sizes)
         self.carried = functools.cache(_recorded_parts)
-        self.direction = direction or ("LR" if _longest_path(view) <= _WIDEST else "TB")
+        self.direction = direction or ("LR" if _fits_across(view) else "TB")
 
         self.contents: dict[Frame | None, dict[Box | Frame, None]] = defaultdict(dict)
         for box in view.boxes:
@@ -85,7 +85,7 @@ class GraphDot:
             look["fillcolor"] = ":".join(dict.fromkeys(map(self.scale, sizes)))
 
         flags = []
-        if any(is_broken(v.value) or is_broken(v.gradient) for v in vertices):
+        if not self.view.broken.keys().isdisjoint(vertices):
             look |= style.NODES["broken"]
             flags = [words for v, words in self.view.origins if v in vertices]
         if self.view.culprit in vertices:
@@ -112,10 +112,9 @@ class GraphDot:
 
     def _parts(self, arrow: Arrow) -> list[Array]:
         """The gradient that goes back along an arrow, in the first turn and in the last."""
-        turn_of = {vertex: item for item in arrow.head.items for vertex in ops_of(item)}
         groups = defaultdict(list)
-        for vertex, position in arrow.uses:
-            groups[turn_of[vertex], vertex.inputs[position]].append((vertex, position))
+        for vertex, position in zip(arrow.readers, arrow.positions, strict=True):
+            groups[self.view.item_of[vertex], vertex.inputs[position]].append((vertex, position))
         turns = list(groups.values())
         totals = []
         for uses in turns[:1] + turns[1:][-1:]:
@@ -134,10 +133,10 @@ def _gradient_sizes(box: Box) -> list[float]:
     return [rms(v.gradient) for v in (results[0], results[-1]) if is_known(v.gradient)]
 
 
-def _longest_path(view: View) -> float:
+def _fits_across(view: View) -> bool:
     widths = {box: 1.6 if box.results[0].value.shape else 1 for box in view.boxes}
     lengths = dict(widths)
     for arrow in sorted(view.arrows, key=lambda arrow: arrow.head.rank):
         if not arrow.loops:
             lengths[arrow.head] = max(lengths[arrow.head], lengths[arrow.tail] + widths[arrow.head])
-    return max(lengths.values())
+    return max(lengths.values()) <= _WIDEST and len(view.boxes) <= 2 * _WIDEST

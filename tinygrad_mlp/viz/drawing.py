@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
-import numbers
+import textwrap
+from numbers import Integral
 from typing import Any, Literal
 
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.core.tree import leaves
+from tinygrad_mlp.nn import Module
 from tinygrad_mlp.viz.dot import GraphDot
 from tinygrad_mlp.viz.explorer import page
 from tinygrad_mlp.viz.graph import Graph
 from tinygrad_mlp.viz.kernels import draw_kernels
 from tinygrad_mlp.viz.network import draw_network
+from tinygrad_mlp.viz.numbers import number
 from tinygrad_mlp.viz.picture import Picture
 from tinygrad_mlp.viz.text import tree
 from tinygrad_mlp.viz.view import View
@@ -32,13 +35,10 @@ def draw(subject: Any, **options: Any) -> Picture:
 
     The options are those of ``draw_graph``, ``draw_network`` and ``draw_kernels``.
     """
-    if not isinstance(subject, Tensor):
-        if hasattr(subject, "verdict"):
-            return draw_graph(subject, **options)
-        if callable(getattr(subject, "report", None)):
-            return draw_kernels(subject, **options)
-        if hasattr(subject, "named_modules"):
-            return draw_network(subject, **options)
+    if isinstance(subject, Module):
+        return draw_network(subject, **options)
+    if callable(subject) and hasattr(subject, "report"):
+        return draw_kernels(subject, **options)
     return draw_graph(subject, **options)
 
 
@@ -67,12 +67,14 @@ def draw_graph(
         direction: "LR" for left to right, "TB" for top to bottom. By default, whichever fits.
     """
     for name, value, least in (("depth", depth, 0), ("max_nodes", max_nodes, 1)):
-        if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
+        if value is not None and not (isinstance(value, Integral) and value >= least):
             raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}.")
     if direction not in (None, "LR", "TB"):
         raise ValueError(f'direction must be "LR" or "TB", not {direction!r}.')
 
     heading, blamed = [], None
+    if isinstance(subject, AssertionError):  # what a failed check raises
+        subject = getattr(subject, "report", subject)
     if hasattr(subject, "verdict"):
         heading, blamed = _findings(subject), subject.culprit and subject.culprit.node
         subject = subject.output
@@ -96,4 +98,15 @@ def _tensors(subject: Any) -> list[Tensor]:
 
 
 def _findings(report: Any) -> list[str]:
-    return [f"Gradient check: {report.verdict}"]
+    """The verdict, and below it the culprit or the reason."""
+    culprit, headline = report.culprit, f"Gradient check: {report.verdict}"
+    if report.output is None:
+        raise ValueError(f"This report has no graph to draw. {headline}: {report.reason}")
+    if culprit is None:
+        return [headline, *textwrap.wrap(report.reason, 70)]
+    lines = [f"{headline}, at {culprit.op}"]
+    if culprit.analytic is not None:
+        lines.append(
+            f"The rule gives {number(culprit.analytic)}; the slope is {number(culprit.numeric)}."
+        )
+    return lines + textwrap.wrap(culprit.explanation, 70)

@@ -18,16 +18,16 @@ import numpy as np
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.viz import numbers
 from tinygrad_mlp.viz.flow import Share, backpropagate
-from tinygrad_mlp.viz.graph import Call, Item, Vertex, ops_of, result_of
+from tinygrad_mlp.viz.graph import Item, Vertex, ops_of, result_of
 from tinygrad_mlp.viz.labels import span
 from tinygrad_mlp.viz.numbers import counted, number, printable
 from tinygrad_mlp.viz.repeats import Likeness
 from tinygrad_mlp.viz.syntax import formula
-from tinygrad_mlp.viz.view import View, frames_round, is_bare
+from tinygrad_mlp.viz.view import View, frames_round, is_bare, is_one_op
 
 _BUDGET = 3000  # in large arrays, each some 500 bytes when described
 _MOST_OPERANDS = 200
-_ROWS, _COLUMNS, _BINS = 5, 6, 20
+_ROWS, _COLUMNS, _BINS = 4, 5, 20
 
 
 def page(view: View, heading: Sequence[str]) -> str:
@@ -49,6 +49,7 @@ class _Data:
 
     def __init__(self, view: View) -> None:
         self.view, self.graph = view, view.graph
+        self.outputs = set(view.graph.outputs)
         self.kept = _affordable(view)
         self.parts: list[dict[str, Any]] = []
         self.ids: dict[Vertex, int] = {}
@@ -113,10 +114,10 @@ class _Data:
     def add_item(self, item: Item, parent: int | None) -> None:
         if isinstance(item, Vertex):
             for leaf in item.inputs[:_MOST_OPERANDS]:
-                if leaf.op is None and leaf not in self.ids:
+                if leaf.op is None and not leaf.internal and leaf not in self.ids:
                     self.add_vertex(leaf, parent)
             self.add_vertex(item, parent)
-        elif _is_one_op(item):
+        elif is_one_op(item) or is_bare(item):
             self.add_all(item.children, parent)
         else:
             name = item.name or (result_of(item).name if item.kind == "function" else None)
@@ -133,14 +134,14 @@ class _Data:
             name=vertex.name and printable(vertex.name, 500),
             # Data, and what the turns of a loop may share, comes from outside.
             parent=parent if self.belongs(vertex, parent) else None,
-            inputs=[self.ids.get(x, self.gap) for x in vertex.inputs[:_MOST_OPERANDS]],
+            inputs=[self.ids.get(x, x.op and self.gap) for x in vertex.inputs[:_MOST_OPERANDS]],
             shape=numbers.shape_and_dtype(vertex.value),
             value=self.array(vertex.value),
             grad=self.array(vertex.gradient, gradient=True),
             settings=printable(_settings(node.params), 200) if vertex.op else None,
             where=site and f"{os.path.basename(site.file)}:{site.line} in {site.function}",
             line=site and printable(site.text, 200),
-            output=vertex in self.graph.outputs or None,
+            output=vertex in self.outputs or None,
             culprit=vertex is self.view.culprit or None,
         )
 
@@ -198,12 +199,6 @@ class _Data:
         return self.described[id(array)][1]
 
 
-def _is_one_op(call: Call) -> bool:
-    if call.kind == "module":
-        return is_bare(call)
-    return [child.label for child in call.children] == [call.label]
-
-
 def _settings(params: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in params.items())
 
@@ -215,7 +210,7 @@ def _affordable(view: View) -> set[Vertex]:
         room = _BUDGET / 2
         for vertex in ops:
             arrays = [vertex.value, *vertex.args[:_MOST_OPERANDS]]
-            room -= sum(2 if math.prod(array.shape) > 12 else 0.5 for array in arrays)
+            room -= sum(2 if math.prod(array.shape) > 12 else 1 for array in arrays)
             kept.add(vertex)
             if room < 0:
                 break
@@ -230,7 +225,7 @@ def _describe(array: np.ndarray, gradient: bool) -> dict[str, Any]:
     if numbers.is_broken(array):
         words["faults"] = numbers.faults(array)
     rows = array.reshape(-1, array.shape[-1] if array.ndim else 1)
-    corner = rows[:_ROWS, :_COLUMNS]
+    corner = rows if array.size <= 12 else rows[:_ROWS, :_COLUMNS]
     words["rows"] = [list(map(number, row)) for row in corner]
     if corner.size < array.size:
         words["more"] = f"the first {corner.size} of {array.size:,}"

@@ -6,6 +6,7 @@ nothing that happens later changes the picture.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -18,6 +19,7 @@ from tinygrad_mlp.core.node import Node, Spec
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.ops.logic import keep_zeros
 from tinygrad_mlp.ops.op import Array, Op
+from tinygrad_mlp.transforms.custom import Attached
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +38,8 @@ class Vertex:
     released: bool = False
     #: The name is a parameter's path within a module.
     owned: bool = False
+    #: It is not the user's, but the ready-made result that an op such as ``checkpoint`` passes on.
+    internal: bool = False
 
     @property
     def label(self) -> str:
@@ -50,11 +54,11 @@ class Vertex:
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """The ops of one call: of a module, of a function made of several ops, or of a rule."""
+    """The ops of one call: of a module, a function of several ops, a backward pass or a rule."""
 
-    kind: Literal["module", "function", "rule", "gap"]
+    kind: Literal["module", "function", "pass", "rule", "gap"]
     label: str
-    #: A module's path within the outermost module.
+    #: A module's path within the outermost module, or the number of a pass.
     name: str | None = None
     children: list[Item] = field(default_factory=list)
 
@@ -88,6 +92,8 @@ class Graph:
         self._paths: dict[int, str] = {}  # of modules and of parameters' nodes, by id
         self._calls: dict[int, Call] = {}
         self._places: dict[Vertex, tuple[list[Item], int]] = {}
+        self._passes = itertools.count(1)
+        self._last_rule: tuple[int, Scope] = 0, None
 
         for node in _op_nodes(outputs):
             self._add_op(node)
@@ -106,6 +112,8 @@ class Graph:
             "op", node, node.value, node.name, node.gradient, node.op, inputs, node.args
         )
         vertex.released = node.released
+        if isinstance(node.op, Attached):
+            inputs[0] = Vertex("constant", None, node.args[0], internal=True)
         self.ops.append(vertex)
         if not (self._places and self._join_plumbing(vertex)):
             siblings = self._children(node.scope)
@@ -158,17 +166,17 @@ class Graph:
             scope = None if isinstance(scope[0], Node) else scope[1]
         siblings = self._calls[id(scope)].children if scope else self.items
         for entered in reversed(unseen):
-            call = self._calls[id(entered)] = self._call(entered[0])
-            if not call.children:
-                siblings.append(call)
+            if isinstance(entered[0], Node):
+                call = self._rule(entered[0])
+            else:
+                siblings.append(call := self._call(entered[0]))
+            self._calls[id(entered)] = call
             siblings = call.children
         return siblings
 
     def _call(self, owner: Any) -> Call:
         if isinstance(owner, str):
             return Call("function", owner)
-        if isinstance(owner, Node):
-            return self._rule(owner)
         if id(owner) not in self._paths:
             for path, module in owner.named_modules():
                 self._paths.setdefault(id(module), path)
@@ -177,14 +185,17 @@ class Graph:
         return Call("module", type(owner).__name__, self._paths[id(owner)] or None)
 
     def _rule(self, node: Any) -> Call:
-        """The rules of all the ops of one function, such as ``mean``, make one call."""
+        """The call for a node's rule. Those of the ops of one function, as ``mean``, share one."""
+        last: Any = self.items[-1] if self.items else None
+        # A pass goes from young nodes to old ones, so a younger one means a new pass.
+        if last is None or last.kind != "pass" or node.order >= self._last_rule[0]:
+            self.items.append(last := Call("pass", "backward pass", str(next(self._passes))))
         functions = [scope for scope in _scopes(node.scope) if isinstance(scope[0], str)]
-        if not functions:
-            return Call("rule", f"∂ {node.op.name}")
-        key = -id(functions[-1])
-        if not self.items or self._calls.get(key) is not self.items[-1]:
-            self._calls[key] = Call("rule", f"∂ {functions[-1][0]}")
-        return self._calls[key]
+        function = functions[-1] if functions else None
+        if not (last.children and function and function is self._last_rule[1]):
+            last.children.append(Call("rule", f"∂ {function[0] if function else node.op.name}"))
+        self._last_rule = node.order, function
+        return last.children[-1]
 
 
 def _is_plumbing(vertex: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections import Counter
 from typing import Any
@@ -27,7 +28,8 @@ def draw_kernels(compiled: Any, *, max_nodes: int = 60) -> Picture:
     native = [kernel for kernel in kernels if kernel.kind == "native"]
     caption = [
         f"{counted(sum(len(kernel.ops) for kernel in native), 'op')} fused into "
-        f"{counted(len(native), 'native kernel')}; {counted(len(kernels) - len(native), 'NumPy call')}"
+        f"{counted(len(native), 'native kernel')}; "
+        f"{counted(len(kernels) - len(native), 'NumPy call')}"
     ]
     if len(kernels) > max_nodes:
         caption.append(f"Left out the last {len(kernels) - max_nodes:,}; max_nodes= shows more.")
@@ -36,13 +38,14 @@ def draw_kernels(compiled: Any, *, max_nodes: int = 60) -> Picture:
     for i, kernel in enumerate(kernels[:max_nodes]):
         is_native = kernel.kind == "native"
         shape = "×".join(map(str, kernel.shape)) or "scalar"
-        title = f"{i + 1} · {'native' if is_native else 'NumPy'} · {shape}"
+        title = f"{i} · {'native' if is_native else 'NumPy'} · {shape}"
         ops = ", ".join(op if n == 1 else f"{op}×{n}" for op, n in Counter(kernel.ops).items())
+        reason = re.sub(r"\([^()]*[/\\]", "(", kernel.reason or "")  # a file's name, not its path
         rows = [text(title, MUTED, 10)]
         rows += [text(line, bold=True) for line in textwrap.wrap(ops, _WIDTH)]
-        rows += [text(line, MUTED, 10) for line in textwrap.wrap(kernel.reason or "", _WIDTH)]
+        rows += [text(line, MUTED, 10) for line in textwrap.wrap(reason, _WIDTH)]
         dot.node(f"k{i}", style.lines(rows), **NODES["native" if is_native else "op"])
         for earlier in kernel.needs:
             dot.edge(f"k{earlier}", f"k{i}")
-        listing.append(f"{title}: {ops}" + (f" ({kernel.reason})" if kernel.reason else ""))
+        listing.append(f"{title}: {ops}" + (f" [{reason}]" if reason else ""))
     return Picture(dot.source, "\n".join([*listing, *caption]))

@@ -8,7 +8,7 @@ from typing import Any
 
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.viz import numbers
-from tinygrad_mlp.viz.graph import Call, Item, Vertex, ops_of
+from tinygrad_mlp.viz.graph import Call, ops_of
 from tinygrad_mlp.viz.numbers import counted, is_broken, is_known, printable
 from tinygrad_mlp.viz.style import ALARM, BLUE, FRAMES, INK, MUTED, ORANGE, cell, table, text
 from tinygrad_mlp.viz.view import Arrow, Box, Frame
@@ -68,9 +68,9 @@ def _facts(box: Box) -> str:
 def _row(heading: str, arrays: Sequence[Array], color: str) -> str:
     color = ALARM if is_broken(arrays[0]) or is_broken(arrays[-1]) else color
     grid = numbers.cells(arrays[0]) if len(arrays) == 1 and is_known(arrays[0]) else None
-    if grid and arrays[0].size > 1:
+    if grid and len(grid) > 1:
         content = table(
-            ["".join(cell(text(f"  {x}", color), align="right") for x in row) for row in grid], 0
+            ["".join(cell(text(f"   {x}", color), align="right") for x in row) for row in grid], 0
         )
     else:
         content = text("  " + in_a_line(arrays, gradient=heading == "grad"), color)
@@ -98,42 +98,38 @@ def frame_label(frame: Frame) -> str:
     if frame.kind == "repeat":
         return f"<{text(f'×{frame.turns:,}', FRAMES['repeat']['color'], 18, bold=True)}>"
     path = span([call.name for call in frame.calls])
-    label = text(frame.calls[0].label, ORANGE if frame.kind == "rule" else MUTED, bold=True)
+    label = text(
+        frame.calls[0].label, ORANGE if frame.kind in ("pass", "rule") else MUTED, bold=True
+    )
     return f"<{text(f'{path}: ', MUTED) if path else ''}{label}>"
 
 
 def operand_label(arrow: Arrow) -> str | None:
     """Which operand an arrow is, where swapping them would change the result."""
-    vertex, position = arrow.uses[0]
-    item = next(item for item in arrow.head.items if vertex in ops_of(item))
-    if isinstance(item, Call):
-        main = [op for op in ops_of(item) if op.label == item.label]
-        if item.kind != "function" or len(main) != 1:
+    vertex, positions = arrow.readers[0], sorted(set(arrow.positions))
+    if isinstance(arrow.item, Call):
+        # The arguments of a function are in the order of its main op's operands, if it has one.
+        ops = ops_of(arrow.item) if arrow.item.kind == "function" else []
+        main = [op for op in ops if op.label in (arrow.item.label, "concatenate")]
+        if len(main) != 1:
             return None
-        places = [i for i, x in enumerate(main[0].inputs) if vertex in _within(item, x)]
         if vertex is not main[0]:
-            if len(places) != 1:
-                return None
-            vertex, position = main[0], places[0]
-        positions = [position]
-    else:
-        positions = sorted({position for _, position in arrow.uses})
-    if not _is_ordered(vertex):
+            reached = set(arrow.readers)
+            for op in ops:
+                if not reached.isdisjoint(op.inputs):
+                    reached.add(op)
+            vertex = main[0]
+            positions = [i for i, source in enumerate(vertex.inputs) if source in reached]
+    if not (positions and _is_ordered(vertex)):
         return None
-    return span([_ordinal(position + 1) for position in positions])
-
-
-def _within(call: Item, vertex: Vertex) -> set[Vertex]:
-    """``vertex`` and the ops of ``call`` that lead to it."""
-    found = {vertex}
-    for op in reversed(ops_of(call)):
-        if op in found:
-            found.update(op.inputs)
-    return found
+    first = 0 if vertex.inputs[0].internal else 1
+    return span([_ordinal(positions[0] + first), _ordinal(positions[-1] + first)])
 
 
 def _is_ordered(vertex: Any) -> bool:
-    if vertex.label in _SYMMETRIC or vertex.label == "getitem" or len(vertex.inputs) < 2:
+    if vertex.label in _SYMMETRIC or vertex.label == "getitem":
+        return False
+    if sum(not source.internal for source in vertex.inputs) < 2:
         return False
     # A layer's own weight and bias say by their names what they are.
     return vertex.label == "matmul" or not all(source.owned for source in vertex.inputs[1:])

@@ -85,7 +85,7 @@ def draw_network(model: Module, *, max_neurons: int = 8, max_layers: int = 7) ->
 def _columns(model: Module) -> tuple[list[_Column], list[str]]:
     """The columns, and notes on what they do not show."""
     columns: list[_Column] = []
-    others = []
+    others: list[str] = []
     for _, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Linear):
             outputs, inputs = module.weight.shape

@@ -37,7 +37,9 @@ def is_broken(array: Array) -> bool:
     """Whether there is a NaN or an infinity."""
     if not is_known(array):
         return False
-    return not (np.isfinite(array).all() if array.shape else math.isfinite(array))
+    if not array.shape:
+        return not math.isfinite(array)
+    return np.count_nonzero(np.isfinite(array)) < array.size
 
 
 def finite(array: Array) -> np.ndarray:

@@ -35,8 +35,8 @@ class Picture:
         if suffix in (".png", ".pdf"):
             content = self._render(suffix[1:])
         else:
-            content = {".svg": self.svg, ".html": self.html}.get(suffix, lambda: self.source)()
-            content = content.encode()
+            write = {".svg": self.svg, ".html": self.html, ".dot": lambda: self.source}[suffix]
+            content = write().encode()
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
         return path

@@ -52,7 +52,7 @@ def plot_history(history: Mapping[str, Sequence[float]], ax: Any = None) -> Any:
     right = [quantity for quantity in quantities if quantity not in left]
     twin = ax.twinx() if right else None
     lines = []
-    for name in names:
+    for name in sorted(names, key=lambda name: quantities.index(name.removeprefix("val_"))):
         quantity, values = name.removeprefix("val_"), np.asarray(history[name], np.float64)
         lines += (ax if quantity in left or twin is None else twin).plot(
             np.arange(1, len(values) + 1),
@@ -70,7 +70,14 @@ def plot_history(history: Mapping[str, Sequence[float]], ax: Any = None) -> Any:
     if twin is not None:
         twin.set_ylabel(_literal(", ".join(right)))
         twin.spines["top"].set_visible(False)
-    _legend(ax, lines, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
+    _legend(
+        ax,
+        lines,
+        loc="lower center",
+        bbox_to_anchor=(0.5, 1),
+        ncols=min(len(quantities), 3),
+        frameon=False,
+    )
     return ax
 
 
@@ -118,7 +125,7 @@ def plot_decision_boundary(
     threshold: float | None = None,
     resolution: int = 200,
 ) -> Any:
-    """Shade the plane by the class that ``model`` chooses, under the points ``X`` with labels ``y``.
+    """Shade the plane by the class that ``model`` chooses, under points ``X`` with labels ``y``.
 
     Several outputs are a score for each class. One output chooses the higher of two labels when it
     is above ``threshold``: by default 0.5 if it stays within [0, 1], and otherwise 0.

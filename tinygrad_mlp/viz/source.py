@@ -21,10 +21,12 @@ from tinygrad_mlp.core.tensor import Tensor, constant, tensor
 from tinygrad_mlp.core.trace import Step, Trace, Value, needed
 from tinygrad_mlp.core.tree import labelled_leaves, leaves, map_leaves, rebuild
 from tinygrad_mlp.ops.op import Op
+from tinygrad_mlp.transforms.custom import Attached
 from tinygrad_mlp.viz.spelling import spell
 from tinygrad_mlp.viz.standalone import ExportError, Namespace
 
 _LONGEST_INLINE = 56  # characters; a longer expression gets a line of its own
+_IDLE = ("reshape", "broadcast_to", "detach", "clone")  # when the shape stays the same
 _MAKE_ZEROS = ("masked", "where", "scatter", "setitem")
 
 
@@ -47,7 +49,8 @@ def to_numpy_source(fn: Callable[..., Any], *inputs: Any) -> str:
     if not variables:
         raise ExportError("There is nothing to differentiate: give a floating-point input.")
 
-    with _GuardedTrace() as trace, enable_grad():
+    trace = _GuardedTrace()
+    with trace, enable_grad():
         starts = [trace.value_of(x) if isinstance(x, Tensor) else x for x in copies]
         output = fn(*rebuild(inputs, copies))
         if not isinstance(output, Tensor) or output.dtype.kind != "f":
@@ -102,6 +105,9 @@ class _GuardedTrace(Trace):
         args, result = super().run(op, operands, params, recorded)
         if op.name == "keep_zeros" and not np.isfinite(args[0]).all():
             self.rescued.add(self.steps[-1].out)
+        masks = [x for x in self.steps[-1].args[1:] if x.dtype == bool and x.data is None]
+        if op.name == "getitem" and masks:
+            self.escape("a mask picks as many elements as its values say")
         return args, result
 
 
@@ -123,9 +129,9 @@ class _Writer:
         #: The forward value of which a value is the gradient.
         self.of: dict[Value, Value] = {}
         for node in nodes:
-            value, gradient = trace.known(node.value), trace.known(node.gradient)
-            if node.op and value and gradient:
-                self.of.setdefault(self.find(gradient), self.find(value))
+            primal, gradient = trace.known(node.value), trace.known(node.gradient)
+            if node.op and primal and gradient:
+                self.of.setdefault(self.find(gradient), self.find(primal))
         self.texts: dict[Value, str] = {}
         self.lines: list[str] = []
         self.numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
@@ -164,7 +170,8 @@ class _Writer:
             seed = f"np.full({self.seed.shape}, {weights}, np.{self.seed.dtype})"
         self.assign(self.seed, f"d_{self.wishes[self.result]}", seed)
         self.write([step for step in steps if step.out not in self.forward], uses)
-        self.lines.append(f"return {value}, {self.structure(gradients)}")
+        owned = {step.out for step in steps if not step.op.view} - {self.result}
+        self.lines.append(f"return {value}, {self.structure(gradients, owned)}")
 
         notes = ["The value, and its gradient with respect to each argument.", "", *described]
         if any(step.op.family == "random" for step in steps):
@@ -211,20 +218,27 @@ class _Writer:
     def text(self, value: Value) -> str:
         """The expression for a value. One that came from outside the function is written out."""
         if value not in self.texts:
-            data = self.trace.firsts.get(value, value.data)
+            data: Any = self.trace.firsts.get(value, value.data)
             if np.size(data) > 4 or value.name:
                 self.texts[value] = self.namespace.refer(data, value.name or "constant")
             else:
                 self.texts[value] = self.namespace.literal(data)
         return self.texts[value]
 
-    def structure(self, tree: Any) -> str:
+    def structure(self, tree: Any, owned: set[Value]) -> str:
+        """The gradients, nested as the arguments are. Each gets memory of its own."""
+        if isinstance(tree, Value):
+            copy = "" if tree in owned else ".copy()"
+            owned.discard(tree)
+            return self.text(tree) + copy
         if isinstance(tree, dict):
-            pairs = (f"{self.namespace.literal(k)}: {self.structure(v)}" for k, v in tree.items())
+            pairs = (
+                f"{self.namespace.literal(k)}: {self.structure(v, owned)}" for k, v in tree.items()
+            )
             return f"{{{', '.join(pairs)}}}"
         if not isinstance(tree, list | tuple):
-            return "None" if tree is None else self.text(tree)
-        items = ", ".join(map(self.structure, tree))
+            return "None"
+        items = ", ".join(self.structure(item, owned) for item in tree)
         return f"[{items}]" if isinstance(tree, list) else f"({items}{',' * (len(tree) == 1)})"
 
 
@@ -236,7 +250,6 @@ def _plumbing(trace: _GuardedTrace, seed: Value) -> dict[Value, Value]:
     """
     same: dict[Value, Value] = {}
     zeroed: set[Value] = set()
-    owned: set[Value] = set()  # results with memory of their own, which nothing has claimed yet
     for step in trace.steps:
         name, first, out = step.op.name, same.get(step.args[0], step.args[0]), step.out
         if name in _MAKE_ZEROS or not zeroed.isdisjoint(step.args):
@@ -244,15 +257,9 @@ def _plumbing(trace: _GuardedTrace, seed: Value) -> dict[Value, Value]:
         if name == "keep_zeros":
             idle = out not in trace.rescued and step.args[1] not in zeroed
         else:
-            idle = name in ("reshape", "broadcast_to", "detach") or (
-                name == "clone" and first in owned
-            )
+            idle = name in _IDLE or isinstance(step.op, Attached)
         if idle and first.shape == out.shape and out is not seed:
             same[out] = first
-        elif not step.op.view and out is not seed:
-            owned.add(out)
-        if name == "clone":
-            owned.discard(first)
     return same
 
 
@@ -283,7 +290,7 @@ def _variable_names(steps: list[Step]) -> dict[Value, str]:
 
 
 def _stores(code: CodeType) -> dict[int, str]:
-    found = {}
+    found: dict[int, Any] = {}
     instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
     for i, store in enumerate(instructions):
         if store.opname.startswith(("STORE_FAST", "STORE_DEREF")) and i > 1:

@@ -32,7 +32,8 @@ NODES: dict[str, dict[str, str]] = {
 FRAMES: dict[str, dict[str, str]] = {
     "module": {"fillcolor": "#7088a510", "color": "#c3ccd6"},
     "function": {"fillcolor": "#7088a508", "color": "#c3ccd6", "style": "rounded,filled,dotted"},
-    "rule": {"fillcolor": "#fff3e8", "color": "#ecc5a3"},
+    "pass": {"fillcolor": "#fffaf4", "color": "#ecc5a3"},
+    "rule": {"fillcolor": "#feecdb", "color": "#feecdb"},
     "repeat": {"fillcolor": "#f6f2fc", "color": "#7e5bb5", "style": "rounded,filled,dashed"},
 }
 

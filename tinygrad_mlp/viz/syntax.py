@@ -45,7 +45,7 @@ def _functions(source: str) -> list[ast.FunctionDef | ast.Lambda]:
 
 def _compiles_to(node: Any, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first = min(part.lineno for part in (node, *node.decorator_list))
+        first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
         return (node.name, first) == (code.co_name, code.co_firstlineno)
     if (code.co_name, code.co_firstlineno) != ("<lambda>", node.lineno):
         return False

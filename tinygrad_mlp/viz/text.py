@@ -19,7 +19,6 @@ def tree(view: View) -> str:
         operands[arrow.head].append(arrow)
     outputs = set(view.graph.outputs)
     roots = [box for box in view.boxes if not outputs.isdisjoint(box.vertices)]
-    numbers: dict[Box, int] = {}
     written: set[Box] = set()
     rows: list[tuple[str, Box, str | None]] = []
     for root in roots:  # which grows as we go
@@ -27,7 +26,6 @@ def tree(view: View) -> str:
         while stack:
             box, branch, indent = stack.pop()
             if box in written or (len(indent) > 3 * _DEEPEST and operands[box]):
-                numbers.setdefault(box, len(numbers) + 1)
                 rows.append((branch, box, "above" if box in written else "below"))
                 roots.append(box)
                 continue
@@ -37,6 +35,9 @@ def tree(view: View) -> str:
                 fork, line = ("├─ ", "│  ") if i else ("└─ ", "   ")
                 stack.append((arrow.tail, indent + fork, indent + line))
 
+    referred = {box for _, box, where in rows if where}
+    in_order = dict.fromkeys(box for _, box, _ in rows if box in referred)
+    numbers = {box: i for i, box in enumerate(in_order, 1)}
     lines = []
     for branch, box, where in rows:
         title = _title(box) + (f" #{numbers[box]}" if box in numbers else "")

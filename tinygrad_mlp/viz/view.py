@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +28,7 @@ class Frame:
     turns: int = 1
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Box:
     """One node of the picture. In a folded loop it has an item for each turn."""
 
@@ -36,10 +38,8 @@ class Box:
     hidden: list[Vertex] = field(default_factory=list)
     #: Its place in the order of execution. A leaf has none.
     rank: int = -1
-    #: A leaf that only one box reads can sit next to it.
-    beside: Box | None = None
 
-    @property
+    @functools.cached_property
     def results(self) -> list[Vertex]:
         """The value that each turn gives."""
         return [result_of(item) for item in self.items]
@@ -56,8 +56,11 @@ class Arrow:
 
     tail: Box
     head: Box
-    #: Each op that reads the value, and as which operand.
-    uses: list[tuple[Vertex, int]] = field(default_factory=list)
+    #: The first of the head's items that reads the value.
+    item: Item
+    #: Each op that reads the value, and as which of its operands.
+    readers: list[Vertex] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
 
     @property
     def loops(self) -> bool:
@@ -80,13 +83,22 @@ class View:
         self.graph, self.expand, self.culprit = graph, expand, culprit
         self.boxes: list[Box] = []
         self.arrows: list[Arrow] = []
+        #: Where each vertex is: in which box, and within which of that box's items.
+        self.box_of: dict[Vertex, Box] = {}
+        self.item_of: dict[Vertex, Item] = {}
         #: What was left out, in words.
         self.notes: list[str] = []
-        self.origins = _origins(graph)
+        #: The vertices whose value or gradient has a NaN or an infinity, oldest op first.
+        self.broken = dict.fromkeys(
+            v for v in (*graph.ops, *graph.leaves) if is_broken(v.value) or is_broken(v.gradient)
+        )
+        self.origins = _origins([vertex for vertex in self.broken if vertex.op])
         self._pinned = {vertex for vertex, _ in self.origins} | ({culprit} if culprit else set())
         self._likeness = Likeness(self._pinned)
 
         limit = max_nodes or (None if fold is False else MAX_NODES)
+        # A picture that cannot be whole is better short. Each box may bring two leaves along.
+        self._ends = max(1, (max_nodes or FOLD_ABOVE) // 6)
         if fold is None:
             fold = len(graph.ops) > 100 * FOLD_ABOVE or not self._fits(depth, False, FOLD_ABOVE)
         self._choose(depth, fold, limit)
@@ -97,8 +109,7 @@ class View:
         while not self._fits(depth, fold, limit):
             deepest = max(_depth(box.frame) for box in self.boxes)
             if deepest <= 1 or (depth is not None and depth <= 1):
-                assert limit is not None
-                self._leave_out_middle(limit)
+                self._leave_out_middle()
                 break
             depth = min(deepest, deepest if depth is None else depth) - 1
             self.notes = [f"Modules are closed below depth {depth}; max_nodes= shows more."]
@@ -135,7 +146,7 @@ class View:
         if isinstance(first, Vertex) or not self._opens(first, depth):
             self.boxes.append(Box(column, frame))
             return
-        if first.kind != "module" or not is_bare(first):
+        if not is_bare(first):
             frame = Frame(first.kind, frame, column)
         if first.kind != "function" and depth is not None:
             depth -= 1
@@ -143,16 +154,14 @@ class View:
         self._place(inner, frame, depth, fold)
 
     def _opens(self, call: Call, depth: int | None) -> bool:
-        if call.kind == "function" and len(call.children) == 1:
-            if call.children[0].label == call.label:
-                return False
+        if is_one_op(call):
+            return False
         if self.culprit is not None and self.culprit in ops_of(call):
             return True
         return self.expand if call.kind == "function" else depth is None or depth > 0
 
-    def _leave_out_middle(self, limit: int) -> None:
-        # A picture that cannot be whole is better short. Each box may bring two leaves along.
-        ends = max(1, min(limit, 36) // 6)
+    def _leave_out_middle(self) -> None:
+        ends = self._ends
         special = self._pinned.union(self.graph.outputs[:ends])
         boxes: list[Box] = []
         left_out = 0
@@ -177,61 +186,60 @@ class View:
 
     def _connect(self) -> None:
         """Give the leaves their boxes, and draw an arrow for each use of a value."""
-        homes: dict[Vertex, tuple[Box, Item]] = {}
         for rank, box in enumerate(self.boxes):
             box.rank = rank
             for item in box.items:
-                homes.update(dict.fromkeys(ops_of(item), (box, item)))
-        self._place_leaves(homes)
+                for vertex in ops_of(item):
+                    self.box_of[vertex], self.item_of[vertex] = box, item
+        self._place_leaves()
 
         arrows: dict[tuple[Box, Box, int], Arrow] = {}
         for vertex in self.graph.ops:
-            head, item = homes[vertex]
+            head, item = self.box_of[vertex], self.item_of[vertex]
             seen: dict[Vertex, int] = {}
             for position, source in enumerate(vertex.inputs):
-                tail, origin = homes[source]
-                if origin is item:
+                if self.item_of[source] is item:
                     continue
                 repeat = seen[source] = min(seen.get(source, 0) + 1, MAX_LEAVES)  # as in x * x
-                key = tail, head, repeat
+                key = self.box_of[source], head, repeat
                 if key not in arrows:
-                    arrows[key] = Arrow(tail, head)
-                arrows[key].uses.append((vertex, position))
+                    arrows[key] = Arrow(key[0], head, item)
+                arrows[key].readers.append(vertex)
+                arrows[key].positions.append(position)
         self.arrows = list(arrows.values())
 
-    def _place_leaves(self, homes: dict[Vertex, tuple[Box, Item]]) -> None:
-        readers: dict[Vertex, Box | None] = {}  # the only box that reads the leaf, if there is one
-        firsts: dict[Vertex, tuple[Box, Item, tuple[int, int]]] = {}
+    def _place_leaves(self) -> None:
+        """A leaf goes with its first reader. Those with the same place in each turn share a box."""
+        readers: dict[Vertex, Box | None] = {}  # None where several boxes read the leaf
+        for vertex, box in self.box_of.items():
+            for leaf in vertex.inputs:
+                if leaf.op is None and readers.setdefault(leaf, box) is not box:
+                    readers[leaf] = None
+
+        places: dict[Box, dict[object, Box]] = defaultdict(dict)
         for box in self.boxes:
             for item in box.items:
-                for i, vertex in enumerate(ops_of(item)):
-                    for position, leaf in enumerate(vertex.inputs):
-                        if leaf.op is not None:
-                            continue
-                        if readers.setdefault(leaf, box) is not box:
-                            readers[leaf] = None
-                        firsts.setdefault(leaf, (box, item, (i, position)))
-
-        # The leaves that have the same place in each turn share a box.
-        places: dict[Box, dict[object, Box]] = {}
-        for leaf, (box, item, place) in firsts.items():
-            if readers[leaf] is box and _hides(item, leaf):
-                box.hidden.append(leaf)
-                homes[leaf] = box, item
-                continue
-            taken = places.setdefault(box, {})
-            key: object = place, leaf.kind
-            if key not in taken and len(taken) >= MAX_LEAVES:
-                key = leaf.kind
-            if key not in taken:
-                taken[key] = Box([], box.frame, beside=readers[leaf])
-            taken[key].items.append(leaf)
-            homes[leaf] = taken[key], leaf
+                operands = (source for vertex in ops_of(item) for source in vertex.inputs)
+                for place, leaf in enumerate(operands):
+                    if leaf in self.box_of:
+                        continue
+                    if readers[leaf] is box and _hides(item, leaf):
+                        box.hidden.append(leaf)
+                        self.box_of[leaf], self.item_of[leaf] = box, item
+                        continue
+                    taken = places[box]
+                    key: object = place, leaf.kind
+                    if key not in taken and len(taken) >= MAX_LEAVES:
+                        key = leaf.kind
+                    if key not in taken:
+                        taken[key] = Box([], box.frame)
+                    taken[key].items.append(leaf)
+                    self.box_of[leaf], self.item_of[leaf] = taken[key], leaf
 
         leaves = [leaf for taken in places.values() for leaf in taken.values()]
         for box in leaves:
             box.frame = _frame_of_leaf(box)
-        unread = [Box([v], None) for v in self.graph.outputs if v not in homes]
+        unread = [Box([v], None) for v in self.graph.outputs if v not in self.box_of]
         self.boxes = [*leaves, *unread, *self.boxes]
 
 
@@ -242,15 +250,15 @@ def frames_round(frame: Frame | None) -> Iterator[Frame]:
         frame = frame.parent
 
 
-def _origins(graph: Graph) -> list[tuple[Vertex, str]]:
+def _origins(ops: list[Vertex]) -> list[tuple[Vertex, str]]:
     """The op that first gives a NaN or infinity, and the first that such a gradient reaches."""
-    values = ((v, "first NaN or inf value") for v in graph.ops if is_broken(v.value))
-    gradients = ((v, "first NaN or inf grad") for v in graph.ops[::-1] if is_broken(v.gradient))
+    values = ((v, "first NaN or inf value") for v in ops if is_broken(v.value))
+    gradients = ((v, "first NaN or inf grad") for v in reversed(ops) if is_broken(v.gradient))
     return [*itertools.islice(values, 1), *itertools.islice(gradients, 1)]
 
 
 def _depth(frame: Frame | None) -> int:
-    return sum(outer.kind in ("module", "rule") for outer in frames_round(frame))
+    return sum(outer.kind in ("module", "pass", "rule") for outer in frames_round(frame))
 
 
 def _common(a: Frame | None, b: Frame | None) -> Frame | None:
@@ -264,18 +272,23 @@ def _in_order(columns: Collection[list[Item]]) -> list[Item]:
     return [item for items in zip(*columns, strict=False) for item in items]
 
 
+def is_one_op(call: Call) -> bool:
+    """Whether a function does nothing but call the op of the same name."""
+    return call.kind == "function" and [child.label for child in call.children] == [call.label]
+
+
 def is_bare(call: Call) -> bool:
     """Whether a module is just one op with no parameters, as ReLU is. It needs no frame."""
     only = call.children[0]
-    if len(call.children) > 1 or (isinstance(only, Call) and only.kind == "module"):
+    if call.kind != "module" or len(call.children) > 1 or only.kind == "module":
         return False
     return not any(source.owned for vertex in ops_of(call) for source in vertex.inputs)
 
 
 def _hides(item: Item, leaf: Vertex) -> bool:
     """Whether the box of ``item`` also stands for a leaf that nothing else reads."""
-    if isinstance(item, Vertex):
-        return False
+    if leaf.internal or isinstance(item, Vertex):
+        return leaf.internal
     if leaf.node is None and leaf.value.dtype == bool and item.kind == "function":
         return True  # a mask that the function made for itself
     return item.kind == "gap" or leaf.kind == "constant" or (leaf.owned and item.kind == "module")

@@ -84,11 +84,14 @@ function arrange() {
   for (const edge of edges) {
     const uppers = lineage(edge.from), lowers = lineage(edge.to);
     const level = uppers.findIndex((part, i) => part !== lowers[i]);
-    Object.assign(edge, { upper: uppers[level], lower: lowers[level] });
-    if (!links.has(edge.upper.parent)) links.set(edge.upper.parent, []);
-    links.get(edge.upper.parent).push(edge);
+    edge.stretches = lowers.slice(level).map((lower, i) => ({ from: edge.from, upper: i ? null : uppers[level], lower }));
+    for (const stretch of edge.stretches) {
+      if (!links.has(stretch.lower.parent)) links.set(stretch.lower.parent, []);
+      links.get(stretch.lower.parent).push(stretch);
+    }
   }
   layOut(root, links);
+  for (const edge of edges) edge.via = edge.stretches.flatMap((stretch) => stretch.via);
   settle(root);
 }
 

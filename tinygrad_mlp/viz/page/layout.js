@@ -3,7 +3,10 @@
 
 const GAP = 22, RANK_GAP = 34, PADDING = 14, HEADING = 26;
 
-/** Size `group` and place its children. `links` maps each group to the edges between its children. */
+/**
+ * Size `group` and place its children. `links` maps each group to the stretches of edges within it,
+ * each from the child `upper` to the child `lower`, or with no `upper` if it comes from outside.
+ */
 function layOut(group, links) {
   const children = group.children;
   for (const child of children) {
@@ -11,17 +14,18 @@ function layOut(group, links) {
     Object.assign(child, { rank: 0, x: 0, above: [], below: [] });
   }
   const edges = links.get(group) ?? [];
-  assignRanks(children, edges);
+  assignRanks(children, edges.filter((edge) => edge.upper));
 
   const rows = [];
   const put = (box) => (rows[box.rank] ??= []).push(box);
   children.forEach(put);
   const lanes = new Map(); // long edges from one box share a lane of waypoints
   for (const edge of edges) {
-    if (!lanes.has(edge.upper)) lanes.set(edge.upper, []);
-    const lane = lanes.get(edge.upper), length = edge.lower.rank - edge.upper.rank - 1;
+    const source = edge.upper ?? edge.from, first = (edge.upper?.rank ?? -1) + 1;
+    if (!lanes.has(source)) lanes.set(source, []);
+    const lane = lanes.get(source), length = edge.lower.rank - first;
     while (lane.length < length) {
-      const point = { rank: edge.upper.rank + lane.length + 1, x: 0, width: 0, height: 0, above: [], below: [] };
+      const point = { rank: first + lane.length, x: 0, width: 0, height: 0, above: [], below: [] };
       join(lane.at(-1) ?? edge.upper, point);
       lane.push(point);
       put(point);
@@ -54,7 +58,8 @@ function layOut(group, links) {
 
 /** Each box goes below all that it reads, and then as near as it can to what reads it. */
 function assignRanks(children, edges) {
-  const forward = edges.filter((e) => e.upper.id < e.lower.id).sort((a, b) => a.lower.id - b.lower.id);
+  const isLeaf = (box) => box.inputs?.length === 0;
+  const forward = edges.filter((e) => isLeaf(e.upper) || e.upper.id < e.lower.id).sort((a, b) => a.lower.id - b.lower.id);
   for (const { upper, lower } of forward) lower.rank = Math.max(lower.rank, upper.rank + 1);
   const latest = new Map();
   for (const { upper, lower } of forward.reverse()) {
@@ -64,6 +69,7 @@ function assignRanks(children, edges) {
 }
 
 function join(upper, lower) {
+  if (!upper) return;
   upper.below.push(lower);
   lower.above.push(upper);
 }

@@ -65,7 +65,7 @@ function shareView(part, share) {
     .filter(([symbol]) => share.formula.split(/[^\p{L}\p{N}_]+/u).includes(symbol))
     .map(([symbol, meaning, source]) => {
       const value = arrays[source?.value]?.brief;
-      return element("p", "muted", element("b", "", symbol), ` is ${meaning}`, value && value !== meaning && `: ${value}`);
+      return element("p", "muted", element("b", "", symbol), ` here stands for ${meaning}`, value && value !== meaning && `: ${value}`);
     });
   return element(
     "section", "share",
@@ -75,7 +75,9 @@ function shareView(part, share) {
     element("h3", "", "It receives"),
     arrayView(share.part, "part"),
     element("h3", "", "Its total so far"),
-    arrayView(share.total, "total"),
+    share.total === share.part && arrays[share.total].more
+      ? element("p", "muted", "The same.")
+      : arrayView(share.total, "total"),
   );
 }
 
