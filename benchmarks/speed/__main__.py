@@ -75,7 +75,9 @@ def chart(results, path):
     colours = ("#b0b0b0", "#707070", "#56b4e9", "#0072b2")
     for i, (name, colour) in enumerate(zip(names, colours, strict=True)):
         places = [n + (i - 1.5) * 0.2 for n in range(len(results))]
-        axes.bar(places, [1e6 * times[i] for times in results.values()], 0.2, label=name, color=colour)
+        axes.bar(
+            places, [1e6 * times[i] for times in results.values()], 0.2, label=name, color=colour
+        )
     axes.set(yscale="log", ylabel="µs a training step (lower is better)", ylim=(1, None))
     axes.set_xticks(range(len(results)), list(results))
     axes.spines[["top", "right"]].set_visible(False)
@@ -88,7 +90,9 @@ def fit(options):
     for work in options.workloads:
         if work.name in TARGETS["fit"]:
             # Each shuffles in its own way, so their losses agree only roughly.
-            scan, ours = contest.race(["jax.scan", "tinygrad_mlp.fit"], work, count=1, tolerance=0.05, rounds=5)
+            scan, ours = contest.race(
+                ["jax.scan", "tinygrad_mlp.fit"], work, count=1, tolerance=0.05, rounds=5
+            )
             row(work.name, *micro(scan, ours), against(scan / ours, TARGETS["fit"][work.name]))
 
 
@@ -107,7 +111,9 @@ def random(options):
 
 
 def first(options):
-    table("The first two steps in a new process, ms", "Workload", "jax.jit", "Ours", "Ratio (target)")
+    table(
+        "The first two steps in a new process, ms", "Workload", "jax.jit", "Ours", "Ratio (target)"
+    )
     for work in options.workloads:
         jax, ours = (contest.cold(contender, work, 2) for contender in ("jax.jit", COMPILED))
         row(work.name, short(1e3 * jax), short(1e3 * ours), against(jax / ours, 2))
@@ -131,7 +137,9 @@ def others(options):
         row(what, peer, short(theirs), short(ours), against(theirs / ours, target))
 
     torch, ours = contest.race(["torch.scalar_graph", "tinygrad_mlp.scalar_graph"], 1000)
-    compare("An op of a scalar graph, forward and backward, µs", "torch", 1e3 * torch, 1e3 * ours, 2)
+    compare(
+        "An op of a scalar graph, forward and backward, µs", "torch", 1e3 * torch, 1e3 * ours, 2
+    )
     for name in ("tiny", "tabular", "mnist"):
         jax, ours = contest.race(["jax.inference", "tinygrad_mlp.inference"], NAMED[name])
         compare(f"One-row inference, {name}, µs", "jax.jit", 1e6 * jax, 1e6 * ours, 5)
@@ -139,12 +147,16 @@ def others(options):
     numpy, ours = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
     compare("Import, ms", "numpy", numpy, ours, 0.67)
     work = dataclasses.replace(NAMED["tabular"], activations=("tanh",))
-    torch, ours = contest.race(["torch.gradcheck", "tinygrad_mlp.gradcheck"], work, rounds=3, count=1)
+    torch, ours = contest.race(
+        ["torch.gradcheck", "tinygrad_mlp.gradcheck"], work, rounds=3, count=1
+    )
     compare("gradcheck of a 30-64-64-2 tanh MLP, ms", "torch", 1e3 * torch, 1e3 * ours, 20)
     torch = measured("memory.peak", ("torch.eager", NAMED["wide"]), 10) / 1e6
     for contender in (EAGER, COMPILED):
         ours = measured("memory.peak", (contender, NAMED["wide"]), 10) / 1e6
-        compare(f"Peak memory of wide steps, {contender.split('.')[1]}, MB", "torch", torch, ours, 1)
+        compare(
+            f"Peak memory of wide steps, {contender.split('.')[1]}, MB", "torch", torch, ours, 1
+        )
 
 
 def scaling(options):
@@ -176,7 +188,10 @@ def endurance(options):
             hogs.append(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             time.sleep(0.3)
             (busy,) = contest.race([COMPILED], NAMED["mnist"])
-            row(f"Slowdown of mnist with {count} of the cores busy elsewhere", f"×{busy / quiet:.1f}")
+            row(
+                f"Slowdown of mnist with {count} of the cores busy elsewhere",
+                f"×{busy / quiet:.1f}",
+            )
     finally:
         for hog in hogs:
             hog.kill()

@@ -12,7 +12,9 @@ from tinygrad_mlp.compiler.native.jit import Library, host
 
 def description():
     bits, threads = 8 * host().vector_bytes, tg.get_num_threads()
-    return f"{host().cpu}, {bits}-bit vectors, {threads} threads, Python {platform.python_version()}"
+    return (
+        f"{host().cpu}, {bits}-bit vectors, {threads} threads, Python {platform.python_version()}"
+    )
 
 
 def peak_flops(passes=20_000_000, chains=12):

@@ -138,7 +138,7 @@ def test_code_for_other_processors_compiles(monkeypatch, foreign, mark):
 
     monkeypatch.setattr(executable, "_plan", plan_for_both)
     tg.compile(step, strict=True)(tg.randn(37, 33), tg.randint(0, 5, (37,)))
-    kernels = [task.work for task in plans[0].tasks if task.work]
+    kernels = [task.work for task in plans[0] if task.work]
     module = jit.parse({f"k{i}": k.write(foreign) for i, k in enumerate(kernels)}, foreign)
     assert mark in foreign.machine().emit_assembly(module)
 
@@ -148,5 +148,5 @@ def test_a_write_out_of_bounds_would_be_noticed():
     compiled(tg.randn(5, 7))
     program = compiled._latest.executable
     assert program.canaries_intact()
-    ctypes.memset(int(program.table[-1]) - 1, 0, 1)
+    ctypes.memset(program._arena.ctypes.data + max(program._offsets.values()) - 1, 0, 1)
     assert not program.canaries_intact()

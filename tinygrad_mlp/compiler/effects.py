@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from tinygrad_mlp.compiler.capture.arrays import TracedArray
 from tinygrad_mlp.compiler.capture.recording import Recording, Refusal, is_array
-from tinygrad_mlp.compiler.capture.state import PLAIN, State, TensorFacts
+from tinygrad_mlp.compiler.capture.state import PLAIN, TensorFacts
 from tinygrad_mlp.compiler.executable import Output
 from tinygrad_mlp.compiler.history import History
 from tinygrad_mlp.core import tree
@@ -41,8 +41,8 @@ def signature(tensors: Sequence[Any], facts: Any = TensorFacts.of) -> list[Any]:
 class Effects:
     """The inputs and outputs of a call. The table's slots are numbered as those are, in turn."""
 
-    def __init__(self, recording: Recording, state: State) -> None:
-        self._recording = recording
+    def __init__(self, recording: Recording) -> None:
+        self._recording, state = recording, recording.state
         self.actions = recording.actions
         self.outputs: list[Output] = []
         #: The tensors that Python's state leads to.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -17,7 +18,7 @@ from tinygrad_mlp.compiler.lower import Call, lower
 from tinygrad_mlp.compiler.memory import Uses, aligned_empty
 from tinygrad_mlp.compiler.native import threads
 from tinygrad_mlp.compiler.native.jit import Library, Target, host
-from tinygrad_mlp.compiler.plan import Access, Buffer, Planner
+from tinygrad_mlp.compiler.plan import Access, Buffer, Planner, Task
 from tinygrad_mlp.core.modes import quiet
 from tinygrad_mlp.core.trace import Step, Value
 
@@ -48,46 +49,48 @@ class Output(NamedTuple):
 
 
 class Executable:
-    """Native steps and NumPy calls. ``table`` holds the address of each buffer.
+    """Native steps and NumPy calls, on the arrays whose addresses the caller puts in ``table``.
 
-    The caller fills in the first slots before a run: one for each input, then one for each output
-    (unused if it replaces an input). All those arrays are in C order.
+    That has a slot for each input, then one for each output (unused if it replaces an input). All
+    those arrays are in C order.
     """
 
     def __init__(
         self, steps: Iterable[Step], inputs: Sequence[Value], outputs: Sequence[Output]
     ) -> None:
-        self.target = options.target or host()
-        planner, slots = _plan(steps, inputs, outputs, self.target)
-        self.tasks = planner.tasks
-        offsets, size = Uses(self.tasks).pack(slots, options.gap)
-        self._arena, self._offsets = aligned_empty((size,), np.dtype(np.uint8)), offsets
+        target = options.target or host()
+        self.tasks, slots = _plan(steps, inputs, outputs, target)
+        self.table = np.zeros(len(inputs) + len(outputs), np.int64)
+        self._offsets, size = Uses(self.tasks).pack(slots, options.gap)
+        self._arena = aligned_empty((size,), np.dtype(np.uint8))
         if options.gap:
             self._arena.fill(CANARY)
-        self._slots, first = slots, len(inputs) + len(outputs)
-        self.table = np.zeros(first + len(offsets), np.int64)
-        self.table[first:] = np.array([*offsets.values()], np.int64) + self._arena.ctypes.data
-        for slot, (buffer, start) in enumerate(offsets.items(), first):
-            slots[buffer] = slot
+        for buffer, start in self._offsets.items():
             if buffer.data is not None:
                 self._arena[start : start + buffer.nbytes] = buffer.data.reshape(-1).view(np.uint8)
                 buffer.data = None
 
-        pairs = [
-            (slots[array.buffer], array.start * array.dtype.itemsize)
-            for task in self.tasks
-            for array in task.arrays
-        ]
-        self._pairs = np.array(pairs, np.int64)
-        kernels = [task.work for task in self.tasks if not isinstance(task.work, Call | None)]
-        self._code = _compiled(kernels, self.target)
-        rows, pointers = [], self._pairs.ctypes.data
-        for task in self.tasks:
-            if isinstance(task.work, Call | None):
-                rows.append((0, 0 if task.work else pointers, 0))
+        arrays = [array for task in self.tasks for array in task.arrays]
+        self._pointers = np.zeros(len(arrays), np.int64)
+        pointers, arena, table = (a.ctypes.data for a in (self._pointers, self._arena, self.table))
+        #: Rows of ``Header.LINKS``.
+        self.links = []
+        for i, (buffer, start, _, dtype) in enumerate(arrays):
+            if buffer in slots:
+                link = pointers + 8 * i, table + 8 * slots[buffer], start * dtype.itemsize
+                self.links.append(link)
             else:
-                rows.append((self._code[task.work].address, pointers, task.work.parts))
-            pointers += 16 * len(task.arrays)
+                self._pointers[i] = arena + self._offsets[buffer] + start * dtype.itemsize
+        self._firsts = [0, *itertools.accumulate(len(task.arrays) for task in self.tasks)]
+
+        kernels = [task.work for task in self.tasks if not isinstance(task.work, Call | None)]
+        self._code = _compiled(kernels, target)
+        rows = []
+        for task, first in zip(self.tasks, self._firsts, strict=False):
+            if isinstance(task.work, Call | None):
+                rows.append((0, 0 if task.work else pointers + 8 * first, 0))
+            else:
+                rows.append((self._code[task.work].address, pointers + 8 * first, task.work.parts))
         #: Rows of ``runtime.Step``.
         self.steps = np.array(rows, np.int64).reshape(-1, 3)
         self.threads = int(self.steps[:, 2].max(initial=1))
@@ -98,21 +101,13 @@ class Executable:
         task = self.tasks[index]
         assert isinstance(task.work, Call)
         step = task.work.step
-        *args, out = map(self._array, task.arrays, [v.shape for v in (*step.args, step.out)])
+        addresses = self._pointers[self._firsts[index] : self._firsts[index + 1]].tolist()
+        *args, out = map(_array, task.arrays, addresses, [v.shape for v in (*step.args, step.out)])
         result = quiet.copy().run(step.op.forward, *args, **step.params)
         if (result.shape, result.dtype) != (out.shape, out.dtype):
             return False
         out[...] = result
         return True
-
-    def _array(self, array: Access, shape: Shape) -> np.ndarray:
-        if 0 in shape:
-            return np.empty(shape, array.dtype)
-        memory = _ANY_SIZE.from_address(int(self.table[self._slots[array.buffer]]))
-        size = array.dtype.itemsize
-        return np.ndarray(
-            shape, array.dtype, memory, array.start * size, [s * size for s in array.strides]
-        )
 
     def canaries_intact(self) -> bool:
         """Whether the gaps between the buffers are untouched."""
@@ -125,9 +120,18 @@ class Executable:
 _ANY_SIZE = ctypes.c_char * 2**46  # one type for all, as ctypes never frees the ones that it makes
 
 
+def _array(array: Access, address: int, shape: Shape) -> np.ndarray:
+    start, strides = (
+        array.start * array.dtype.itemsize,
+        [s * array.dtype.itemsize for s in array.strides],
+    )
+    memory = _ANY_SIZE.from_address(address - start)
+    return np.ndarray(shape, array.dtype, memory, start, strides)
+
+
 def _plan(
     steps: Iterable[Step], inputs: Sequence[Value], outputs: Sequence[Output], target: Target
-) -> tuple[Planner, dict[Buffer, int]]:
+) -> tuple[list[Task], dict[Buffer, int]]:
     """The tasks, and the slot of each buffer that is the caller's."""
     graph = Graph()
     sources = {value: graph.new("input", "", (), value.shape, value.dtype) for value in inputs}
@@ -163,7 +167,7 @@ def _plan(
             planner.copy(node.shape, new, final)
             new = final
         slots[new.buffer] = slots[old] if old else slot
-    return planner, slots
+    return planner.tasks, slots
 
 
 @dataclass(eq=False)

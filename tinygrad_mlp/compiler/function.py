@@ -138,11 +138,10 @@ class Compiled:
             changed = recording.judge()
             if changed and key in self._unsettled:
                 raise Refusal(changed)
-            state = recording.state_now() if changed else recording.state
             if changed:
                 self._unsettled.add(key)
             try:
-                program = Program(recording, state)
+                program = Program(recording)
                 result = _rehearsed(program, recording)
             except Refusal:
                 if not changed:

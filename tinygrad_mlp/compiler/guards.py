@@ -16,24 +16,24 @@ from tinygrad_mlp.compiler.native.runtime import HEAD, Argument, Header, api, ru
 from tinygrad_mlp.core.tensor import Tensor
 
 
+def word_at(address: int) -> int:
+    """The 64 bits at an address."""
+    return ctypes.c_int64.from_address(address).value
+
+
 @functools.cache
 def slot_offset(kind: type, name: str) -> int:
     """Where in an object a slot is, found by putting something there and looking for it."""
     probe: Any = object.__new__(kind)
     setattr(probe, name, MISSING)
     words = range(0, kind.__basicsize__, 8)
-    return next(i for i in words if ctypes.c_int64.from_address(id(probe) + i).value == id(MISSING))
+    return next(i for i in words if word_at(id(probe) + i) == id(MISSING))
 
 
 def slots(thing: object, *names: str) -> list[tuple[int, int]]:
     """The address of each of an object's slots, and what is there now."""
     kind = Tensor if isinstance(thing, Tensor) else type(thing)
     return [(id(thing) + slot_offset(kind, name), id(getattr(thing, name))) for name in names]
-
-
-def references(thing: object, count: int) -> tuple[int, int]:
-    """The word that says that there are ``count`` references to an object: its first."""
-    return id(thing), count
 
 
 _DICT_SIZE, _DICT_ITEM = api("PyDict_Size"), api("PyDict_GetItem")
@@ -61,9 +61,9 @@ class Guards:
         self._executable = executable
         self._alive: dict[Any, Any] = {}  # whatever the header holds the address of
         self.header = np.zeros(Header.SIZE, np.int64)
-        self.header[Header.TABLE] = executable.table.ctypes.data
         self.header[Header.REPEATS] = 1
         self._list(Header.STEPS, executable.steps)
+        self._list(Header.LINKS, executable.links)
         self.hire()
         self.enter = runtime().entry(self.header)
         self.distrust()
@@ -94,7 +94,7 @@ class Guards:
 
     def distrust(self) -> None:
         """Fail the check of the tensors until ``expect_words`` is called again."""
-        self._list(Header.WORDS, [(self.header.ctypes.data + 8 * Header.TABLE, 0)])
+        self._list(Header.WORDS, [(self.header.ctypes.data + 8 * Header.REPEATS, 0)])
 
     def protect(self, stretches: Sequence[tuple[int, int]]) -> None:
         """No argument may lie in this memory."""

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.compiler.capture.recording import Recording, Refusal, is_array
-from tinygrad_mlp.compiler.capture.state import State
 from tinygrad_mlp.compiler.effects import Effects, signature
 from tinygrad_mlp.compiler.executable import Executable
-from tinygrad_mlp.compiler.guards import Guards, Like, Same, references, slots
+from tinygrad_mlp.compiler.gradients import GradientMemory
+from tinygrad_mlp.compiler.guards import Guards, Like, Same, slots
 from tinygrad_mlp.compiler.memory import aligned_empty
 from tinygrad_mlp.compiler.native.runtime import Argument, Header, Status
 from tinygrad_mlp.core import tree
@@ -27,9 +27,10 @@ _DONE = int(Status.DONE)
 class Program:
     """``quick`` runs it if nothing has changed since the last call. ``run`` looks more closely."""
 
-    def __init__(self, recording: Recording, state: State) -> None:
-        self.state, self.arity = state, len(recording.leaves)
-        effects = self.effects = Effects(recording, state)
+    def __init__(self, recording: Recording) -> None:
+        state = self.state = recording.state
+        self.arity = len(recording.leaves)
+        effects = self.effects = Effects(recording)
         self.executable = Executable(
             [*recording.view_steps, *recording.steps], effects.inputs, effects.outputs
         )
@@ -44,7 +45,8 @@ class Program:
         self._is_one_tensor = effects.form is None and effects.results[0].kind == "tensor"
         self._tensors: list[Any] = []
         self._given: list[Any] = []
-        self._bound = False
+        self._grads: dict[int, GradientMemory] = {}
+        self._bound = self._steady = False
         self._expect(list(recording.leaves))
         self.status = _DONE
 
@@ -89,7 +91,7 @@ class Program:
                 made.append(leaves[which] if which < len(leaves) else self._tensors[which])
             elif kind == "grad":
                 made.append(
-                    self._grads[which] if which in self._grads else self._tensors[which].grad
+                    self._grads[which].tensor if which in self._grads else self._tensors[which].grad
                 )
             else:
                 made.append(made[which] if kind == "again" else which)
@@ -156,11 +158,7 @@ class Program:
                     alive.append(x._alias)
         for place in (*effects.grad_readers, *effects.new_grads):
             words += slots(self._tensors[place]._node, "grad")
-        # A gradient's memory is used again only if nobody but its tensor and we refer to it.
-        for g in self._grads.values():
-            words += references(g, 2), references(g._array, 2), references(g._array.base, 1)
-            words += slots(g, "_array", "_node", "_alias")
-            alive.append(g._array)
+        words += [word for memory in self._grads.values() for word in memory.words()]
         self.guards.expect_words(words, alive)
 
     def _bind(self, tensors: list[Any]) -> dict[int, np.ndarray]:
@@ -184,13 +182,14 @@ class Program:
                 else:
                     staged[place] = np.ascontiguousarray(array)
                 table[slot] = staged.get(place, array).ctypes.data
-        self._grads = {}
+        known, self._grads = self._grads, {}  # ``known`` keeps the memory alive meanwhile
         for place, output in effects.new_grads.items():
             if output is not None:
                 value = effects.outputs[output].value
-                self._grads[place] = wrap(aligned_empty(value.shape, value.dtype))
-                table[len(effects.inputs) + output] = self._grads[place]._array.ctypes.data
-                stretches.append((*np.lib.array_utils.byte_bounds(self._grads[place]._array), True))
+                memory = GradientMemory.of(tensors[place]._leaf(), value.shape, value.dtype)
+                self._grads[place], table[len(effects.inputs) + output] = memory, memory.start
+                stretches.append((memory.start, memory.start + memory.array.nbytes, True))
+        del known
         _refuse_overlaps(stretches)
         self.guards.protect([(start, stop) for start, stop, written in stretches if written])
         for history, _ in self._histories:
@@ -229,7 +228,9 @@ class Program:
         for place, flag in self.effects.flags.items():
             tensors[place].requires_grad = flag
         for place in self.effects.new_grads:
-            tensors[place]._leaf().grad = self._grads.get(place)
+            tensors[place]._leaf().grad = (
+                self._grads[place].tensor if place in self._grads else None
+            )
 
     def repeat(self, leaves: Sequence[Any], count: int) -> tuple[int, list[np.ndarray]]:
         """Run up to ``count`` times in one native call, on successive rows from ``leaves[0]`` on.

@@ -200,9 +200,29 @@ class Trace:
         """See ``live_setting``."""
         return settings[key]
 
+    def set_up(self, action: Callable[[], object]) -> None:
+        """See ``setting_up``."""
+        token = active_trace.set(self.outer)
+        try:
+            setting_up(action)
+        finally:
+            active_trace.reset(token)
+
     def repeat(self, action: Callable[[], object], owner: object) -> None:
         """See ``every_call``."""
         action()
+
+
+def setting_up(action: Callable[[], object]) -> None:
+    """Run ``action``, which makes whatever state is missing, out of sight of any trace.
+
+    To the trace, that state was there all along. So ``action`` must do nothing the second time.
+    """
+    trace = active_trace.get()
+    if trace is None:
+        action()
+    else:
+        trace.set_up(action)
 
 
 def live_setting(settings: Mapping[str, Any], key: str) -> Any:

@@ -58,6 +58,7 @@ class Recording(Tape):
         self.name = getattr(function, "__name__", type(function).__name__)
         self.settings: list[Setting] = []
         self.actions: list[Callable[[], object]] = []
+        self._set_up: set[int] = set()  # the facts that setting up has changed
         self.rebound: set[Tensor] = set()
         #: The inputs that ``derive_views`` took out, and the steps that stand for them.
         self.views: dict[Value, Tensor] = {}
@@ -169,6 +170,13 @@ class Recording(Tape):
         self.settings.append(Setting(settings, key, wrap(np.array(settings[key], np.float64))))
         return self.settings[-1].tensor
 
+    def set_up(self, action: Callable[[], object]) -> None:
+        """See ``setting_up``."""
+        with self.spy.paused():
+            earlier = set(map(id, self.state.changes()))
+            super().set_up(action)
+            self._set_up |= set(map(id, self.state.changes())) - earlier
+
     def repeat(self, action: Callable[[], object], owner: object) -> None:
         """See ``every_call``."""
         with self.spy.paused():
@@ -180,7 +188,7 @@ class Recording(Tape):
     def judge(self) -> str | None:
         """Raise a Refusal if the call cannot be repeated. Else name any state that it changed.
 
-        Such a change may be a one-off, as when an optimiser sets up its state.
+        Such a change may be a one-off, as when a step switches a model to training mode.
         """
         if self.escapes:
             raise Refusal(self.escapes[0].reason, self.escapes[0].site)
@@ -193,12 +201,16 @@ class Recording(Tape):
         self._free_settings(self.state)
         changed = None
         for change in self.state.changes():
+            if id(change) in self._set_up:
+                continue
             changed = f"it changes {change.label}"
             if not isinstance(change, Fact) or isinstance(change.holder, list):
                 raise Refusal(changed)
+        if changed or self._set_up:
+            self.state = self._state_now()
         return changed
 
-    def state_now(self) -> State:
+    def _state_now(self) -> State:
         """The state that the same code would reach if it ran again."""
         state = State(self._roots)
         for code, namespace in self.state.entered.values():

@@ -100,5 +100,7 @@ class Spy:
 
 
 def _numpy_random_state() -> Any:
+    if "numpy.random" not in sys.modules:  # importing it takes as long as a trace
+        return None
     _, key, *rest = np.random.get_state()  # noqa: NPY002
     return key.tobytes(), rest  # type: ignore[union-attr]

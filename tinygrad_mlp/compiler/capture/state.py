@@ -94,7 +94,7 @@ class Contents:
 
 def is_trusted(module: str | None) -> bool:
     """Whether a module is one whose globals nobody changes."""
-    package = (module or "builtins").partition(".")[0]
+    package = (module or "").partition(".")[0]
     return package in sys.stdlib_module_names or package in ("numpy", "tinygrad_mlp")
 
 

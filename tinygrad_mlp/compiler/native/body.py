@@ -1,9 +1,8 @@
 """What a kernel does at each element, and the code for one vector of elements.
 
 A kernel is described by plain tuples that name no memory, so equal kernels share their code.
-It is called as ``kernel(table, pointers, part)``: ``table`` holds the address of each buffer,
-``pointers`` a (buffer, byte offset) pair for each array that the kernel uses, and ``part`` says
-which share of the work to do.
+It is called as ``kernel(pointers, part)``: ``pointers`` holds the address of each array that it
+uses, and ``part`` says which share of the work to do.
 """
 
 from __future__ import annotations
@@ -55,14 +54,8 @@ def cycles(body: Sequence[Instr]) -> float:
 
 def open_kernel(count: int) -> tuple[Function, list[Var], Var]:
     """Start a kernel on ``count`` arrays. Return it, their addresses and its ``part``."""
-    f = Function(POINTER, POINTER, I64)
-    table, pairs, part = f.args
-    byte = np.dtype(np.uint8)
-    pointers = [
-        table.at(pairs.at(2 * i).load()).load(POINTER).at(pairs.at(2 * i + 1).load(), byte)
-        for i in range(count)
-    ]
-    return f, pointers, part
+    f = Function(POINTER, I64)
+    return f, [f.args[0].at(i).load(POINTER) for i in range(count)], f.args[1]
 
 
 def share(count: int, part: Var, parts: int, unit: int = 1) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.native.ir import F64, I32, I64, POINTER, Function, Var
+from tinygrad_mlp.compiler.native.ir import BOOL, F64, I32, I64, POINTER, Function, Var
 from tinygrad_mlp.compiler.native.jit import Library, host
 
 # Every object starts with a head that ends in its type. NumPy's C API fixes what follows it.
@@ -39,13 +39,14 @@ class Header(IntEnum):
     WRITTEN = 8
     #: Rows of ``Step``.
     STEPS = 10
-    TABLE = 12
-    POOL = 13
+    #: Rows of (a kernel's pointer, the slot of the caller's array that it is in, bytes into that).
+    LINKS = 12
+    POOL = 14
     #: How often to run the steps. It counts down.
-    REPEATS = 14
+    REPEATS = 15
     #: Takes writes that have nowhere to go.
-    SPARE = 15
-    SIZE = 16
+    SPARE = 16
+    SIZE = 17
 
 
 class Argument(IntEnum):
@@ -112,20 +113,19 @@ def _steps() -> Function:
     """``steps(header, first)`` runs the steps from ``first`` on. It does not need the GIL."""
     f = Function(POINTER, I64, returns="i64")
     header, first = f.args
-    table, start = header.at(Header.TABLE).load(POINTER), header.at(Header.STEPS).load()
-    width = 8 * Step.SIZE
+    with f.when(first.eq(0)), _rows(header, Header.LINKS, 3) as word:
+        word(0, POINTER).store(word(1, POINTER).load() + word(2))
+    start, width = header.at(Header.STEPS).load(), 8 * Step.SIZE
     with f.loop(start + first * width, header.at(Header.STEPS + 1).load(), width) as loop:
         kernel, pointers, parts = (f.pointer(loop.index).at(i).load() for i in range(Step.SIZE))
         with f.when(parts.eq(1)):
-            f.call(kernel, [table, pointers, 0])
+            f.call(kernel, [pointers, 0])
         with f.when(parts > 1):
             pool = header.at(Header.POOL).load(POINTER)
-            f.call(pool.load(), [pool, kernel, table, pointers, parts])
+            f.call(pool.load(), [pool, kernel, pointers, parts])
         with f.when(parts.eq(0)):
             _stop_if(pointers.eq(0), (loop.index - start) // width)
-            flag = table.at(f.pointer(pointers).load()).load(POINTER)
-            flag = flag.at(f.pointer(pointers).at(1).load(), np.dtype(bool))
-            _stop_if(flag.load(np.dtype(bool)), Status.CHECK_FAILED)
+            _stop_if(f.pointer(pointers).load(POINTER).load(BOOL), Status.CHECK_FAILED)
     f.give(Status.DONE)
     return f
 

@@ -22,7 +22,7 @@ from tinygrad_mlp.compiler.native.runtime import api, immortal
 MAX_THREADS = 64
 _ROW = 16  # words: the pool's own row, then a mailbox for each worker, on cache lines of their own
 _FORK, _BUSY, _WORKERS, _REST = range(4)
-_STATE, _KERNEL, _TABLE, _POINTERS, _PART, _ASLEEP, _LOCK = range(7)
+_STATE, _KERNEL, _POINTERS, _PART, _ASLEEP, _LOCK = range(6)
 _IDLE, _POSTED, _RUNNING = range(3)
 _SPINS = 8000  # about 0.1 to 0.3 ms
 _FOREVER = 2**62
@@ -71,13 +71,13 @@ def _relax(f: Function, spins: Var) -> None:
 
 
 def _fork() -> Function:
-    """``fork(pool, kernel, table, pointers, parts)`` returns when all the parts are done."""
-    f = Function(POINTER, I64, I64, I64, I64)
-    pool, kernel, table, pointers, parts = f.args
+    """``fork(pool, kernel, pointers, parts)`` returns when all the parts are done."""
+    f = Function(POINTER, I64, I64, I64)
+    pool, kernel, pointers, parts = f.args
 
     def alone() -> None:
         with f.loop(0, parts) as part:
-            f.call(kernel, [table, pointers, part.index])
+            f.call(kernel, [pointers, part.index])
         f.give()
 
     rest = pool.at(_REST)
@@ -88,17 +88,17 @@ def _fork() -> Function:
         alone()
     with f.loop(1, parts) as part:
         mailbox = pool.at(part.index * _ROW)
-        for word, value in enumerate((kernel, table, pointers, part.index), _KERNEL):
+        for word, value in enumerate((kernel, pointers, part.index), _KERNEL):
             mailbox.at(word).store(value)
         _write(mailbox.at(_STATE), _POSTED)
         asleep = mailbox.at(_ASLEEP)
         with f.when(_read(asleep).ne(0)), f.when(_swapped(asleep, 1, 0)):
             f.call(api("PyThread_release_lock"), [mailbox.at(_LOCK).load()])
     started = _now(f)
-    f.call(kernel, [table, pointers, 0])
+    f.call(kernel, [pointers, 0])
     finished = _now(f)
     with f.loop(1, parts) as part, f.when(_swapped(pool.at(part.index * _ROW), _POSTED, _IDLE)):
-        f.call(kernel, [table, pointers, part.index])
+        f.call(kernel, [pointers, part.index])
     waiting = _now(f)
     with f.loop(1, parts) as part:
         f.call(f.include("await_idle", _await_idle()), [pool.at(part.index * _ROW)])
@@ -133,9 +133,7 @@ def _serve() -> Function:
     state = mailbox.at(_STATE)
     with f.loop(0, _SPINS) as spins:
         with f.when(_read(state).eq(_POSTED)), f.when(_swapped(state, _POSTED, _RUNNING)):
-            kernel, *args = (
-                mailbox.at(word).load() for word in (_KERNEL, _TABLE, _POINTERS, _PART)
-            )
+            kernel, *args = (mailbox.at(word).load() for word in (_KERNEL, _POINTERS, _PART))
             f.call(kernel, args)
             _write(state, _IDLE)
             f.give()

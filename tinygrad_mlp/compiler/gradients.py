@@ -1,0 +1,47 @@
+"""The memory that compiled code leaves in ``.grad``, and when it may be used again."""
+
+from __future__ import annotations
+
+import weakref
+
+import numpy as np
+
+from tinygrad_mlp.compiler.guards import slots, word_at
+from tinygrad_mlp.compiler.memory import aligned_empty
+from tinygrad_mlp.core.node import Node
+from tinygrad_mlp.core.tensor import wrap
+
+
+class GradientMemory:
+    """A gradient that is overwritten on each call, for as long as nobody else takes hold of it.
+
+    Reference counts tell: they are the first word of each object. All programs share one
+    GradientMemory for a leaf, so that they can take turns without rebinding.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.array = aligned_empty(shape, dtype)
+        self.start = self.array.ctypes.data
+        self.tensor = wrap(self.array)
+        self._untouched = slots(self.tensor, "_array", "_node", "_alias")
+
+    @classmethod
+    def of(cls, leaf: Node, shape: tuple[int, ...], dtype: np.dtype) -> GradientMemory:
+        """The leaf's memory if it is free, or else new memory."""
+        memory = _latest.get(id(leaf))
+        if memory is None or (memory.array.shape, memory.array.dtype) != (shape, dtype):
+            free = False
+        else:
+            words = memory.words(published=leaf.grad is memory.tensor)
+            free = all(word_at(address) == word for address, word in words)
+        if memory is None or not free:
+            memory = _latest[id(leaf)] = cls(shape, dtype)
+        return memory
+
+    def words(self, published: bool = True) -> list[tuple[int, int]]:
+        """What memory must hold if only this object, and perhaps the leaf, refer to it."""
+        counts = (id(self.tensor), 1 + published), (id(self.array), 2), (id(self.array.base), 1)
+        return [*counts, *self._untouched]
+
+
+_latest: weakref.WeakValueDictionary[int, GradientMemory] = weakref.WeakValueDictionary()
