@@ -143,7 +143,7 @@ class _Estimator(BaseEstimator):
             )
             with _seeded(self._next_seed()):
                 module = self._new_module(X)
-                self._loss(_outputs(module, X[:2]), as_tensor(y[:2]))  # raises if it does not fit
+                self._check_width(_outputs(module, X[:2]).shape[1])
             self.module_: nn.Module = module
             self.loss_curve_: list[float] = []
             self.validation_scores_: list[float] | None = [] if self.early_stopping else None
@@ -284,16 +284,18 @@ class MLPClassifier(ClassifierMixin, _Estimator):
             raise ValueError(f"y has the labels {unknown}, which are not among {self.classes_}.")
         return _dense(y) if self._is_multilabel else np.searchsorted(self.classes_, y)
 
-    def _loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        logits = logits.reshape(len(logits), -1)
-        if logits.shape[1] not in (self.n_outputs_, len(self.classes_)):
-            raise ShapeError(
-                f"The module gives {logits.shape[1]} outputs for {len(self.classes_)} classes."
-            )
-        if logits.shape[1] == len(self.classes_) and not self._is_multilabel:
-            return F.cross_entropy(logits, target)
-        target = target.reshape(logits.shape).astype(logits.dtype)
-        return F.binary_cross_entropy_with_logits(logits, target) * logits.shape[1]
+    @staticmethod
+    def _loss(logits: Tensor, target: Tensor) -> Tensor:
+        logits = _as_table(logits)
+        if target.ndim == 2:  # several labels a row
+            return F.binary_cross_entropy_with_logits(logits, target) * logits.shape[1]
+        if logits.shape[1] == 1:
+            return F.binary_cross_entropy_with_logits(logits, target)
+        return F.cross_entropy(logits, target)
+
+    def _check_width(self, width: int) -> None:
+        if width not in (self.n_outputs_, len(self.classes_)):
+            raise ShapeError(f"The module gives {width} outputs for {len(self.classes_)} classes.")
 
     def _score_encoded(self, X: Any, y: np.ndarray) -> float:
         return accuracy_score(y, self._decide(_outputs(self.module_, X).numpy()))
@@ -329,8 +331,13 @@ class MLPRegressor(RegressorMixin, _Estimator):
             self.n_outputs_ = y.shape[1]
         return y
 
-    def _loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return F.mse_loss(output.reshape(len(output), -1), target) * (0.5 * self.n_outputs_)
+    @staticmethod
+    def _loss(output: Tensor, target: Tensor) -> Tensor:
+        return F.mse_loss(_as_table(output), target, reduction="sum") / (2 * len(target))
+
+    def _check_width(self, width: int) -> None:
+        if width != self.n_outputs_:
+            raise ShapeError(f"The module gives {width} outputs for {self.n_outputs_} targets.")
 
     def _score_encoded(self, X: Any, y: np.ndarray) -> float:
         return r2_score(y, _outputs(self.module_, X).numpy())
@@ -404,7 +411,11 @@ def _outputs(module: nn.Module, X: Any) -> Tensor:
     starts = range(0, X.shape[0], _PREDICTION_ROWS)
     with in_mode(module, training=False):
         parts = [module(as_tensor(_dense(X[i : i + _PREDICTION_ROWS]))).numpy() for i in starts]
-    return as_tensor(np.concatenate(parts).reshape(X.shape[0], -1))
+    return _as_table(as_tensor(np.concatenate(parts)))
+
+
+def _as_table(output: Tensor) -> Tensor:
+    return output if output.ndim == 2 else output.reshape(len(output), -1)
 
 
 def _dense(data: Any) -> np.ndarray:

@@ -21,6 +21,11 @@ class Stretch(NamedTuple):
     arrays: tuple[np.ndarray, ...]
     rows: np.ndarray
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each array's part of a batch."""
+        return [(self.rows.shape[1], *array.shape[1:]) for array in self.arrays]
+
 
 class Rows:
     """Batches that are rows of arrays: the inputs, and last the targets."""

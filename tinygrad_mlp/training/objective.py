@@ -51,24 +51,27 @@ class Objective:
         *inputs, targets = arrays
         indices = [row for x in inputs if x.dtype.kind in "iu" for row in _extreme_rows(x, False)]
         suspects = sorted({*indices, *_extreme_rows(targets, True), *_fractional_row(targets)})
+        suspects *= 2 if len(suspects) == 1 else 1  # squeeze() would lose the axis of one row
         if self._is_yes_no():
             _check_probabilities(targets, suspects, where)
-        try:
-            self._try(arrays, suspects)
-        except (IndexError, ValueError) as error:
-            if isinstance(error, ShapeError):  # no one row is at fault
-                raise
+        batch = [array[suspects] for array in arrays]
+        if self._error_from(batch) is None:
+            return
+        # 0 is a good label and a good index. If even that fails, the cause lies elsewhere: a real
+        # batch will show it, unless this model just cannot take a few rows in eval mode.
+        control = [x if x.dtype.kind == "f" else np.zeros_like(x) for x in batch[:-1]]
+        if self._error_from([*control, np.zeros_like(batch[-1])]) is None:
             for row in suspects:
-                try:
-                    self._try(arrays, [row])
-                except (IndexError, ValueError) as cause:
-                    kind = IndexError if isinstance(cause, IndexError) else ValueError
-                    raise kind(f"At row {row}{where}: {cause}") from None
-            raise
+                if error := self._error_from([array[[row] * len(suspects)] for array in arrays]):
+                    kind = IndexError if isinstance(error, IndexError) else ValueError
+                    raise kind(f"At row {row}{where}: {error}")
 
-    def _try(self, arrays: tuple[np.ndarray, ...], rows: list[int]) -> None:
-        rows = rows * 2 if len(rows) == 1 else rows  # squeeze() would lose the axis of one row
-        self(*[as_tensor(array[rows]) for array in arrays])
+    def _error_from(self, batch: list[np.ndarray]) -> Exception | None:
+        try:
+            self(*map(as_tensor, batch))
+        except Exception as error:
+            return error
+        return None
 
     def _loss_is(self, function: Measure, module: type) -> bool:
         loss = getattr(self.loss, "func", self.loss)  # through functools.partial
@@ -93,7 +96,7 @@ class Objective:
             guess = output.argmax(1)
             if target.shape == output.shape:  # one-hot or soft targets
                 return (guess == target.argmax(1)).float().mean()
-            target = target.reshape(guess.shape)
+            target = target.reshape(guess.shape).long()
             counted = target != ignored
             return ((guess == target) & counted).float().sum() / counted.float().sum().clamp(min=1)
 

@@ -21,9 +21,9 @@ class Position:
     rows: int = 0
     totals: list[float] = field(default_factory=list)
     shuffle_seed: int | None = None
-    #: Whether steps are compiled, and for an iterable the shapes of the batches that are.
+    #: Whether steps are compiled, and if not all are, the shapes of the batches that are.
     compiled: bool | None = None
-    shapes: list[tuple[int, ...]] | None = None
+    only_shapes: list[tuple[int, ...]] | None = None
 
 
 class Run:

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp import nn, optim
-from tinygrad_mlp.core.tensor import Tensor, as_tensor
+from tinygrad_mlp.core.dtypes import to_array
+from tinygrad_mlp.core.tensor import Tensor, constant
 from tinygrad_mlp.training.batches import Stretch
 from tinygrad_mlp.training.objective import Objective
 
 _STRETCH_SECONDS = 0.04  # how long Ctrl-C and the progress bar may have to wait
+_IMPORT_SECONDS, _COMPILE_SECONDS = 0.05, 0.1
 
 
 def worth_compiling(parameters: int, batch_size: int, steps: int, programs: int) -> bool:
@@ -23,12 +25,14 @@ def worth_compiling(parameters: int, batch_size: int, steps: int, programs: int)
     job must always give the same bits.
     """
     saved_by_a_step = 150e-6 + parameters * (3e-9 + 1e-11 * batch_size)
-    return steps * saved_by_a_step > 0.1 * programs
+    return steps * saved_by_a_step > _IMPORT_SECONDS + programs * _COMPILE_SECONDS
 
 
 def over_batches(function: Callable[..., Any], stretch: Stretch) -> Any:
     """Call ``function`` on each batch. Return an array for each of its results, a value a batch."""
-    batches = ([as_tensor(array[rows]) for array in stretch.arrays] for rows in stretch.rows)
+    batches = (
+        [constant(to_array(array[rows])) for array in stretch.arrays] for rows in stretch.rows
+    )
     return np.array([[value.item() for value in function(*batch)] for batch in batches]).T
 
 

@@ -69,6 +69,9 @@ class Trainer:
             for batches in filter(None, (self.batches, self.validation)):
                 for arrays, where in batches.in_advance():
                     self.objective.check_labels(arrays, where)
+            if isinstance(self.validation, Rows):  # a wrong shape must not cost a whole epoch
+                with no_grad():
+                    over_batches(self.objective, next(self.validation.stretches(0, 0, lambda: 1)))
         if resume is None:
             self.run.start()
         else:
@@ -115,23 +118,24 @@ class Trainer:
     def _is_native(self, stretch: Stretch) -> bool:
         at = self.run.position
         if at.compiled is None:
-            self._use_compiler(self._repays(stretch) if self.compile is None else self.compile)
-        if not at.compiled or self.compile or isinstance(self.batches, Rows):
-            return bool(at.compiled)
-        # An iterable may give ever new shapes, which would each cost a compilation.
-        shapes = [array.shape for array in stretch.arrays]
-        at.shapes = at.shapes or shapes
-        return shapes == at.shapes
+            self._choose(stretch)
+        return bool(at.compiled) and (at.only_shapes is None or at.only_shapes == stretch.shapes)
 
-    def _repays(self, first: Stretch) -> bool:
-        if isinstance(self.optimizer, optim.LBFGS):  # its line search branches on values
-            return False
-        return worth_compiling(
+    def _choose(self, first: Stretch) -> None:
+        """Decide which batches get native code."""
+        if self.compile is not None:
+            self._use_compiler(self.compile)
+            return
+        if isinstance(self.batches, Stream):  # ever new shapes would each cost a compilation
+            self.run.position.only_shapes = first.shapes
+        repays = worth_compiling(
             parameters=sum(parameter.numel() for parameter in self.model.parameters()),
             batch_size=first.rows.shape[1],
             steps=self.epochs * (self.batches.steps or 100),  # a guess, for data with no length
             programs=2 if isinstance(self.batches, Rows) and self.batches.last else 1,
         )
+        # A line search branches on values, so it cannot be compiled.
+        self._use_compiler(repays and not isinstance(self.optimizer, optim.LBFGS))
 
     def _use_compiler(self, use: bool) -> None:
         self.run.position.compiled = self.history.compiled = bool(use)
@@ -173,6 +177,8 @@ class Trainer:
             answer = callback(epoch, dict(logs))
             if isinstance(answer, bool | np.bool_) and answer:
                 self.history.stopped_early = True
+        if not self.model.training:  # a callback has called eval()
+            self.model.train()
         if self.checkpoint is not None:
             self.run.mark_epoch_start()
             if (epoch + 1) % self.checkpoint_every == 0 or self._is_over():
