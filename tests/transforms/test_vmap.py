@@ -262,6 +262,8 @@ def test_backward_to_a_shared_parameter_is_refused():
     w = tg.ones(3, requires_grad=True)
     with pytest.raises(BatchingError, match=r"vmap\(tg.grad"):
         tg.vmap(lambda x: (w * x).sum().backward())(X)
+    with pytest.raises(BatchingError, match=r"vmap\(tg.grad"):
+        tg.vmap(lambda x: x.sum().backward())(w * X)
     assert w.grad is None
 
 
@@ -274,6 +276,12 @@ def test_a_bad_label_in_a_later_example_raises():
     per_example = tg.vmap(tg.grad(lambda x, y: F.cross_entropy(x[None], y[None])))
     with pytest.raises(IndexError, match="7"):
         per_example(X, np.array([0, 1, 7, 0]))
+
+
+def test_a_bad_probability_in_a_later_example_raises():
+    per_example = tg.vmap(tg.grad(lambda p: F.binary_cross_entropy(p, tg.ones_like(p))))
+    with pytest.raises(ValueError, match=r"^binary_cross_entropy"):
+        per_example(np.array([[0.5], [2.0]]))
 
 
 def test_a_primitive_is_looped():

@@ -17,7 +17,7 @@ from tinygrad_mlp.ops.reductions import sum_
 _SCALARS = (np.float32, np.float64)
 
 
-def ancestors(roots: Iterable[Node], oldest: int = -1) -> list[Node]:
+def ancestors(roots: Iterable[Node], oldest: int = 0) -> list[Node]:
     """``roots`` and the nodes behind them that need a gradient, youngest first."""
     found = list(dict.fromkeys(roots))
     seen = {None, *found}

@@ -14,6 +14,7 @@ from tinygrad_mlp.core.node import Node, Spec, spec_of
 from tinygrad_mlp.core.storage import alias_of, keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.ops.elementwise import astype, detach
+from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Array, Op
 
 
@@ -53,9 +54,9 @@ def apply(op: Op, /, *operands: Any, **params: Any) -> Tensor:
     if shared and not viewing:
         value = _protected(value, tensors, args, recording)
     if recording and value.dtype in FLOATS:
-        # Tuples of arrays are no work for the garbage collector, and lists are.
-        scope, position = current_scope.get(), user_position(3)
-        result = wrap(value, Node(op, parents, tuple(args), params, value, scope, position))
+        # Tuples are smaller than lists, and those of arrays are no work for the garbage collector.
+        scope, site = current_scope.get(), user_position(3)
+        result = wrap(value, Node(op, tuple(parents), tuple(args), params, value, scope, site))
     else:
         result = wrap(value)
         if parents[0] is not None and (op is astype or (viewing and current_scope.get())):
@@ -94,7 +95,7 @@ def _promote_in_full(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     dtypes = {x._array.dtype for x in operands[chosen] if isinstance(x, Tensor)}
     if len(dtypes) == 1 and dtypes <= FLOATS and all(isinstance(x, Tensor) for x in operands):
         return operands
-    result = [x if isinstance(x, _READY) else as_tensor(x) for x in operands]
+    result: list[Any] = [x if isinstance(x, _READY) else as_tensor(x) for x in operands]
     for i in range(len(operands))[chosen] if float64 in dtypes else ():
         if isinstance(operands[i], list | tuple) and result[i].dtype in FLOATS:
             result[i] = as_tensor(operands[i], float64)  # not rounded to the default dtype first
@@ -156,7 +157,7 @@ def _pass_name_on(source: Node, result: Tensor) -> None:
 
 def explained(error: Exception, op: Op, args: Sequence[Array]) -> Exception:
     """The error again, naming the op, the shapes and the likely fix."""
-    if op.family == "custom":
+    if op.family == "custom" or op is checked:  # the message is already meant for the user
         return error
     shapes = " and ".join(str(arg.shape) for arg in args[:4])
     message = f"{op.name} of {shapes}: {str(error).strip().rstrip('.')}."

@@ -126,10 +126,11 @@ def writable(tensor: Tensor) -> np.ndarray:
 def store(tensor: Tensor, array: Array) -> None:
     """Give a tensor and its views new values. ``array`` may be adopted: never write to it again."""
     alias = tensor._alias
-    if array.strides != tensor._array.strides or (alias and (alias.storage.loans or alias.path)):
+    in_place = alias and (alias.path or alias.storage.loans or not alias.storage.held)
+    if in_place or array.strides != tensor._array.strides:
         writable(tensor)[...] = array  # the layout stays, so that reshapes are still views
-    elif alias is None:
-        tensor._array = array
+    elif alias is None or len(alias.storage.tensors()) == 1:
+        tensor._array, tensor._alias = array, None  # with its views gone, it is on its own again
     else:
         alias.storage.move(np.asarray(array))
         alias.storage.held = True

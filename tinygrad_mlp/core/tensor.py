@@ -76,8 +76,6 @@ class Tensor:
         if self._node is None:
             self._node = Node()
             self._node.requires_grad = False
-            if (trace := active_trace.get()) and not trace.known(self._array):
-                self._node.order = -1  # the tensor is older than the trace, whenever we ask
         return self._node
 
     @property
@@ -232,8 +230,9 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """An array on the same memory. Gradients do not flow through it."""
+        array = self._peek(".numpy()")  # which may end the trace
         if active_trace.get():
-            view = np.asarray(self._peek(".numpy()")).view()
+            view = np.asarray(array).view()
             view.flags.writeable = False  # a write here would go unseen by the trace
             return view
         return lend(self)

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+_BRANCHES = (dict, list, tuple)
+
 
 def leaves(tree: Any) -> list[Any]:
     """Everything in ``tree`` that is not a list, tuple or dict, in order."""
-    return [leaf for _, leaf in labelled_leaves(tree)]
+    if not isinstance(tree, _BRANCHES):
+        return [tree]
+    return [x for item in (tree.values() if isinstance(tree, dict) else tree) for x in leaves(item)]
 
 
 def labelled_leaves(tree: Any, label: str = "") -> Iterator[tuple[str, Any]]:
     """Each leaf, with the subscripts that lead to it."""
-    if isinstance(tree, dict | list | tuple):
+    if isinstance(tree, _BRANCHES):
         for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from labelled_leaves(item, f"{label}[{key!r}]")
     else:
@@ -38,10 +42,10 @@ def rebuild(tree: Any, new_leaves: Iterable[Any]) -> Any:
 
 def matching(tree: Any, other: Any, what: str, prefix: bool = False) -> list[Any]:
     """What ``other`` holds at each leaf of ``tree``. In a ``prefix``, one leaf serves a branch."""
-    branches = isinstance(other, dict | list | tuple)
+    branches = isinstance(other, _BRANCHES)
     if prefix and not branches:
         return [other] * len(leaves(tree))
-    if not prefix and not isinstance(tree, dict | list | tuple):
+    if not prefix and not isinstance(tree, _BRANCHES):
         return [other]
     if _form(tree) != _form(other):
         raise ValueError(f"{what} has {_form(other)} where {_form(tree)} is needed.")

@@ -1,7 +1,11 @@
-"""How each family of ops runs on a whole batch. The batch is always a new first axis."""
+"""How each family of ops runs on a whole batch. The batch is always a new first axis.
+
+Like derivative rules, these run on plain arrays for speed, and on Tensors to be recorded or traced.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -10,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.record import apply
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.core.trace import Step, Value
 from tinygrad_mlp.ops import elementwise, indexing, linalg, shape
 from tinygrad_mlp.ops.indexing import ARRAY, Index
+from tinygrad_mlp.ops.op import Array
+from tinygrad_mlp.transforms.custom import Attached
 
 Flags = Sequence[bool]
 """For each operand of a step, whether it has the batch axis."""
@@ -27,45 +31,48 @@ class Batch:
     size: int
     values: set[Value]
 
-    def run(self, step: Step, args: list[Any], batched: Flags) -> Tensor:
+    def run(self, step: Step, args: list[Any]) -> Array:
         """Do ``step`` for all examples."""
+        batched = [arg in self.values for arg in step.args]
         if not any(batched):
-            return apply(step.op, *args, **step.params)
+            return step.op(*args, **step.params)
         self.values.add(step.out)
+        if isinstance(step.op, Attached):
+            return args[0] if batched[0] else stretched(args[0], self.size)
         return RULES[step.op.family](step, args, batched, self.size)
 
 
-def moved(x: Tensor, source: int, destination: int, count: int = 1) -> Tensor:
+def moved(x: Array, source: int, destination: int, count: int = 1) -> Array:
     """``x``, with ``count`` neighbouring axes moved from one place to another."""
     if source == destination or not count:
         return x
     axes = [*range(source), *range(source + count, x.ndim)]
     axes[destination:destination] = range(source, source + count)
-    return apply(shape.transpose, x, axes=tuple(axes))
+    return shape.transpose(x, axes=tuple(axes))
 
 
-def stretched(x: Any, size: int) -> Tensor:
+def stretched(x: Any, size: int) -> Array:
     """The same ``x`` for each example."""
-    return apply(shape.broadcast_to, x, shape=(size, *x.shape))
+    return shape.broadcast_to(x, shape=(size, *x.shape))
 
 
 def _reshaped(x: Any, sizes: tuple[int, ...]) -> Any:
-    return x if x.shape == sizes else apply(shape.reshape, x, shape=sizes)
+    return x if x.shape == sizes else shape.reshape(x, shape=sizes)
 
 
-def _padded(x: Tensor, ndim: int) -> Tensor:
+def _padded(x: Array, ndim: int) -> Array:
     """A batch whose examples have ``ndim`` axes, so that broadcasting leaves the batch first."""
     sizes = (1,) * ndim + x.shape[1:]
     return _reshaped(x, (len(x), *sizes[len(sizes) - ndim :]))
 
 
-def _elementwise(step: Step, args: list[Any], batched: Flags, size: int) -> Tensor:
+def _elementwise(step: Step, args: list[Any], batched: Flags, size: int) -> Array:
     ndim = len(step.out.shape)
     args = [_padded(x, ndim) if has else x for x, has in zip(args, batched, strict=True)]
-    return apply(step.op, *args, **step.params)
+    return step.op(*args, **step.params)
 
 
-def _shifted(step: Step, args: list[Any], batched: Flags, size: int) -> Tensor:
+def _shifted(step: Step, args: list[Any], batched: Flags, size: int) -> Array:
     """An op that names axes or a shape names them one further on."""
     if step.op is shape.broadcast_to:
         args = [_padded(args[0], len(step.out.shape))]
@@ -78,19 +85,19 @@ def _shifted(step: Step, args: list[Any], batched: Flags, size: int) -> Tensor:
         params["axes"] = (0, *[i + 1 for i in params["axes"]])
     if "shape" in params:
         params["shape"] = (size, *params["shape"])
-    return apply(step.op, *args, **params)
+    return step.op(*args, **params)
 
 
-def _stacked(step: Step, args: list[Any], batched: Flags, size: int) -> Tensor:
+def _stacked(step: Step, args: list[Any], batched: Flags, size: int) -> Array:
     """The batch is one more leading axis. Two cases that BLAS would do slowly are rewritten."""
     op = step.op
-    *cores, out = [len(re.findall(r"\w+", c)) for c in re.findall(r"\(.*?\)", op.signature or "")]
+    *cores, out = _core_sizes(op.signature)
     shared = zip(step.args[1:], cores[1:], batched[1:], strict=True)
     if op in (linalg.matmul, linalg.linear) and all(
         not has and len(arg.shape) == core for arg, core, has in shared
     ):  # many rows against one matrix are one product
         *rows, columns = args[0].shape
-        product = apply(op, _reshaped(args[0], (math.prod(rows), columns)), *args[1:])
+        product = op(_reshaped(args[0], (math.prod(rows), columns)), *args[1:])
         return _reshaped(product, (size, *step.out.shape))
     leading = len(step.out.shape) - out
     args = [
@@ -98,10 +105,15 @@ def _stacked(step: Step, args: list[Any], batched: Flags, size: int) -> Tensor:
         for x, core, has in zip(args, cores, batched, strict=True)
     ]
     outer_product = op is linalg.matmul and args[0].shape[-1] == 1
-    return apply(elementwise.mul if outer_product else op, *args, **step.params)
+    return (elementwise.mul if outer_product else op)(*args, **step.params)
 
 
-def _indexed(step: Step, args: list[Any], batched: Flags, size: int) -> Tensor:
+@functools.cache
+def _core_sizes(signature: str) -> list[int]:
+    return [len(re.findall(r"\w+", core)) for core in re.findall(r"\(.*?\)", signature)]
+
+
+def _indexed(step: Step, args: list[Any], batched: Flags, size: int) -> Array:
     op, index = step.op, step.params["index"]
     count = len(args) - index.count(ARRAY)
     data = [x if has else stretched(x, size) for x, has in zip(args[:count], batched, strict=False)]
@@ -118,14 +130,14 @@ def _indexed(step: Step, args: list[Any], batched: Flags, size: int) -> Tensor:
         for x, has in zip(args[count:], batched[count:], strict=True)
     ]
     if op is indexing.getitem and not batched[0]:
-        return moved(apply(op, args[0], *arrays, index=index), start, 0)
+        return moved(op(args[0], *arrays, index=index), start, 0)
     if arrays:
-        arrays.insert(0, constant(np.arange(size).reshape((size,) + (1,) * length)))
+        arrays.insert(0, np.arange(size).reshape((size,) + (1,) * length))
     params["index"] = (ARRAY if arrays else slice(None), *index)
     if op is indexing.getitem:
-        return moved(apply(op, *data, *arrays, **params), 1, 1 + start, length)
+        return moved(op(*data, *arrays, **params), 1, 1 + start, length)
     data[-1] = moved(_padded(data[-1], ndim), 1 + start, 1, length)
-    return apply(op, *data, *arrays, **params)
+    return op(*data, *arrays, **params)
 
 
 def _selection(index: Index, arrays: Sequence[Value], ndim: int) -> tuple[int, int, int]:
@@ -140,22 +152,15 @@ def _selection(index: Index, arrays: Sequence[Value], ndim: int) -> tuple[int, i
     return ndim - used + index.count(None) + length, start, length
 
 
-def _looped(step: Step, args: list[Any], batched: Flags, size: int) -> Tensor:
+def _looped(step: Step, args: list[Any], batched: Flags, size: int) -> Array:
     """Nothing is known of a user's primitive, so it runs on one example at a time."""
     if not size:
-        return constant(np.zeros((0, *step.out.shape), step.out.dtype))
+        return np.zeros((0, *step.out.shape), step.out.dtype)
     examples = [x if has else [x] * size for x, has in zip(args, batched, strict=True)]
-    return as_tensor([apply(step.op, *xs, **step.params) for xs in zip(*examples, strict=True)])
+    return np.stack([step.op(*xs, **step.params) for xs in zip(*examples, strict=True)])
 
 
-def shapes_by_data(step: Step, batched: Flags) -> bool:
-    """Whether the step selects with a mask that differs between examples."""
-    count = step.params["index"].count(ARRAY) if step.op.family == "index" else 0
-    arrays = list(zip(step.args, batched, strict=True))[len(batched) - count :]
-    return any(has and array.dtype == bool for array, has in arrays)
-
-
-RULES: dict[str, Callable[[Step, list[Any], Flags, int], Tensor]] = {
+RULES: dict[str, Callable[[Step, list[Any], Flags, int], Array]] = {
     "elementwise": _elementwise,
     "random": _elementwise,  # each example has a counter of its own
     "reduction": _shifted,

@@ -32,7 +32,8 @@ def checkpoint(
 def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not grad_enabled.get() or active_trace.get() is not None:
         return function(*args, **kwargs)
-    with Tape() as tape:
+    tape = Tape()
+    with tape:
         result = function(*args, **kwargs)
         outputs = {
             id(y): y

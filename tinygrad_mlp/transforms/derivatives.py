@@ -50,7 +50,7 @@ class Recording:
         pairs = [
             (y, g)
             for y, g in zip(self.outputs, cotangents, strict=True)
-            if g is not None and y.requires_grad
+            if y is not None and g is not None and y.requires_grad
         ]
         nodes = [None if x is None else x._node for x in self.inputs]
         targets = {node for node in nodes if node is not None}
@@ -105,7 +105,7 @@ def _filled(like: Tensor | None, number: int) -> Any:
 
 def _vectors(tree: Any, tensors: Sequence[Any], vectors: Any, what: str) -> list[Any]:
     """The leaves of ``vectors``, checked against those of ``tree`` and given their dtypes."""
-    found = []
+    found: list[Any] = []
     for x, vector in zip(tensors, matching(tree, vectors, what), strict=True):
         if x is None or x.dtype.kind != "f":
             found.append(None)

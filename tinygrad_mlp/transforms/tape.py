@@ -47,6 +47,8 @@ class Tape(Trace):
 
     def read(self, x: Tensor) -> np.ndarray:
         """As in ``Trace``; and keep the first values of a new input."""
+        if self.known(x._array):
+            return x._array
         count = len(self.inputs)
         array = super().read(x)
         if len(self.inputs) > count:
@@ -107,11 +109,14 @@ class Tape(Trace):
 
     def setting(self, settings: Mapping[str, Any], key: str) -> Any:
         """Leave it to the enclosing trace."""
-        return (self.outer or super()).setting(settings, key)
+        return self.outer.setting(settings, key) if self.outer else settings[key]
 
     def repeat(self, action: Callable[[], object], owner: object) -> None:
         """Leave it to the enclosing trace."""
-        (self.outer or super()).repeat(action, owner)
+        if self.outer is None:
+            action()
+        else:
+            self.outer.repeat(action, owner)
 
     def script(self, results: Sequence[Value], also: Iterable[Value] = ()) -> Script:
         """What it takes to compute ``results`` again. It holds none of the arrays in between."""
@@ -141,8 +146,9 @@ class Script:
         def run_and_forget(step: Step, args: list[Any]) -> Tensor:
             current_scope.set(step.scope)
             result = run(step, args)
-            for hook in self.hooks.get(step.out, ()) if result.requires_grad else ():
-                result.register_hook(hook)
+            for hook in self.hooks.get(step.out, ()):
+                if isinstance(result, Tensor) and result.requires_grad:
+                    result.register_hook(hook)
             for arg in step.args:
                 if last_use[arg] is step and arg not in kept:
                     values.pop(arg, None)

@@ -17,14 +17,16 @@ from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.passes import own
 from tinygrad_mlp.core.record import apply
-from tinygrad_mlp.core.storage import Storage
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, wrap
+from tinygrad_mlp.core.storage import Storage, keep
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot, wrap
 from tinygrad_mlp.core.trace import Step, Value
 from tinygrad_mlp.core.tree import labelled_leaves, leaves, matching, rebuild
+from tinygrad_mlp.ops.indexing import ARRAY
+from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Array, Op
-from tinygrad_mlp.transforms.batching import Batch, moved, shapes_by_data, stretched
+from tinygrad_mlp.transforms.batching import Batch, moved, stretched
 from tinygrad_mlp.transforms.custom import Attached
-from tinygrad_mlp.transforms.tape import Hook, Tape
+from tinygrad_mlp.transforms.tape import Hook, Script, Tape
 
 
 class BatchingError(RuntimeError):
@@ -57,12 +59,13 @@ def vmap(fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callab
         examples = {i: _first_example(batch) for i, batch in batches.items()}
         inputs = [examples.get(i, leaf) for i, (_, leaf) in enumerate(labelled)]
         # Shared arguments stay the very objects that they were.
-        args, kwargs = _replaced((args, kwargs), iter(inputs))
+        positional, keywords = _replaced((args, kwargs), iter(inputs))
 
-        with _Example(max(sizes.values())) as tape:
+        tape = _Example(max(sizes.values()))
+        with tape:
             for i, example in examples.items():
                 tape.stands_for(example, batches[i])
-            result = fun(*args, **kwargs)
+            result = fun(*positional, **keywords)
             outputs = [tape.with_history(as_tensor(y)) for y in leaves(result) if y is not None]
         stacked = iter(tape.play(outputs))
         places = matching(result, out_axes, "out_axes", prefix=True)
@@ -98,11 +101,11 @@ def _axis_first(label: str, leaf: Any, axis: int) -> Tensor:
 
 def _first_example(batch: Tensor) -> Tensor:
     array = np.array(batch._array[0]) if len(batch) else np.zeros(batch.shape[1:], batch.dtype)
-    if not batch.requires_grad:
+    if batch._node is None or not batch.requires_grad:
         return wrap(array)
-    history = batch._node
-    assert history is not None
-    return wrap(array, Node(history.op, (), (), {}, array))  # a leaf if the batch is one
+    node = Node(batch._node.op, (), (), {}, array)  # a leaf if the batch is one
+    node.retains_grad = True  # so that a backward() that reaches it is noticed, and refused
+    return wrap(array, node)
 
 
 def _placed(y: Tensor, varies: bool, axis: int | None, size: int) -> Tensor:
@@ -145,22 +148,23 @@ class _Example(Tape):
     ) -> tuple[list[Array], np.ndarray]:
         arrays = super().run(op, operands, params, recorded)
         step = self.steps[-1]
-        first = self._counted_from.get(step.args[0], step.args[0])
-        if step.out.dtype == np.int64:
+        if step.out.dtype.kind == "i" or op.family == "random":
+            first = self._counted_from.get(step.args[0], step.args[0])
             self._counted_from[step.out] = first
         if op.family == "random":
             self._draws[first] += math.prod(step.out.shape)
             self.varying.add(step.out)
-        elif not self.varying.isdisjoint(step.args):
+        for position, arg in enumerate(step.args):
+            if arg not in self.varying:
+                continue
             self.varying.add(step.out)
-            varying = [arg in self.varying for arg in step.args]
-            if shapes_by_data(step, varying):
+            if arg.dtype.kind in "iu" or op is checked:
+                self._checked.append(step.out)  # a bad label must raise, even if nothing needs it
+            elif op.family == "index" and position >= len(step.args) - params["index"].count(ARRAY):
                 raise BatchingError(
-                    f"what {op.name} selects would have another shape for each example",
+                    "what the mask selects would have another shape for each example",
                     "Keep the shape, and use tg.where or masked_fill.",
                 )
-            if any(v and a.dtype.kind in "iu" for v, a in zip(varying, step.args, strict=True)):
-                self._checked.append(step.out)  # a bad label must raise, even if nothing needs it
         return arrays
 
     def with_history(self, x: Any) -> Value:
@@ -201,10 +205,6 @@ class _Example(Tape):
                 self._storages_before[x._alias.storage] = x._alias.storage.array
         super().note_write(x)
 
-    def __enter__(self) -> _Example:
-        super().__enter__()
-        return self
-
     def __exit__(self, *exception: object) -> None:
         before = {node for _, _, node, _ in self._tensors_before}
         for first, x in self.written.items():
@@ -238,9 +238,9 @@ class _Example(Tape):
         script = self.script(wanted, self._checked)
         for value, hooks in script.hooks.items():
             hooks[:] = [functools.partial(_hooked, hook, value, batch) for hook in hooks]
-        played = script.play(self.sources | starts, functools.partial(_run, batch))
+        played = _played(script, self.sources | starts, batch)
         found = dict(zip(wanted, played, strict=True))
-        results = [(own(found[value]), value in batch.values) for value in outputs]
+        results = [(snapshot(found[value]), value in batch.values) for value in outputs]
 
         trace = active_trace.get()
         for reason, value in self._reads if trace else ():
@@ -256,11 +256,23 @@ class _Example(Tape):
         return results
 
 
+def _played(script: Script, sources: dict[Value, Tensor], batch: Batch) -> list[Tensor]:
+    """The script's results for the batch. Unless someone is watching, it runs on plain arrays."""
+    wanted = any(x.requires_grad for x in sources.values())
+    if active_trace.get() or (wanted and any(step.recorded for step in script.steps)):
+        return script.play(sources, functools.partial(_run, batch))
+    with np.errstate(all="ignore"):
+        arrays = script.play({value: keep(x) for value, x in sources.items()}, batch.run)
+    return list(map(wrap, arrays))
+
+
 def _run(batch: Batch, step: Step, args: list[Any]) -> Tensor:
-    """Do a step for all examples. An attached backward function is batched when it is called."""
+    """Do a step on Tensors. An attached backward function is batched when it is called."""
     op, varying = step.op, [arg in batch.values for arg in step.args]
-    if not (isinstance(op, Attached) and any(varying)):
-        return batch.run(step, args, varying)
+    if not any(varying):
+        return apply(op, *args, **step.params)
+    if not isinstance(op, Attached):
+        return as_tensor(batch.run(step, args))
     axes = (0, 0, *[0 if varies else None for varies in varying[1:]])
 
     def backward(needed: Sequence[bool], *tensors: Tensor) -> Any:
