@@ -76,7 +76,7 @@ def test_an_error_in_a_rule_comes_with_its_reproducer():
     op = primitive(product, lambda g, out, a, b: g @ b, lambda g, out, a, b: a.mT @ g)
     with pytest.raises((ValueError, FuzzError)) as caught:
         fuzz(op, signature="(m,1),(1,2)->(m,2)", order=1)
-    assert "product(x0, x1)" in caught.value.__notes__[0]
+    assert "product(x0, x1)" in caught.value.__notes__[-1]
 
 
 def test_calls_outside_the_domain_are_skipped_and_counted():

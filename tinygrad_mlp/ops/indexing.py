@@ -25,10 +25,38 @@ def fill(index: Index, arrays: Sequence[Array]) -> Index:
     return tuple(next(remaining) if part == ARRAY else part for part in index)
 
 
+def _unsigned(indices: Array) -> Array:
+    """Negative indices wrap round to huge ones, so one maximum checks both ends of a range."""
+    return indices.astype(np.int64, copy=False).view(np.uint64)
+
+
+def _flat_places(shape: tuple[int, ...], arrays: Sequence[Array], index: Index) -> Array | None:
+    """Many picks of single elements as positions on one axis, where NumPy is much faster."""
+    if max(array.size for array in arrays) < 1024 or index != (*[ARRAY] * len(shape), ...):
+        return None
+    flat, stride = None, 1
+    for array, size in zip(arrays[::-1], shape[::-1], strict=True):
+        if array.dtype != np.int64 or not array.size or _unsigned(array).max() >= size:
+            return None
+        flat = array if flat is None else flat + array * stride
+        stride *= size
+    return flat
+
+
+def _getitem(x: Array, *arrays: Array, index: Index) -> Array:
+    if (
+        len(arrays) > 1
+        and (flat := _flat_places(x.shape, arrays, index)) is not None
+        and x.flags.c_contiguous
+    ):
+        return x.take(flat)
+    return x[fill(index, arrays)]
+
+
 getitem = declare(
     "getitem",
     "index",
-    lambda x, *arrays, index: x[fill(index, arrays)],
+    _getitem,
     lambda g, out, x, *arrays, index: scatter(g, *arrays, index=index, shape=x.shape),
     promotion=None,
     view=True,
@@ -45,7 +73,8 @@ def _scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]
     if all(array.dtype == bool for array in arrays):
         out[place] = values
     else:  # Repeated indices add up. np.add.at is many times faster on one flat axis.
-        flat = place[0] if len(shape) == 1 and index == (ARRAY, ...) else _positions(shape)[place]
+        flat = _flat_places(shape, arrays, index)
+        flat = _positions(shape)[place] if flat is None else flat
         if values.shape != flat.shape:
             values = np.broadcast_to(values, flat.shape)
         np.add.at(out.reshape(-1), flat.ravel(), values.ravel())
@@ -91,7 +120,7 @@ setitem: Op = declare(
 
 
 def _check_range(indices: Array, size: int, what: str) -> Array:
-    if indices.size and indices.astype(np.uint64).max() >= size:  # negatives wrap to huge
+    if indices.size and _unsigned(indices).max() >= size:
         bad = indices[(indices < 0) | (indices >= size)].flat[0]
         raise IndexError(f"{what} {bad} is out of range: it must be from 0 to {size - 1}")
     return indices.copy()

@@ -1,6 +1,5 @@
 """Matrix products and factorisations. Operands are matrices, or stacks of them."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +10,19 @@ from tinygrad_mlp.ops.op import Array, Op, Rule, declare
 from tinygrad_mlp.ops.reductions import sum_
 from tinygrad_mlp.ops.scans import product_of_others
 
-matmul = declare(
+
+def _matmul(a: Array, b: Array) -> Array:
+    if a.ndim == 2 == b.ndim:
+        return a.dot(b) if a.size < 4096 > b.size else a @ b  # dot starts sooner, but may copy
+    return a * b if a.shape[-1] == 1 == b.shape[-2] else a @ b  # NumPy's loop is slow on these
+
+
+matmul: Op = declare(
     "matmul",
     "stacked",
-    operator.matmul,
-    lambda g, out, a, b: g @ b.mT,
-    lambda g, out, a, b: a.mT @ g,
+    _matmul,
+    lambda g, out, a, b: matmul(g, b.mT),
+    lambda g, out, a, b: matmul(a.mT, g),
     promotion="common",
     signature="(m,k),(k,n)->(m,n)",
     hint="The last size of the first must equal the second-last size of the second; try .T.",
@@ -24,7 +30,7 @@ matmul = declare(
 
 
 def _linear(x: Array, weight: Array, bias: Array) -> Array:
-    return x @ weight.mT + bias.reshape((*bias.shape[:-1], 1, bias.shape[-1]))
+    return x @ weight.mT + (bias if bias.ndim == 1 else bias[..., None, :])
 
 
 # One node instead of three for the commonest step of all.

@@ -1,5 +1,6 @@
 """Ops that combine the elements along some axes."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,9 @@ from tinygrad_mlp.ops.op import Array, declare
 from tinygrad_mlp.ops.shape import broadcast_to
 
 Axes = tuple[int, ...]
+
+SHORT_ROW = 32
+"""Up to this length, rows are compared faster once they have been turned into columns."""
 
 
 def unreduced(reduced: Array, x: Array, axis: Axes) -> Array:
@@ -26,16 +30,54 @@ def _spread(g: Array, x: Array, axis: Axes) -> Array:
     return broadcast_to(unreduced(g, x, axis) if g.ndim else g, shape=x.shape)
 
 
-def weighted(g: Array, slopes: Array, axis: Axes) -> Array:
+def weighted(g: Array, slopes: Array, axis: Axes, factor: float = 1) -> Array:
     """A reduction's gradient. A result that nobody uses passes back zeros, whatever its slopes."""
     g = unreduced(g, slopes, axis)
-    return keep_zeros(g * slopes, g)
+    return keep_zeros((g if factor == 1 else g * factor) * slopes, g)
+
+
+@functools.lru_cache(maxsize=256)
+def _as_matrix(shape: Axes, axis: Axes) -> tuple[Axes, int, Axes, Axes] | None:
+    """For a reduction that NumPy does slowly, a row at a time: the same one on a tall matrix.
+
+    That is its shape, the axis to reduce, and the result's shape without and with ``keepdims``.
+    """
+    leading = axis == tuple(range(len(axis)))
+    edge = len(axis) if leading else len(shape) - len(axis)
+    rows, columns = math.prod(shape[:edge]), math.prod(shape[edge:])
+    if (
+        not axis
+        or rows < 32
+        or columns < 2
+        or not (leading or (axis[0] == edge and columns <= 128))
+    ):
+        return None
+    kept = tuple(1 if i in axis else n for i, n in enumerate(shape))
+    return (rows, columns), 0 if leading else 1, shape[edge:] if leading else shape[:edge], kept
+
+
+@functools.lru_cache(maxsize=64)
+def _few_ones(count: int, dtype: np.dtype) -> Array:
+    return np.ones(count, dtype)
+
+
+def ones(count: int, dtype: np.dtype) -> Array:
+    """A vector of ones, not to be written to. A product with it is a sum at the speed of BLAS."""
+    return _few_ones(count, dtype) if count <= 4096 else np.ones(count, dtype)
+
+
+def _sum(x: Array, axis: Axes, keepdims: Any) -> Array:
+    plan = _as_matrix(x.shape, axis)
+    if plan is None or x.dtype.char not in "fd" or not x.flags.c_contiguous:
+        return np.add.reduce(x, axis, keepdims=keepdims)
+    matrix, weights = x.reshape(plan[0]), ones(plan[0][plan[1]], x.dtype)
+    return (matrix.dot(weights) if plan[1] else weights.dot(matrix)).reshape(plan[2 + keepdims])
 
 
 sum_ = declare(
     "sum",
     "reduction",
-    np.add.reduce,
+    _sum,
     lambda g, out, x, axis, keepdims: _spread(g, x, axis),
     promotion=None,
 )
@@ -51,7 +93,8 @@ def _scaled_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
 def _mean(x: Array, axis: Axes, keepdims: bool) -> Array:
     if x.itemsize == 2:  # even the count can overflow float16
         return _mean(x.astype(np.float32), axis, keepdims).astype(x.dtype)
-    result = sum_.forward(x, axis, keepdims=keepdims) / _count(x, axis)
+    total = _sum(x, axis, keepdims)
+    result = total / (x.size // (total.size or 1))
     finite = math.isfinite(np.add.reduce(result, None) if result.ndim else result)
     return result if finite else _scaled_mean(x, axis, keepdims)
 
@@ -60,7 +103,7 @@ mean = declare(
     "mean",
     "reduction",
     _mean,
-    lambda g, out, x, axis, keepdims: _spread(g * (1 / max(_count(x, axis), 1)), x, axis),
+    lambda g, out, x, axis, keepdims: _spread(g * (1 / (_count(x, axis) or 1)), x, axis),
     expansion=_scaled_mean,
 )
 
@@ -69,8 +112,8 @@ def _extreme_rule(g: Array, out: Array, x: Array, axis: Axes, keepdims: bool) ->
     winners = x == unreduced(out, x, axis)
     ties = sum_(winners.astype(g.dtype), axis=axis, keepdims=True)
     g = unreduced(g, x, axis)
-    share = keep_zeros(g / ties, g)
-    return masked(share, winners | (ties == 0))  # no winner means a NaN, which must show
+    lost = ties == 0  # no winner means a NaN, which must show
+    return masked(keep_zeros(g / np.where(lost, np.nan, ties), g), winners | lost)
 
 
 def _lead(x: Array, axis: Axes, keepdims: bool) -> Array:
@@ -83,11 +126,21 @@ def _others(x: Array, axis: Axes) -> list[int]:
     return [n for i, n in enumerate(x.shape) if i not in axis]
 
 
-amax = declare("amax", "reduction", np.maximum.reduce, _extreme_rule, promotion=None, kinks=_lead)
+def _best(choose: Any) -> Any:
+    def forward(x: Array, axis: Axes, keepdims: bool) -> Array:
+        plan = _as_matrix(x.shape, axis)
+        if plan is None or not plan[1] or plan[0][1] > SHORT_ROW:
+            return choose.reduce(x, axis, keepdims=keepdims)
+        return choose.reduce(x.reshape(plan[0]).T.copy()).reshape(plan[2 + keepdims])
+
+    return forward
+
+
+amax = declare("amax", "reduction", _best(np.maximum), _extreme_rule, promotion=None, kinks=_lead)
 amin = declare(
     "amin",
     "reduction",
-    np.minimum.reduce,
+    _best(np.minimum),
     _extreme_rule,
     promotion=None,
     kinks=lambda x, axis, keepdims: _lead(-x, axis, keepdims),
@@ -115,7 +168,10 @@ def _scaled_norm(x: Array, axis: Axes, keepdims: bool) -> Array:
 
 
 def _norm(x: Array, axis: Axes, keepdims: bool) -> Array:
-    total = sum_.forward(x * x, axis, keepdims=keepdims)
+    if axis == (x.ndim - 1,) and SHORT_ROW < x.shape[-1] <= 4096:  # without an array of squares
+        total = np.vecdot(x, x)[..., None] if keepdims else np.vecdot(x, x)
+    else:
+        total = _sum(x * x, axis, keepdims)
     limits = np.finfo(x.dtype)
     in_range = (total > limits.tiny / limits.eps) & (total < np.inf)
     return np.sqrt(total) if in_range.all() else _scaled_norm(x, axis, keepdims)
@@ -165,14 +221,14 @@ def _std(x: Array, axis: Axes, keepdims: bool, correction: float) -> Array:
 def _var_rule(
     g: Array, out: Array, x: Array, axis: Axes, keepdims: bool, correction: float
 ) -> Array:
-    return weighted(g, _deviations(x, axis) * (2 * _per_freedom(x, axis, correction)), axis)
+    return weighted(g, _deviations(x, axis), axis, 2 * _per_freedom(x, axis, correction))
 
 
 def _std_rule(
     g: Array, out: Array, x: Array, axis: Axes, keepdims: bool, correction: float
 ) -> Array:
     slopes = _direction(_deviations(x, axis), out, axis)
-    return weighted(g, slopes * _per_freedom(x, axis, correction), axis)
+    return weighted(g, slopes, axis, _per_freedom(x, axis, correction))
 
 
 _CORRECTIONS = {"correction": [0, 0.5]}

@@ -1,18 +1,22 @@
 """Softmax and its relatives, which stay exact in the tails and on fully masked rows."""
 
+from typing import Any
+
 import numpy as np
 
 from tinygrad_mlp.ops.indexing import check_range
 from tinygrad_mlp.ops.logic import masked
-from tinygrad_mlp.ops.op import Array, declare
-from tinygrad_mlp.ops.reductions import Axes, amax, sum_, weighted
+from tinygrad_mlp.ops.op import Array, Op, declare
+from tinygrad_mlp.ops.reductions import SHORT_ROW, Axes, amax, ones, sum_, weighted
+
+_LOWEST = {np.dtype(code): np.finfo(code).min for code in "efd"}
 
 
 def _peak(x: Array, axis: Axes) -> Array:
     """The shift that keeps ``exp`` in range. It is finite even if the whole row is -inf."""
     if 0 in x.shape:
         return sum_(x, axis=axis, keepdims=True)
-    return np.maximum(amax(x, axis=axis, keepdims=True), np.finfo(x.dtype).min)
+    return np.maximum(amax(x, axis=axis, keepdims=True), _LOWEST[x.dtype])
 
 
 def _total(x: Array, axis: int) -> Array:
@@ -37,6 +41,7 @@ softmax = declare(
     "along",
     lambda x, axis: _softmax(x, (axis,)),
     _softmax_rule,
+    steep=True,
     composed=True,
 )
 
@@ -54,6 +59,7 @@ log_softmax = declare(
     "along",
     _log_softmax,
     lambda g, out, x, axis: np.exp(out) * (g - _total(g, axis)) - g * np.expm1(out),
+    steep=True,
     composed=True,
 )
 
@@ -64,45 +70,112 @@ def _logsumexp(x: Array, axis: Axes, keepdims: bool) -> Array:
     return np.log(total) + peak.reshape(total.shape)
 
 
+def _logsumexp_rule(g: Array, out: Array, x: Array, axis: Axes, keepdims: bool) -> Array:
+    # The op has a derivative that is exact in the tails, but takes only one axis.
+    return weighted(g, softmax(x, axis=axis[0]) if len(axis) == 1 else _softmax(x, axis), axis)
+
+
 logsumexp = declare(
     "logsumexp",
     "reduction",
     _logsumexp,
-    lambda g, out, x, axis, keepdims: weighted(g, _softmax(x, axis), axis),
+    _logsumexp_rule,
     composed=True,
 )
 
 
 def _one_hot(labels: Array, classes: int) -> Array:
-    return labels.reshape((*labels.shape, 1)) == np.arange(classes)
+    checked = check_range(labels, size=classes, what="class label")
+    return checked.reshape((*labels.shape, 1)) == np.arange(classes)
 
 
-def _cross_entropy(logits: Array, labels: Array) -> Array:
-    axis, classes = logits.ndim - 1, logits.shape[-1]
-    hit = _one_hot(check_range(labels, size=classes, what="class label"), classes)
-    shifted = logits - _peak(logits, (axis,))
-    # The right class's 1 comes off before the sum, so a loss of 1e-18 is not rounded to 0.
-    rest = sum_(np.exp(shifted) - hit, axis=(axis,), keepdims=False)
-    return np.log1p(rest) - sum_(masked(shifted, hit), axis=(axis,), keepdims=False)
+def _last_total(x: Array, keepdims: bool = False) -> Array:
+    return sum_(x, axis=(x.ndim - 1,), keepdims=keepdims)
 
 
-def _cross_entropy_rule(g: Array, out: Array, logits: Array, labels: Array) -> Array:
-    axis = logits.ndim - 1
+def _losses(logits: Array, labels: Array) -> Array:
     hit = _one_hot(labels, logits.shape[-1])
-    wrong = masked(softmax(logits, axis=axis), ~hit)
-    return g.reshape((*g.shape, 1)) * (wrong - hit * _total(wrong, axis))
+    shifted = logits - _peak(logits, (logits.ndim - 1,))
+    # The right class's 1 comes off before the sum, so a loss of 1e-18 is not rounded to 0.
+    return np.log1p(_last_total(np.exp(shifted) - hit)) - _last_total(masked(shifted, hit))
 
+
+def _slopes(logits: Array, labels: Array) -> Array:
+    hit = _one_hot(labels, logits.shape[-1])
+    wrong = masked(softmax(logits, axis=logits.ndim - 1), ~hit)
+    return wrong - hit * _last_total(wrong, keepdims=True)  # p - 1 would round to 0 in the tail
+
+
+# Those two are the definitions. An eager step on a small network spends most of its time in them,
+# so a plain matrix of logits takes a route with half the NumPy calls.
+
+
+def _shifted_rows(logits: Array, labels: Array) -> tuple[Array, Array, Array] | None:
+    """Each row less its peak, a flat view of that, and the labels' places in the view."""
+    if logits.ndim != 2 or labels.shape != logits.shape[:1]:
+        return None
+    order: Any = "F" if logits.shape[1] <= SHORT_ROW else "C"
+    try:
+        places = np.ravel_multi_index((np.arange(len(labels)), labels), logits.shape, order=order)
+    except ValueError:
+        return None  # the definition names the label that is out of range
+    shifted = logits.copy(order)
+    shifted -= np.maximum.reduce(shifted, 1, None, None, True, _LOWEST[logits.dtype])
+    return shifted, shifted.ravel("K"), places
+
+
+def _quick_losses(logits: Array, labels: Array) -> Array:
+    if (found := _shifted_rows(logits, labels)) is None:
+        return _losses(logits, labels)
+    rows, flat, places = found
+    picked = flat[places]
+    np.exp(flat, flat)
+    flat[places] = np.expm1(picked)
+    return np.log1p(rows.dot(ones(rows.shape[1], rows.dtype))) - picked
+
+
+def _quick_slopes(logits: Array, labels: Array) -> Array:
+    if (found := _shifted_rows(logits, labels)) is None:
+        return _slopes(logits, labels)
+    rows, flat, places = found
+    np.exp(flat, flat)
+    weights = ones(rows.shape[1], rows.dtype)
+    rows /= np.maximum(rows.dot(weights), 1)[:, None]
+    flat[places] = 0
+    flat[places] = -rows.dot(weights)
+    return rows
+
+
+def _slopes_rule(g: Array, out: Array, logits: Array, labels: Array) -> Array:
+    probabilities = softmax(logits, axis=logits.ndim - 1)
+    return _softmax_rule(g, probabilities, logits, g.ndim - 1)
+
+
+_LABELLED: dict[str, Any] = {
+    "promoted": slice(1),
+    "kinds": "fi",
+    "prepare": lambda logits, labels: (logits, labels % logits.shape[-1]),
+}
 
 # The loss of each row of logits against its integer label.
 cross_entropy = declare(
     "cross_entropy",
     "stacked",
-    _cross_entropy,
-    _cross_entropy_rule,
+    _quick_losses,
+    lambda g, out, logits, labels: g.reshape((*g.shape, 1)) * cross_entropy_slope(logits, labels),
     None,
-    promoted=slice(1),
     signature="(c),()->()",
-    kinds="fi",
-    prepare=lambda logits, labels: (logits, labels % logits.shape[-1]),
-    composed=True,
+    expansion=_losses,
+    **_LABELLED,
+)
+# Its derivative: the softmax, less 1 at the label.
+cross_entropy_slope: Op = declare(
+    "cross_entropy_slope",
+    "stacked",
+    _quick_slopes,
+    _slopes_rule,
+    None,
+    signature="(c),()->(c)",
+    expansion=_slopes,
+    **_LABELLED,
 )

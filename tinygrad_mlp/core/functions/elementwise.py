@@ -63,7 +63,9 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "floor":
         return apply(elementwise.floor_divide, input, other)
     if rounding_mode == "trunc":
-        return (operand(input) - fmod(input, other)) // other
+        x, y = operand(input), operand(other)
+        whole = common_dtype([x, y], floating=False).kind != "f"
+        return (x - fmod(x, y)) // y if whole else trunc(div(x, y))
     raise ValueError(f'rounding_mode must be None, "floor" or "trunc", not {rounding_mode!r}.')
 
 

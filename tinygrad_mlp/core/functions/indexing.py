@@ -30,8 +30,13 @@ def _checked(index: Any, size: int, name: str) -> Tensor:
 
 def places(index: Tensor, axis: int, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
     """The key that follows ``index`` on one axis, and counts through ``shape`` on the others."""
-    grids = np.indices((*shape[:axis], 1, *shape[axis + 1 :]), sparse=True)
-    return tuple(index if i == axis else constant(grid) for i, grid in enumerate(grids))
+    last = len(shape) - 1
+    return tuple(
+        [
+            index if i == axis else constant(np.arange(n).reshape(n, *[1] * (last - i)))
+            for i, n in enumerate(shape)
+        ]
+    )
 
 
 def _key(x: Tensor, dim: int, index: Any, name: str) -> tuple[Tensor, ...]:

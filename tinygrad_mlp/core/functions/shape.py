@@ -240,6 +240,8 @@ def broadcast_tensors(*tensors: Any) -> tuple[Tensor, ...]:
 
 
 def _at_least(ndim: int, tensors: tuple[Any, ...]) -> Any:
+    if len(tensors) == 1 and isinstance(tensors[0], Tensor) and tensors[0].ndim >= ndim:
+        return tensors[0]
     results = []
     for x in map(as_tensor, tensors):
         shape = (1,) * (min(ndim, 2) - x.ndim) + x.shape

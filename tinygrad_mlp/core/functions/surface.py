@@ -22,11 +22,16 @@ FUNCTIONS: dict[str, Function] = {}
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "axis1": "dim1", "axis2": "dim2"}
 
 
-def with_keywords(function: Function) -> Function:
-    """``function``, also taking ``out``, and NumPy's spellings of ``dim`` and ``keepdim``."""
+def _spellings(function: Function) -> dict[str, str]:
+    """Which of NumPy's keywords stand for one of the function's own."""
     code = getattr(function, "__wrapped__", function).__code__
     own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    spellings = {old: new for old, new in _SPELLINGS.items() if new in own and old not in own}
+    return {old: new for old, new in _SPELLINGS.items() if new in own and old not in own}
+
+
+def with_keywords(function: Function) -> Function:
+    """``function``, also taking ``out``, and NumPy's spellings of ``dim`` and ``keepdim``."""
+    spellings = _spellings(function)
     special = {"out", *spellings}
 
     @functools.wraps(function)
@@ -64,7 +69,7 @@ def public(
             if function:
                 FUNCTIONS[name] = full
             if method:
-                setattr(Tensor, name, full)
+                setattr(Tensor, name, full if _spellings(plain) else plain)
             if in_place:
                 add_in_place(f"{name}_", full)
         return full
@@ -85,6 +90,8 @@ def add_in_place(name: str, function: Function) -> None:
 
 def axis_of(dim: Any, ndim: int) -> int:
     """``dim`` counted from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
+    if type(dim) is int and -ndim <= dim < ndim:
+        return dim % ndim
     if not hasattr(dim, "__index__") or isinstance(dim, bool):
         raise TypeError(f"dim must be one integer here, not {dim!r}.")
     axis, count = operator.index(dim), ndim or 1
@@ -106,6 +113,8 @@ def axes_in_order(dims: Any, ndim: int) -> tuple[int, ...]:
 
 def axes_of(dims: Dims, ndim: int) -> tuple[int, ...]:
     """The sorted axes that a reduction over ``dims`` removes. None means all."""
+    if type(dims) is int and -ndim <= dims < ndim:
+        return (dims % ndim,)
     return tuple(range(ndim) if dims is None else sorted(axes_in_order(dims, ndim)))
 
 

@@ -1,0 +1,165 @@
+"""Calls of every public function, written so that they run on this package or on PyTorch.
+
+Each entry is ``expression: reference``. The expression uses the library as ``m``; the reference
+is plain NumPy, or None if the expression itself runs on NumPy with the same meaning.
+"""
+
+# ruff: noqa: E501
+
+import re
+
+import numpy as np
+
+_rng = np.random.default_rng(0)
+ARRAYS = {
+    "a": _rng.normal(size=(3, 4)),
+    "b": _rng.normal(size=(3, 4)),
+    "c": _rng.normal(size=(2, 3, 4)),
+    "v": _rng.normal(size=4),
+    "w": _rng.normal(size=3),
+    "p": _rng.uniform(0.1, 0.9, (3, 4)),
+    "q": _rng.normal(size=(2, 3, 3)) + 4 * np.eye(3),
+    "s": np.array(1.7),
+    "e": np.zeros((0, 3)),
+    "i": np.array([[0, 2, 2, 1], [3, 3, 0, 1], [1, 0, 3, 2]]),
+    "j": np.array([2, 0, 2]),
+    "u": np.array([[2, 0], [1, 3], [0, 1]]),
+    "k": np.array([[True, False, True, True], [False] * 4, [True] * 4]),
+    "n": np.array([1.5, np.nan, -np.inf, np.inf, -2.0]),
+}
+
+
+def put(x, key, values, add=False):
+    x = x.copy()
+    np.add.at(x, key, values) if add else x.__setitem__(key, values)
+    return x
+
+
+def softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+HELPERS = {"np": np, "put": put, "softmax": softmax, "rows": np.arange(3)[:, None]}
+
+CALLS = {
+    # Elementwise
+    "m.add(a, v, alpha=2)": "a + 2 * v",
+    "a.sub(3, alpha=0.5)": "a - 1.5",
+    "m.subtract(a, b) * m.divide(a, p) + m.multiply(a, s) - m.negative(b)": None,
+    "a.div(p, rounding_mode='floor')": "a // p",
+    "a.div(p, rounding_mode='trunc')": "np.trunc(a / p)",
+    "(i - 2).div(2, rounding_mode='trunc')": "np.trunc((i - 2) / 2).astype(int)",
+    "m.fmod(a, -p), m.fmod(i - 3, 2), a % p, i // 2, 2**i, i << 1, i >> 1, i & 1, i | 4, i ^ 1": None,
+    "p.pow(exponent=a), a**2, a**3, 2**a, p**0.5, p**-1": "p**a, a**2, a**3, 2**a, p**0.5, 1 / p",
+    "m.square(a), m.reciprocal(p), m.exp2(a), m.deg2rad(a), m.rad2deg(a), +a, -a, abs(a)": None,
+    "p.rsqrt(), p.logit(), a.logit(0.2)": "p**-0.5, np.log(p / (1 - p)), -np.log(1 / a.clip(0.2, 0.8) - 1)",
+    "m.xlogy(a, p), m.xlogy(a, 3.0), m.xlogy(0.0, p)": "a * np.log(p), a * np.log(3), 0 * p",
+    "m.floor(a), m.ceil(a), m.trunc(a), m.round(a), m.sign(a), m.round(a, decimals=1)": None,
+    "m.round(a * 100, decimals=-1)": None,
+    "i.floor(), i.ceil(), i.round(), i.nan_to_num(), a.frac()": "i, i, i, i, a - np.trunc(a)",
+    "a.clamp(-0.5, 0.5), a.clamp(min=b), a.clamp(max=0), a.clip(1, -1)": "a.clip(-0.5, 0.5), a.clip(b), a.clip(max=0), a.clip(1, -1)",
+    "a.clamp_min(v), a.clamp_max(v)": "np.maximum(a, v), np.minimum(a, v)",
+    "a.lerp(b, p), a.lerp(b, 0.25), a.lerp(b, 0.75)": "a + p * (b - a), a + (b - a) / 4, b + (a - b) / 4",
+    "a.addcmul(b, p, value=2), a.addcdiv(b, p, value=-1)": "a + 2 * b * p, a - b / p",
+    "m.where(k, a, v), m.where(k, a, 0.1), *m.where(k), ~k": None,
+    "a.where(k, b), a.masked_fill(k[0], -9), i.masked_fill(k, 7)": "np.where(k, a, b), np.where(k[0], -9, a), np.where(k, 7, i)",
+    "m.isnan(n), m.isinf(n), m.isfinite(n), m.isfinite(i), m.isclose(n, n), m.isclose(i, i + k)": None,
+    "m.nan_to_num(n, nan=1.0, posinf=2.0, neginf=-3.0), m.isclose(n, n, equal_nan=True)": None,
+    "m.allclose(a, a + 1e-9), m.allclose(a, b)": None,
+    "m.equal(a, a), m.equal(a, b), m.equal(a, a[None])": "True, False, False",
+    "m.logical_and(i, k), m.logical_or(i, k), m.logical_xor(i, k), m.logical_not(i)": None,
+    "a < b, a <= b, a > 0, 0 >= a, i == 2, i != 2, 3 in i, 9 in i": None,
+    "m.hypot(a, b), m.arctan2(a, b), m.logaddexp(a, v), m.maximum(a, v), m.minimum(a, v)": None,
+    # Reductions
+    "a.sum(), c.sum((0, -1)), c.sum(axis=1, keepdims=True), s.sum(), e.sum(0), k.sum(), i.sum(1)": None,
+    "a.mean(), c.mean((0, 2)), c.mean(axis=-1, keepdims=True), s.mean(), e.mean(1)": None,
+    "s.sum(0), s.mean(-1), s.prod(0), s.cumsum(0), s.softmax(0), s.amax(0)": "s, s, s, s, s / s, s",
+    "i.sum(dtype=m.float64), i.mean(dtype=m.float64), i.sum(dtype=m.int32), i.prod(1)": None,
+    "m.nansum(n[:2]), m.nanmean(n[:2]), m.count_nonzero(i), m.count_nonzero(i, 1)": None,
+    "a.prod(), c.prod(1), e.prod(0), a.cumsum(1), a.cumprod(0), k.cumsum(-1), e.cumprod(0)": None,
+    "a.var(), a.var(False), a.std(0), c.var((0, 2), correction=2, keepdim=True), a.std(1, False)": "a.var(ddof=1), a.var(), a.std(0, ddof=1), c.var((0, 2), ddof=2, keepdims=True), a.std(1)",
+    "c.norm(), a.norm(1, 0), a.norm(3, 1, True), a.norm(m.inf), a.norm(-m.inf), a.norm(-1), e.norm()": "np.sqrt((c * c).sum()), abs(a).sum(0), np.linalg.norm(a, 3, 1, True), abs(a).max(), abs(a).min(), 1 / (1 / abs(a)).sum(), 0.0",
+    "(a * k).norm(0, 1)": "k.sum(1) * 1.0",
+    "m.amax(c, (0, 2)), m.amin(a, 1), a.max(), a.min(), a.argmax(), c.argmin(1), s.argmax()": None,
+    "a.argmax(1, keepdim=True), k.any(), k.any(1), k.all(1), i.all(), e.any(), e.all(0)": "a.argmax(1)[:, None], k.any(), k.any(1), k.all(1), i.all(), e.any(), e.all(0)",
+    "*a.max(1), *a.min(dim=0, keepdim=True), *s.max(0)": "a.max(1), a.argmax(1), a.min(0)[None], a.argmin(0)[None], s, 0",
+    "m.max(a, b), a.min(other=v)": "np.maximum(a, b), np.minimum(a, v)",
+    "c.logsumexp((0, 1)), a.softmax(0), a.log_softmax(-1)": "np.log(np.exp(c).sum((0, 1))), softmax(a, 0), np.log(softmax(a, 1))",
+    # Order
+    "*a.sort(), *a.sort(0, descending=True), *s.sort()": "np.sort(a), a.argsort(), -np.sort(-a, 0), (-a).argsort(0), s, 0",
+    "i.argsort(dim=1, descending=True, stable=True), n.argsort(), n.argsort(descending=True)": "(-i).argsort(stable=True), n.argsort(), n.argsort()[::-1]",
+    "*a.topk(2), *a.topk(1, 0, largest=False), a.topk(0).values": "np.sort(a)[:, :1:-1], a.argsort()[:, :1:-1], a.min(0)[None], a.argmin(0)[None], a[:, :0]",
+    "c.flatten().topk(2).values, c.flatten().topk(2, largest=False).indices": "np.sort(c, None)[:-3:-1], c.argsort(None)[:2]",
+    "*a.kthvalue(2), a.median(), *a.median(0), i.median(), s.median()": "np.sort(a)[:, 1], a.argsort()[:, 1], np.sort(a, None)[5], np.median(a, 0), a.argsort(0)[1], 1, s",
+    "m.quantile(a, 0.3), m.quantile(c, 0.5, 1), m.quantile(a, 1.0, 0)": None,
+    "m.unique(i), *m.unique(i, return_inverse=True, return_counts=True), m.bincount(j, minlength=5)": None,
+    "m.bincount(j, j.double())": "np.bincount(j, j)",
+    # Shapes
+    "c.reshape(-1, 4), c.reshape((4, 6)), s.reshape(1, 1), e.reshape(-1, 1), a.ravel(), a.T, c.mT": None,
+    "a.view(2, -1), a.view_as(a.T), a.T.reshape_as(a), c.flatten(1), s.flatten(), a.unflatten(1, (2, -1))": "a.reshape(2, 6), a.reshape(4, 3), a.T.reshape(3, 4), c.reshape(2, 12), s[None], a.reshape(3, 2, 2)",
+    "a[None, :, None].squeeze(), a[None].squeeze((0, 1)), a.unsqueeze(-1), s.unsqueeze(0), s.squeeze(0)": "a, a, a[..., None], s[None], s",
+    "c.permute(2, 0, 1), c.transpose(0, -1), a.t(), v.t(), c.movedim((0, 1), (2, 0))": "c.transpose(2, 0, 1), c.swapaxes(0, 2), a.T, v, np.moveaxis(c, (0, 1), (2, 0))",
+    "m.swapaxes(c, 0, 1), m.moveaxis(c, 0, -1), m.broadcast_to(v, (2, 4)), m.tile(a, (2,)), m.tile(v, (2, 1, 2))": None,
+    "w[:, None].expand(2, -1, 4), v.expand_as(a), v.expand(4), *m.broadcast_tensors(v, a)": "np.broadcast_to(w[:, None], c.shape), v + 0 * a, v, v + 0 * a, a",
+    "m.atleast_1d(s), *m.atleast_2d(s, v, c), *m.atleast_3d(s, v, a)": None,
+    "c.select(1, -1), c.narrow(2, -3, 2), c.flip(0, -1), m.flip(a, dims=[1])": "c[:, -1], c[..., 1:3], c[::-1, :, ::-1], a[:, ::-1]",
+    "a.diagonal(), a.diagonal(2), a.T.diagonal(-1), c.diagonal(-1, 2, 0), a[:2, :2].diagonal(), a.diagonal(9)": None,
+    "a.size(), a.size(-1), a.dim(), a.numel(), a.element_size(), a.is_floating_point(), m.is_tensor(a)": "(3, 4), 4, 2, 12, a.itemsize, True, True",
+    "a.T.is_contiguous(), a.T.contiguous().is_contiguous(), a.contiguous(), m.clone(a), m.detach(i)": "False, True, a, a, i",
+    "m.cat([a, b], -1), m.cat([a.new_zeros(0), a]), m.cat([i, a]), m.stack([a, b], dim=-1), m.stack([s, s])": "np.hstack([a, b]), a, np.vstack([i, a]), np.stack([a, b], -1), np.stack([s, s])",
+    "m.concatenate([a, b], axis=1), m.hstack([v, s]), m.hstack([a, b]), m.vstack([a, v]), m.column_stack([w, a])": None,
+    "*a.split(3, 1), *a.split([1, 0, 2]), *a.chunk(2), *e.chunk(2), *a.unbind(1)": "a[:, :3], a[:, 3:], a[:1], a[:0], a[1:], a[:2], a[2:], e, e, *a.T",
+    "*a.tensor_split(3, 1), *a.tensor_split([1, 5])": "*np.array_split(a, 3, 1), *np.array_split(a, [1, 5])",
+    "a.repeat(2, 1, 3), a.repeat_interleave(2), a.repeat_interleave(j, dim=0)": "np.tile(a, (2, 1, 3)), a.repeat(2), a.repeat(j, 0)",
+    "m.roll(a, 5), m.roll(c, (1, -1), (0, 2)), m.roll(e, 1, 0), m.diff(a), m.diff(k), m.diff(a, 2, 0, prepend=b)": None,
+    "pad(a, (1, 2, 1, 0), value=7), pad(a, (-1, 1))": "np.pad(a, ((1, 0), (1, 2)), constant_values=7), np.pad(a[:, 1:], ((0, 0), (0, 1)))",
+    "[pad(c, (2, 1), mode) for mode in ('reflect', 'replicate', 'circular')]": "[np.pad(c, ((0, 0), (0, 0), (2, 1)), mode) for mode in ('reflect', 'edge', 'wrap')]",
+    # Indexing
+    "a[1], a[-1, 2], a[:, 1:3], c[..., None, 0], a[j], a[j, j], a[k], a[:, i], c[:, j, [0, 1, 1]], a[[]]": None,
+    "a.gather(1, i), a.gather(1, i[:2, :3]), s.gather(0, j[1])": "a[rows, i], a[rows[:2], i[:2, :3]], s",
+    "a.take_along_dim(i[:1], 1), a.take_along_dim(j), a.index_select(1, j), a.take(i), a.masked_select(k[0])": "a[:, i[0]], a.take(j), a[:, j], a.take(i), a[:, k[0]].ravel()",
+    "a.scatter(1, u, b[:, :2]), a.scatter(1, u, 5.0), a.scatter(1, u, value=2), a.scatter_add(1, i, b)": "put(a, (rows, u), b[:, :2]), put(a, (rows, u), 5), put(a, (rows, u), 2), put(a, (rows, i), b, True)",
+    "a.index_add(0, j, b, alpha=2), a.index_copy(0, j[:2], b[:2]), a.index_fill(1, j, 3)": "put(a, j, 2 * b, True), put(a, j[:2], b[:2]), put(a, (..., j), 3)",
+    "a.index_put((j, j), w, accumulate=True), a.index_put((k,), s)": "put(a, (j, j), w, True), put(a, k, s)",
+    "k.nonzero(), *k.nonzero(as_tuple=True)": "np.argwhere(k), *k.nonzero()",
+    "m.tril(c), m.triu(a, 1), m.tril(k, -1), m.diag(v), m.diag(v, -2), m.diag(a, 1), m.trace(a)": None,
+    "a.diag_embed(1)": "np.stack([np.diag(row, 1) for row in a])",
+    # Products
+    "a @ b.T, a @ v, w @ a, v @ v, c @ a.T, c @ v, w @ c, q @ c, a.T @ c, e @ a, i @ i.T, v.dot(v)": None,
+    "a.mm(b.T), a.mv(v), q.bmm(c), m.addmm(w, a, b.T, beta=2, alpha=3), w.addmm(a, b.T, beta=0)": "a @ b.T, a @ v, q @ c, 2 * w + 3 * a @ b.T, a @ b.T",
+    "m.outer(v, w), m.inner(c, a), m.inner(s, a), m.kron(a, v), m.tensordot(c, a), m.tensordot(c, q, ([0, 1], [0, 2]))": None,
+    "m.cdist(a, b + 1), m.cdist(c, a, 1)": "np.linalg.norm(a[:, None] - b - 1, axis=-1), abs(c[:, :, None] - a).sum(-1)",
+    "m.einsum('bij,kj->bki', c, a), m.einsum('bii->b', q), m.einsum('ij,ij', a, b), m.einsum('...j,j', c, v)": None,
+    "m.einsum('i,ij,kj,k->', w, a, b, w), m.einsum('i,j->ji', v, w), m.einsum('ji', a), m.einsum(',i', s, v)": None,
+    "m.einsum('ij,ij->j', [a, b[:1]])": "(a * b[:1]).sum(0)",
+    "m.linalg.solve(q, c), m.linalg.solve(q, w), m.linalg.inv(q), m.linalg.det(q), *m.linalg.slogdet(-q)": None,
+    "m.linalg.solve(q, c.mT, left=False), m.linalg.solve(q, c[..., 0]), q.logdet(), q.inverse()": "c.mT @ np.linalg.inv(q), np.linalg.solve(q, c)[..., 0], np.log(np.linalg.det(q)), np.linalg.inv(q)",
+    "m.linalg.cholesky(q @ q.mT), m.linalg.cholesky(q @ q.mT, upper=True)": None,
+    "[m.linalg.matrix_power(q / 4, power) for power in (0, 1, 5, -2)]": None,
+    "m.linalg.norm(c), m.linalg.norm(v, 1), m.linalg.norm(a, axis=1), m.linalg.vector_norm(c, ord=3)": None,
+    "[m.linalg.norm(a, order) for order in ('fro', 1, -1, m.inf, -m.inf)] + [m.linalg.matrix_norm(c)]": None,
+    # New tensors and casts
+    "m.zeros_like(a), m.ones_like(i), m.full_like(a, 0.1), m.full((2,), 3), m.full((2,), True), m.arange(4), m.arange(5, 0, -2)": None,
+    "m.zeros(2, 3), m.ones(size=(2,)), m.eye(2, 3), m.arange(0, 1, 0.25), m.linspace(0, 1, 3), m.logspace(0, 2, 3)": "np.zeros((2, 3)), np.ones(2), np.eye(2, 3), np.arange(0, 1, 0.25), np.linspace(0, 1, 3), np.logspace(0, 2, 3)",
+    "i.new_zeros(2), a.new_ones((1, 2)), a.new_full((2,), 3), a.new_tensor([1, 2]), m.empty_like(a).shape, m.empty(2).shape, a.new_empty(1).shape": "np.zeros(2, int), np.ones((1, 2)), np.full(2, 3.0), np.array([1.0, 2]), (3, 4), (2,), (1,)",
+    "*m.meshgrid(v, w, indexing='xy'), *m.meshgrid(v, w, v, indexing='ij')": None,
+    "a.long(), a.int(), a.short(), i.byte(), i.bool(), i.float(), i.half(), i.double()": "a.astype(int), a.astype('i4'), a.astype('i2'), i.astype('u1'), i != 0, i.astype('f4'), i.astype('f2'), i * 1.0",
+    "a.to('cpu'), i.to(a), i.to(m.device('cpu'), m.int32), a.to(dtype=m.long), a.cpu(), i.type_as(a), i.type(m.bool)": "a, i * 1.0, i.astype('i4'), a.astype(int), a, i * 1.0, i != 0",
+    "m.FloatTensor([1, 2]), m.LongTensor([1]), m.DoubleTensor(2, 3).shape, m.BoolTensor([True]), m.IntTensor([2])": "np.float32([1, 2]), [1], (2, 3), [True], np.int32([2])",
+    # In place
+    "a.clone().add_(b, alpha=2).mul_(p).clamp_(min=0).addcmul_(b, p).lerp_(b, 0.5)": "(((a + 2 * b) * p).clip(0) + b * p + b) / 2",
+    "a.clone().zero_(), a.clone().fill_(s), a.clone().copy_(v), i.clone().copy_(a), a.clone().fill_diagonal_(2)": "0 * a, 0 * a + s, 0 * a + v, a.astype(int), put(a, (range(3), range(3)), 2)",
+    "a.clone().masked_fill_(k, 1).scatter_(1, u, b[:, :2]).tril_()": "np.tril(put(put(a, k, 1), (rows, u), b[:, :2]))",
+}
+
+
+def evaluate(expression, library, values, **names):
+    """The list of results of an expression."""
+    text = expression if expression.startswith("[") else f"[{expression}]"
+    return eval(text, {"m": library, **HELPERS, **names, **values})
+
+
+def names_in(expression):
+    """The float arrays that an expression uses."""
+    used = set(re.findall(r"(?<![\w.'])\w(?![\w'])", expression))
+    return [name for name, x in ARRAYS.items() if name in used and x.dtype.kind == "f"]
