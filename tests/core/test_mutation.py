@@ -188,6 +188,13 @@ def test_data_of_another_shape_starts_a_new_gradient():
     assert w.grad.tolist() == [1, 1, 1]
 
 
+def test_a_tensor_whose_views_are_gone_is_plain_again():
+    w = tg.ones(2)
+    assert w.data.tolist() == [1, 1] and w._alias is not None
+    w += 1
+    assert w._alias is None and w.tolist() == [2, 2]
+
+
 def test_many_views_do_not_pile_up():
     x = tg.zeros(3)
     for _ in range(1000):

@@ -6,6 +6,7 @@ NumPy itself does the views and the writes, and ``.real`` is a view with no hist
 """
 
 import contextlib
+import itertools
 import operator
 
 import numpy as np
@@ -54,8 +55,9 @@ class Pair:
 class Engines(RuleBasedStateMachine):
     traced_throughout = False
 
-    @initialize(seed=st.integers(0, 99))
-    def start(self, seed):
+    @initialize(seed=st.integers(0, 99), period=st.sampled_from([1, 4]))
+    def start(self, seed, period):
+        self.due = itertools.cycle([True] + [False] * (period - 1))
         self.rng = np.random.default_rng(seed)
         self.pairs, self.leaves, self.arrays, self.releases = [], [], [], 0
         for shape in [(4, 3), (3,), ()]:
@@ -68,6 +70,10 @@ class Engines(RuleBasedStateMachine):
         self.pairs.append(Pair(tg.from_numpy(lent), lent + 0j, history=True))
         self.arrays.append((lent, self.pairs[-1].naive.real))
         self.pairs.append(Pair(self.pairs[0].tensor * 1, self.pairs[0].naive * 1, history=True))
+        for x in self.pairs[3:]:  # from the start, a graph holds every tensor's array
+            self.pairs.insert(
+                0, Pair(x.tensor * self.pairs[-5].tensor, x.naive * self.pairs[-5].naive, True)
+            )
         self.stack = contextlib.ExitStack()
         if self.traced_throughout:
             self.stack.enter_context(Trace())
@@ -163,6 +169,10 @@ class Engines(RuleBasedStateMachine):
         for x in map(self.pair, picks):
             weights = self.rng.uniform(-1, 1, x.naive.shape)
             loss, expected = loss + (x.tensor * weights).sum(), expected + (x.naive * weights).sum()
+            if x.naive.ndim:  # a small piece takes a short cut
+                loss = loss + x.tensor[(0,) * x.naive.ndim]
+                expected += x.naive.flat[0]
+            loss, expected = loss + x.tensor.sum(), expected + x.naive.sum()
         for leaf, _ in self.leaves:
             leaf.grad = None
         if loss.requires_grad:
@@ -175,6 +185,11 @@ class Engines(RuleBasedStateMachine):
                 return
         found = sum((x.grad._array * way).sum() for x, way in self.leaves if x.grad is not None)
         assert_allclose(found, expected.imag / STEP, rtol=1e-8, atol=1e-9)
+
+    @invariant()
+    def gradients_agree(self):
+        if next(self.due):  # not always, as the check's own graph takes hold of every array
+            self.backward(range(len(self.pairs)), {"retain_graph": True}, traced=False)
 
     @invariant()
     def values_agree(self):
@@ -208,5 +223,5 @@ class TracedEngines(Engines):
 
 
 TestEager, TestTraced = Engines.TestCase, TracedEngines.TestCase
-TestEager.settings = settings(max_examples=50, stateful_step_count=30)
-TestTraced.settings = settings(max_examples=20, stateful_step_count=30)
+TestEager.settings = settings(max_examples=40, stateful_step_count=25)
+TestTraced.settings = settings(max_examples=10, stateful_step_count=20)
