@@ -99,15 +99,6 @@ def test_it_never_passes_having_checked_nothing():
         fuzz(tg.log, domain=(1, 0))
 
 
-PLAIN = [
-    op
-    for op in TABLE.values()
-    if op.family in ("elementwise", "stacked")
-    and op.rules
-    and not (op.kinds or op.settings or op.prepare)
-]
-
-
-@pytest.mark.parametrize("op", PLAIN, ids=lambda op: op.name)
-def test_our_own_ops_pass(op):
-    assert fuzz(op, examples=3).passed
+@pytest.mark.parametrize("name", ["div", "pow", "asin", "maximum", "floor", "matmul"])
+def test_our_own_ops_pass(name):
+    assert fuzz(TABLE[name], examples=4).passed

@@ -214,3 +214,9 @@ def test_scalars_and_integers_do_not_widen():
 def test_scatter_reads_the_corner_of_a_larger_source():
     result = tg.zeros(2, 2).scatter(1, [[1]], [[5.0, 6.0], [7.0, 8.0]])
     assert result.tolist() == [[0, 5], [0, 0]]
+
+
+def test_an_integer_that_does_not_fit_neither_wraps_nor_raises():
+    x = tg.tensor([156], tg.uint8)
+    assert ((x == -100).item(), (x < 300).item(), (x * -1).item()) == (False, True, -156)
+    assert (x + 1).dtype == tg.uint8

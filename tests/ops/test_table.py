@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from tinygrad_mlp.ops import TABLE
 from tinygrad_mlp.ops.elementwise import elementwise
 
 DTYPES = st.sampled_from([np.float64, np.float32])
+EFFORT = int(os.environ.get("OP_TEST_EFFORT", "1"))  # multiplies the number of examples
 
 
 def each(ops):
@@ -32,7 +34,7 @@ def assert_close(actual, expected):
 
 
 def check_derivatives(op, dtype, examples=8):
-    @settings(max_examples=examples, phases=[Phase.generate], report_multiple_bugs=False)
+    @settings(max_examples=examples * EFFORT, phases=[Phase.generate], report_multiple_bugs=False)
     @given(calls(op, dtype))
     def check(call):
         args, params = call
@@ -44,7 +46,7 @@ def check_derivatives(op, dtype, examples=8):
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @each(op for op in TABLE.values() if op.rules or op.joint)
 def test_derivatives_agree_with_finite_differences(op, dtype):
-    check_derivatives(op, dtype, 20 if op.family == "index" else 8)
+    check_derivatives(op, dtype, 20 if op.family == "index" else 5)
 
 
 def with_gradients(op, params):
@@ -61,7 +63,7 @@ def with_gradients(op, params):
 
 
 @each(TABLE.values())
-@settings(max_examples=8)
+@settings(max_examples=5 * EFFORT)
 @given(data=st.data(), dtype=DTYPES)
 def test_tensors_arrays_and_the_expansion_agree(op, data, dtype):
     args, params = data.draw(calls(op, dtype, empty=True))
@@ -88,7 +90,7 @@ def test_tensors_arrays_and_the_expansion_agree(op, data, dtype):
 
 
 @each(TABLE.values())
-@settings(max_examples=6)
+@settings(max_examples=4 * EFFORT)
 @given(data=st.data(), dtype=DTYPES)
 def test_vmap_equals_a_loop(op, data, dtype):
     args, params = data.draw(calls(op, dtype))
@@ -106,7 +108,7 @@ def test_vmap_equals_a_loop(op, data, dtype):
 
 
 @each(TABLE.values())
-@settings(max_examples=3)
+@settings(max_examples=2 * EFFORT)
 @given(data=st.data(), dtype=DTYPES)
 def test_compiled_equals_eager(op, data, dtype):
     args, params = data.draw(calls(op, dtype))

@@ -64,7 +64,8 @@ def common_dtype(operands: Sequence[Any], floating: bool) -> np.dtype:
     """The dtype in which an op works, by PyTorch's rule.
 
     Floats outrank integers, and integers booleans. Within the top rank, tensors with axes decide;
-    failing those, 0-d tensors; and a scalar never widens anything.
+    failing those, 0-d tensors; and a scalar widens nothing, unless it is an integer that the
+    dtype cannot hold.
     """
     best: tuple[int, int] = (-1, -1)
     dtype = settings["default"]
@@ -79,4 +80,10 @@ def common_dtype(operands: Sequence[Any], floating: bool) -> np.dtype:
         if claim >= best:
             dtype = own if claim > best else np.promote_types(dtype, own)
             best = claim
-    return settings["default"] if floating and dtype.kind != "f" else dtype
+    if floating and dtype.kind != "f":
+        return settings["default"]
+    if dtype.kind in "iu" and dtype.itemsize < 8:
+        limits = np.iinfo(dtype)
+        numbers = [x for x in operands if isinstance(x, int | np.integer)]
+        return dtype if all(limits.min <= x <= limits.max for x in numbers) else int64
+    return dtype

@@ -243,6 +243,21 @@ logaddexp = elementwise(
     ufunc=np.logaddexp,
     composed=True,
 )
+
+
+def _logit_loss(x: Array, target: Array) -> Array:
+    slope = (x > 0) - target  # exactly 0 for a confident right answer, so the tail survives
+    return masked(x, slope != 0) * slope + np.log1p(np.exp(-np.abs(x)))
+
+
+logit_cross_entropy = elementwise(
+    "logit_cross_entropy",
+    _logit_loss,
+    lambda g, out, x, target: g * ((1 - target) * sigmoid(x) - target * sigmoid(-x)),
+    lambda g, out, x, target: -g * x,
+    composed=True,
+    public=(),
+)
 relu = elementwise(
     "relu",
     lambda x: np.maximum(x, 0),

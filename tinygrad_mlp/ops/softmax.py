@@ -120,7 +120,7 @@ def _shifted_rows(logits: Array, labels: Array) -> tuple[Array, Array, Array] | 
     except ValueError:
         return None  # the definition names the label that is out of range
     shifted = logits.copy(order)
-    shifted -= np.maximum.reduce(shifted, 1, None, None, True, _LOWEST[logits.dtype])
+    shifted -= np.maximum.reduce(shifted, 1, keepdims=True, initial=_LOWEST[logits.dtype])
     return shifted, shifted.ravel("K"), places
 
 
