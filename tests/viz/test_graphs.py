@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import pygraphviz
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -133,8 +134,8 @@ def test_nan_and_infinity_stand_out_with_their_origin():
     y = (leaf([0.0, -1.0], "w") + 0).sqrt().sum()
     y.backward()
     seen = see(y, backward=True)
-    assert "first NaN or inf value" in seen.node("sqrt")
-    assert "first NaN or inf grad" in seen.node("add")
+    assert "first NaN value" in seen.node("sqrt")
+    assert "first NaN grad first inf grad" in seen.node("add")
     assert seen.look("w")["stroke"] == ALARM != seen.look("0")["stroke"]
 
 
@@ -146,6 +147,20 @@ def test_the_graph_of_a_gradient_groups_ops_by_pass_and_rule():
     assert {"1: backward pass", "2: backward pass", "∂ sin", "∂ cos"} <= set(seen.frames)
     assert f"value {2 * np.cos(0.5) - 0.5 * np.sin(0.5):.4g}" in seen.node("bend")
     assert not {"keep_zeros", "masked", "clone"} & set(seen.titles)
+
+
+@pytest.mark.parametrize("inner", [lambda x: x**2, tg.tanh, lambda x: x / (x + 2)])
+def test_no_boxes_overlap_among_many_frames(inner):
+    x = leaf(0.5, "x")
+    y = inner(x).sin()
+    (slope,) = tg.autograd.grad(y, x, create_graph=True)
+    (bend,) = tg.autograd.grad(slope, x, create_graph=True)
+    graph = pygraphviz.AGraph(string=tg.draw([y, slope, bend], fold=False).source)
+    graph.layout("dot")
+    centres = np.array([node.attr["pos"].split(",") for node in graph], float)
+    halves = 36 * np.array([[node.attr["width"], node.attr["height"]] for node in graph], float)
+    overlaps = (abs(centres[:, None] - centres) < halves[:, None] + halves).all(-1)
+    np.testing.assert_array_equal(overlaps, np.eye(len(centres), dtype=bool))
 
 
 def test_the_rules_of_one_function_share_a_frame():

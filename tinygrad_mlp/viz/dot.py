@@ -34,6 +34,15 @@ class GraphDot:
         self.carried = functools.cache(_recorded_parts)
         self.direction = direction or ("LR" if _fits_across(view) else "TB")
 
+        #: The boxes that have parameters above them, within their own frame.
+        self.framed = {
+            arrow.head
+            for arrow in view.arrows
+            if arrow.tail.rank < 0
+            and arrow.head.frame
+            and arrow.tail.frame is arrow.head.frame
+            and arrow.tail.items[0].owned
+        }
         self.contents: dict[Frame | None, dict[Box | Frame, None]] = defaultdict(dict)
         for box in view.boxes:
             self.contents[box.frame][box] = None
@@ -91,8 +100,6 @@ class GraphDot:
         if self.view.culprit in vertices:
             look |= style.NODES["culprit"]
             flags.append("▲ the check fails here")
-        if box.rank >= 0:
-            look["group"] = "ops"  # keeps the main line straight
         dot.node(self.ids[box], labels.box_label(box, flags, bool(sizes)), **look)
 
     def _add_arrow(self, dot: graphviz.Digraph, arrow: Arrow) -> None:
@@ -102,6 +109,8 @@ class GraphDot:
             color = style.FRAMES["repeat"]["color"]
             look = {"constraint": "false", "style": "dashed", "color": color}
             words.append(text("next turn", color, 10))
+        elif self._needs_room(arrow):
+            look["minlen"] = "2"
         if self.backward and (parts := self._parts(arrow)):
             color = ALARM if any(map(is_broken, parts)) else ORANGE
             look |= {"dir": "back", "color": color, "penwidth": "1.6"}
@@ -109,6 +118,12 @@ class GraphDot:
         if words:
             look["label"] = style.lines(words, padding=2)
         dot.edge(self.ids[arrow.tail], self.ids[arrow.head], **look)
+
+    def _needs_room(self, arrow: Arrow) -> bool:
+        """Whether a row of parameters must fit in between, or frames would stand side by side."""
+        tail, head = arrow.tail.frame, arrow.head.frame
+        are_apart = tail not in (None, *frames_round(head)) and head not in frames_round(tail)
+        return are_apart and arrow.head in self.framed
 
     def _parts(self, arrow: Arrow) -> list[Array]:
         """The gradient that goes back along an arrow, in the first turn and in the last."""

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from tinygrad_mlp.viz.graph import Call, Graph, Item, Vertex, ops_of, result_of
 from tinygrad_mlp.viz.numbers import counted, is_broken
 from tinygrad_mlp.viz.repeats import Likeness
@@ -251,10 +253,13 @@ def frames_round(frame: Frame | None) -> Iterator[Frame]:
 
 
 def _origins(ops: list[Vertex]) -> list[tuple[Vertex, str]]:
-    """The op that first gives a NaN or infinity, and the first that such a gradient reaches."""
-    values = ((v, "first NaN or inf value") for v in ops if is_broken(v.value))
-    gradients = ((v, "first NaN or inf grad") for v in reversed(ops) if is_broken(v.gradient))
-    return [*itertools.islice(values, 1), *itertools.islice(gradients, 1)]
+    """The ops at which a NaN and an infinity first appear, going forward and going backward."""
+    found = []
+    for fault, test in (("NaN", np.isnan), ("inf", np.isinf)):
+        for role, order, array in (("value", ops, "value"), ("grad", ops[::-1], "gradient")):
+            spoilt = (v for v in order if is_broken(x := getattr(v, array)) and test(x).any())
+            found += [(v, f"first {fault} {role}") for v in itertools.islice(spoilt, 1)]
+    return found
 
 
 def _depth(frame: Frame | None) -> int:
