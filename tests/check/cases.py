@@ -234,3 +234,19 @@ def planted(seed=0):
         run, inputs = buried(op, rules, (seed, i))
         cases.append(Case(f"{op}, {label} {i}", run, inputs, (op, argument, mistake)))
     return cases
+
+
+# Shorthands for tests
+
+
+def leaf(values):
+    array = np.asarray(values)
+    return tg.tensor(array if array.dtype.kind == "f" else array * 1.0, requires_grad=True)
+
+
+def op(forward, *rules):
+    return tg.primitive(forward).defvjp(*rules)
+
+
+def verdict(fn, *inputs, **options):
+    return tg.gradcheck(fn, inputs, raise_exception=False, **options)

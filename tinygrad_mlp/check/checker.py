@@ -193,7 +193,7 @@ class _Inquiry:
             return self._report("wrong", reason, culprit)
 
         audit = Audit(graph, comparison.point, mismatch.element)
-        kinked = mismatch.kinked or any(map(on_kink, audit.nodes))
+        kinked = comparison.kinked or any(map(on_kink, audit.nodes))
         blamed = audit.culprit(custom_only=True)
         if not kinked:
             blamed = blamed or find_cut(graph, comparison.point, mismatch)
@@ -213,7 +213,7 @@ class _Inquiry:
             return self._report("wrong", f"{reason} A hook changes it.", culprit)
         if audit.undecided:
             return self._lost(f"{reason} But the slope of {_named(audit)} cannot be measured")
-        if kinked or not mismatch.glaring:
+        if kinked or not mismatch.glaring or any(map(is_custom, audit.nodes)):
             return self._lost(f"{reason} But each op is right on its own")
         return self._report("wrong", f"{reason} Each op is right on its own.")
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.check.inputs import NumpySubject, name_of
+from tinygrad_mlp.check.places import owners
 from tinygrad_mlp.check.subject import GraphSubject, Point, Subject
 from tinygrad_mlp.core.trace import Step, needed
 from tinygrad_mlp.ops.op import Array
@@ -69,6 +70,8 @@ def _replay(subject: GraphSubject, point: Point, z: np.ndarray, vet: bool = Fals
     results = [trace.known(y._array) for y in point.outputs]
     for step in needed(trace.steps, [*results, *(escape.value for escape in trace.escapes)]):
         args = [values[arg] if arg.data is None else arg.data for arg in step.args]
+        if step.out.dtype == bool and "softplus" in owners(step.scope):  # a shortcut, not a kink
+            args = [np.real(arg) for arg in args]
         if not any(map(np.iscomplexobj, args)):
             values[step.out] = step.op.forward(*args, **step.params)
         elif vet:

@@ -18,7 +18,7 @@ from tinygrad_mlp.check.subject import GraphSubject, Point
 from tinygrad_mlp.core.backward import reverse_order
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.node import Node, Spec
-from tinygrad_mlp.core.trace import Step, Value
+from tinygrad_mlp.core.trace import Escape, Step, Value
 from tinygrad_mlp.transforms.custom import Attached
 
 
@@ -75,7 +75,7 @@ class Audit:
         try:
             comparison = Comparison(subject, small=1).run(6 if SMALL < subject.x.size < 1e4 else 1)
         except ShapeError as error:
-            shapes = re.findall(r"shape \(([\d, ]*)\)", str(error))
+            shapes = re.findall(r"of \(([\d, ]*)\)", str(error))
             if len(shapes) != 2:
                 raise
             found, expected = (tuple(map(int, re.findall(r"\d+", shape))) for shape in shapes)
@@ -167,9 +167,14 @@ def _escape(
     reads = [e for e in trace.escapes if e.value in moving and "(" in e.reason.split()[0]]
     if not reads:
         return None
-    # A read of the result itself, or of what only leads to other reads, is most likely for a log.
-    results = {trace.known(y._array) for y in point.outputs}
-    escape = max(reads, key=lambda e: e.value not in results)
+    # Some reads are only for a log. One that matters tends to come back as a constant.
+    constants = [arg.data for step in trace.steps for arg in step.args if arg.data is not None]
+
+    def returns(escape: Escape) -> bool:
+        read = trace.peeked[escape.value]
+        return any(c.size == read.size and np.allclose(c.ravel(), read.ravel()) for c in constants)
+
+    escape = max(reads[::-1], key=returns)
     call = escape.reason.split()[0]
     how = f"{call} takes the values off the graph. Compute with the tensor itself."
     return _blame(call.strip(".()"), subject, mismatch, how, site=escape.site)

@@ -62,13 +62,17 @@ def diagnose(comparison: Comparison, mismatch: Mismatch) -> Diagnosis:
     )
     sample = np.array([worst, *others[others != worst]])
 
-    def slopes(elements: np.ndarray | int, direction: np.ndarray | float, h: float) -> np.ndarray:
+    # Short enough to cross no kink beside the other elements, if the rounding allows that.
+    least = 1e6 * comparison.noise[0] / mismatch.error
+    h = min(mismatch.step, max(least, 1e-6 * comparison.scale[mismatch.element]))
+
+    def slopes(elements: np.ndarray | int, direction: np.ndarray | float) -> np.ndarray:
         change = [comparison.change(elements, t * h * direction) for t in (1, -1, 0.5, -0.5)]
         return (8 * (change[2] - change[3]) - (change[0] - change[1])) / (6 * h)
 
     # Each output's part in the gradient of the worst element.
-    terms = u * slopes(mismatch.element, 1.0, mismatch.step)
-    measured = np.array([u @ slopes(start + i, 1.0, mismatch.step) for i in sample])
+    terms = u * slopes(mismatch.element, 1.0)
+    measured = np.array([u @ slopes(start + i, 1.0) for i in sample])
     given = claimed.ravel()[sample]
     slack = max(1e-4 * mismatch.error, mismatch.tolerance)
 
@@ -99,7 +103,7 @@ def diagnose(comparison: Comparison, mismatch: Mismatch) -> Diagnosis:
         if matches(claimed.mT) or matches(claimed.reshape(*stack, columns, rows).mT):
             return named("transposed")
     if u.size == claimed.size > 1:  # the Jacobian itself, rather than its transpose
-        pushed = slopes(np.arange(start, variable.span.stop), u, mismatch.step)
+        pushed = slopes(np.arange(start, variable.span.stop), u)
         if close(given, pushed[sample]).all():
             return named("transposed")
     if isinstance(subject, OpSubject):

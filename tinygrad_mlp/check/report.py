@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import html
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tinygrad_mlp.check.tables import Table
 from tinygrad_mlp.core.errors import Site
@@ -97,6 +97,11 @@ class Report:
     def table(self) -> Table:
         """One row for each input and parameter."""
         return Table(("input", "shape", "verdict", "largest", "error", "detectable"), self.rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy leaves the graph behind, so that an error can pass between processes."""
+        culprit = self.culprit and replace(self.culprit, node=None)
+        return vars(self) | {"output": None, "culprit": culprit}
 
     def __bool__(self) -> bool:
         return self.verdict in ("ok", "kink")

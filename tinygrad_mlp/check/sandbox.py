@@ -13,7 +13,7 @@ import numpy as np
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.tensor import Tensor, wrap
-from tinygrad_mlp.core.trace import Trace
+from tinygrad_mlp.core.trace import Trace, Value
 from tinygrad_mlp.ops.op import Array, Op
 
 
@@ -35,6 +35,8 @@ class Sandbox(Trace):
         self.cuts: dict[int, Array] = {}
         #: The precision of the coarsest result. A user's op may round, whatever it is given.
         self.eps = precision(self.dtype)
+        #: The values that Python has read.
+        self.peeked: dict[Value, Array] = {}
         self._undo: dict[object, Callable[[], None]] = {}
 
     def __enter__(self) -> Sandbox:
@@ -59,6 +61,12 @@ class Sandbox(Trace):
                 for member, _ in storage.tensors():
                     self._undo.setdefault(member, _restorer(member))
         return super().read(x)
+
+    def escape(self, reason: str, x: Tensor | None = None) -> None:
+        """Keep what Python reads."""
+        super().escape(reason, x)
+        if x is not None:
+            self.peeked[self.value_of(x)] = x._array
 
     def note_grad(self, node: Node, reads: bool = False, writes: bool = False) -> None:
         """Note how to put ``.grad`` back."""

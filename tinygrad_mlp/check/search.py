@@ -82,7 +82,7 @@ class Comparison:
         self.one_by_one = self.x.size <= small
         self.full = self.one_by_one and self.y.size <= small
         self.scale = np.concatenate([_scales(self.x[v.span]) for v in subject.variables])
-        self.upstream = self._weightings()
+        self.upstream = self._weightings() * np.isfinite(self.y)  # a masked -inf has no slope
         pulled = [subject.pullback(self.point, u) for u in self.upstream]
         self.claimed = np.array([gradient for gradient, _ in pulled])
         self.noise = np.array([noise for _, noise in pulled]) + 1e-300
@@ -96,6 +96,8 @@ class Comparison:
         self.partial = False
         #: Whether any slope stood out from the rounding.
         self.seen = False
+        #: Whether any slope differed between the two sides.
+        self.kinked = False
 
     @property
     def outcome(self) -> Outcome:
@@ -189,6 +191,7 @@ class Comparison:
         size = np.maximum(size, np.where(self.steepest, 1e-3 * self.steepest, 1e-4) * stride)
         line = line or self._line(elements, direction)
         finding = judge(line, claim, floor, size)
+        self.kinked |= bool(finding.kinked.any())
         agreed = finding.outcome <= Outcome.KINK
         self.seen |= bool((agreed & (finding.tolerance < 0.1 * abs(claim))).any())
         differs = np.flatnonzero(finding.outcome == Outcome.DIFFERS)

@@ -130,12 +130,14 @@ def _confirm(line: Line, claim: np.ndarray, floor: np.ndarray, size: np.ndarray)
     """Find agreement on as few rungs as possible. This is all that a right gradient needs."""
     best, slope = np.full_like(claim, np.inf), claim.copy()
     levels = np.zeros(claim.shape, int)
+    doubt = best.copy()  # the smallest miss that any rung has measured
     goal = 3e-7 * size + floor
 
     def visit(level: int) -> tuple[np.ndarray, np.ndarray]:
         rung = line.rung(level)
         tolerance = MARGIN * (rung.error + rung.noise) + floor
         agrees = abs(claim - rung.slope) <= tolerance
+        doubt[~agrees] = np.fmin(doubt, abs(claim - rung.slope))[~agrees]
         better = agrees & (tolerance < best)
         best[better], slope[better], levels[better] = tolerance[better], rung.slope[better], level
         return agrees, rung.error <= 3 * rung.noise
@@ -156,7 +158,7 @@ def _confirm(line: Line, claim: np.ndarray, floor: np.ndarray, size: np.ndarray)
         if (loose & noisy & ~agrees).any():
             return None
         loose &= noisy & (best > goal)
-    if (best > 1e-3 * size + goal).any():  # a kink or an error could hide in that
+    if (best > np.minimum(1e-3 * size + goal, doubt / 2)).any():  # an error could hide in that
         return None
     return Finding(np.zeros_like(levels), slope, best, levels, np.zeros_like(settled))
 
@@ -185,13 +187,13 @@ def _weigh(line: Line, claim: np.ndarray, floor: np.ndarray, size: np.ndarray) -
 
     # Where rungs contradict each other the finer is right, unless it sees only rounding's stairs.
     height = np.maximum(line.noise / EPS, abs(claim))
-    stairs = tolerance * r.step <= np.where(
-        tolerance <= 1e-2 * abs(claim), 1e-6 * height, 0
-    ) + np.where(tolerance <= 1e-3, 1e3 * EPS, 0)
+    unexplained = tolerance * r.step
+    tight = tolerance <= np.where(unexplained <= 1e-6 * height, 1e-2, 1e-5) * abs(claim)
+    across = np.where(agrees & tight, tolerance, np.inf).min(axis=0)
+    faint = np.where(agrees & (unexplained <= 1e6 * EPS), tolerance, np.inf).min(axis=0)
     sure = np.where(agrees, tolerance, np.where(kink, side_tolerance, np.inf))
     below = np.minimum.accumulate(sure[::-1])[::-1]
-    anywhere = np.where(agrees & stairs, tolerance, np.inf).min(axis=0)
-    refutes &= ~(np.minimum(below, anywhere) < miss / 2)
+    refutes &= ~(np.minimum(below, np.minimum(across, 100 * faint)) < miss / 2)
     smooth = np.minimum.accumulate(np.where(agrees, tolerance, np.inf)[::-1])[::-1]
     kink &= ~(smooth < gap / 4)
     agrees &= (tolerance <= 1e-2 * size) | (r.error <= 3 * r.noise + 1e3 * EPS / r.step)
