@@ -136,7 +136,7 @@ def _parts(terms: np.ndarray) -> list[np.ndarray]:
 
 def _fraction(factor: float) -> str:
     simple = Fraction(factor).limit_denominator(1000)
-    if abs(simple.numerator) == 1 and abs(simple - factor) < 1e-6 * abs(factor):
+    if abs(simple.numerator) < 5 and abs(simple - factor) < 1e-6 * abs(factor):
         return str(simple)
     return f"{factor:.7g}"
 
