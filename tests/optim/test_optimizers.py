@@ -153,6 +153,16 @@ def test_compiled_and_eager_steps_mix(kind, options):
     assert_allclose(mixed.weights(), plain.weights(), rtol=0, atol=1e-11)
 
 
+def test_freezing_and_thawing_between_compiled_steps():
+    plain, other = Run("Adam"), Run("Adam")
+    for run, step in (plain, plain.step), (other, tg.compile(other.step, strict=True)):
+        for learns in [True, False, False, True, False, True, True]:
+            run.model[0].requires_grad_(learns)
+            step()
+        assert [state["step"].item() for state in run.opt.state.values()] == [4, 4, 7, 7]
+    assert_allclose(other.weights(), plain.weights(), rtol=0, atol=1e-12)
+
+
 def through_json(state):
     text = json.dumps(state, default=lambda tensor: {"values": tensor.tolist()})
     return json.loads(

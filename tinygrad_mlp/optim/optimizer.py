@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from tinygrad_mlp.core.modes import active_trace, enable_grad, no_grad, quiet
 from tinygrad_mlp.core.storage import store, writable
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, tensor
-from tinygrad_mlp.core.trace import live_setting
+from tinygrad_mlp.core.trace import live_setting, setting_up
 from tinygrad_mlp.core.tree import map_leaves
 from tinygrad_mlp.optim.flat import FlatBuffers
 
@@ -123,7 +124,7 @@ class Optimizer:
                     settings[key] = live_setting(group, key) if traced else float(group[key])
             fills = self.initial_state(group)
             if traced:
-                self._prepare(params, fills)
+                setting_up(partial(self._prepare, params, fills))
                 self._step_traced(params, settings)
             elif self.elementwise:
                 if not self._flat.fit(index, params, self.state, fills):
@@ -137,17 +138,13 @@ class Optimizer:
 
     def _prepare(self, params: list[Tensor], fills: Mapping[str, float]) -> None:
         """Make the state that is missing, and follow a parameter that has changed its dtype."""
-        token = active_trace.set(None)  # to a trace, new state is an input like any other
-        try:
-            for p, (key, fill) in itertools.product(params, fills.items()):
-                shape, dtype = _layout(key, p)
-                old = self.state[p].get(key)
-                new = constant(np.full(shape, fill, dtype)) if old is None else old
-                self.state[p][key] = as_tensor(new, dtype)
-            if "step" in fills:
-                self._share_counts(params)
-        finally:
-            active_trace.reset(token)
+        for p, (key, fill) in itertools.product(params, fills.items()):
+            shape, dtype = _layout(key, p)
+            old = self.state[p].get(key)
+            new = constant(np.full(shape, fill, dtype)) if old is None else old
+            self.state[p][key] = as_tensor(new, dtype)
+        if "step" in fills:
+            self._share_counts(params)
 
     def _share_counts(self, params: list[Tensor]) -> None:
         """Parameters that step together share one count, and so one bias correction."""

@@ -11,7 +11,7 @@ from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn.arguments import check_choice, floating
-from tinygrad_mlp.ops.elementwise import exp, log, log1p, softplus
+from tinygrad_mlp.ops.elementwise import exp, log, log1p, logit_cross_entropy, softplus
 from tinygrad_mlp.ops.logic import checked, masked, where
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -130,8 +130,11 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """``binary_cross_entropy`` of ``sigmoid(input)``, exact for logits of any size."""
     x, y = _paired("binary_cross_entropy_with_logits", input, target)
-    yes = y if pos_weight is None else y * _factor("pos_weight", pos_weight, x)
-    losses = weighted_log(-yes, -softplus(-x)) + weighted_log(y - 1, -softplus(x))
+    if pos_weight is None:
+        losses = logit_cross_entropy(x, y)
+    else:
+        yes = y * _factor("pos_weight", pos_weight, x)
+        losses = weighted_log(-yes, -softplus(-x)) + weighted_log(y - 1, -softplus(x))
     return reduced(_weighted(losses, weight), reduction)
 
 
