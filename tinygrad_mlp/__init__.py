@@ -3,7 +3,7 @@
 import importlib
 from math import e, inf, nan, pi
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy import dtype, finfo, iinfo, newaxis
 
@@ -45,15 +45,18 @@ _HOMES = {name: package for package, names in _EXPORTS.items() for name in names
 cuda = SimpleNamespace(is_available=lambda: False)
 """For scripts that choose their device with ``cuda.is_available()``."""
 
-if not TYPE_CHECKING:
+Size = tuple  # a shape is a plain tuple
+inference_mode = no_grad
 
-    def __getattr__(name: str) -> Any:
-        if name in _PACKAGES:
-            return importlib.import_module(f"{__name__}.{name}")
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(__getattr__(_HOMES[name]), name)
-        return value
 
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_PACKAGES, *_HOMES})
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(__getattr__(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_PACKAGES, *_HOMES})

@@ -146,6 +146,7 @@ CALLS = {
     "a.long(), a.int(), a.short(), i.byte(), i.bool(), i.float(), i.half(), i.double()": "a.astype(int), a.astype('i4'), a.astype('i2'), i.astype('u1'), i != 0, i.astype('f4'), i.astype('f2'), i * 1.0",
     "a.to('cpu'), i.to(a), i.to(m.device('cpu'), m.int32), a.to(dtype=m.long), a.cpu(), i.type_as(a), i.type(m.bool)": "a, i * 1.0, i.astype('i4'), a.astype(int), a, i * 1.0, i != 0",
     "m.FloatTensor([1, 2]), m.LongTensor([1]), m.DoubleTensor(2, 3).shape, m.BoolTensor([True]), m.IntTensor([2])": "np.float32([1, 2]), [1], (2, 3), [True], np.int32([2])",
+    "a.type(m.LongTensor), a.shape == m.Size([3, 4])": "a.astype(int), True",
     # In place
     "a.clone().add_(b, alpha=2).mul_(p).clamp_(min=0).addcmul_(b, p).lerp_(b, 0.5)": "(((a + 2 * b) * p).clip(0) + b * p + b) / 2",
     "a.clone().zero_(), a.clone().fill_(s), a.clone().copy_(v), i.clone().copy_(a), a.clone().fill_diagonal_(2)": "0 * a, 0 * a + s, 0 * a + v, a.astype(int), put(a, (range(3), range(3)), 2)",

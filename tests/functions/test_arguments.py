@@ -35,6 +35,7 @@ REFUSED = {
         "m.rand(2, dtype=m.long)": "randint",
         "m.randint(5)": "size",
         "m.arange(s.requires_grad_())": "no gradient",
+        "i**-1": r"\.float",
         "i.div_(2)": "does not fit",
         "m.set_default_dtype(m.long)": "float32 or float64",
         "m.tensor([1j])": "Complex",

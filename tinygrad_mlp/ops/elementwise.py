@@ -77,6 +77,8 @@ div = elementwise(
 
 
 def _power(x: Array, y: Array) -> Array:
+    if y.dtype.kind == "i" and (y < 0).any():
+        raise TypeError("pow: integers have no negative powers. Convert them with .float().")
     # A Python exponent lets NumPy choose its fast square, square root and reciprocal.
     return x ** y.item() if y.ndim == 0 and x.ndim and x.dtype.kind == "f" else x**y
 

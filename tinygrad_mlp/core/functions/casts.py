@@ -75,6 +75,7 @@ def _add_constructor(name: str, dtype: np.dtype) -> None:
 
     construct.__name__ = construct.__qualname__ = f"{name.title()}Tensor"
     construct.__doc__ = f"A {dtype} tensor of the given data, or zeros of the given sizes."
+    construct.dtype = dtype  # type: ignore[attr-defined]  # for x.type(tg.FloatTensor)
     public(method=False)(construct)
 
 
@@ -85,7 +86,7 @@ for _name in ("bool", "int", "long", "float", "double"):
 @public("type", function=False)
 def type_as(self: Tensor, other: Any) -> Tensor:
     """The tensor in the dtype of ``other``, or in the dtype that ``other`` is."""
-    return self.astype(other.dtype if isinstance(other, Tensor | np.ndarray) else other)
+    return self.astype(other if isinstance(other, type) else getattr(other, "dtype", other))
 
 
 @method
