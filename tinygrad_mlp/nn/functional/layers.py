@@ -28,9 +28,17 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     shape = x._array.shape
     if len(sizes) != 2 or shape[-1:] != sizes[1:] or (bias is not None and bias.shape != sizes[:1]):
         raise _linear_error(shape, sizes, bias)
-    rows = x if len(shape) == 2 else x.reshape(math.prod(shape[:-1]), sizes[1])
+    if len(shape) == 2 and bias is not None:
+        return apply(linalg.linear, x, weight, bias)
+    return linear_(x, weight, bias)
+
+
+@composite
+def linear_(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The cases of ``linear`` that take several ops. Pictures show them as one."""
+    rows = x.reshape(math.prod(x.shape[:-1]), weight.shape[1])
     out = rows @ weight.T if bias is None else apply(linalg.linear, rows, weight, bias)
-    return out if rows is x else out.reshape(*shape[:-1], sizes[0])
+    return out.reshape(*x.shape[:-1], weight.shape[0])
 
 
 def _linear_error(shape: tuple[int, ...], sizes: tuple[int, ...], bias: Any) -> ShapeError:
