@@ -30,15 +30,22 @@ def _softplus(x: Array) -> Array:
     return np.where(sign > 0, x, 0) + np.log(1 + np.exp(-sign * x))
 
 
+def _logsumexp(x: Array, axis: Any, keepdims: bool = True) -> Array:
+    peak = x.real.max(axis=axis, keepdims=True)
+    total = np.log(np.exp(x - peak).sum(axis=axis, keepdims=True)) + peak
+    return total if keepdims else total.squeeze(axis)
+
+
 def _cross_entropy(logits: Array, labels: Array) -> Array:
-    shifted = logits - logits.real.max(axis=-1, keepdims=True)
-    picked = np.take_along_axis(shifted, labels[..., None], axis=-1)[..., 0]
-    return np.log(np.exp(shifted).sum(axis=-1)) - picked
+    return np.take_along_axis(_logsumexp(logits, -1) - logits, labels[..., None], -1)[..., 0]
 
 
 # These are analytic, but their forward functions use tricks that only real numbers allow.
 _ON_COMPLEX: dict[str, Callable[..., Array]] = {
     "softplus": _softplus,
+    "logsumexp": _logsumexp,
+    "log_softmax": lambda x, axis: x - _logsumexp(x, axis),
+    "softmax": lambda x, axis: np.exp(x - _logsumexp(x, axis)),
     "cross_entropy": _cross_entropy,
     "masked": lambda x, keep: np.where(keep, x, 0),
     "keep_zeros": lambda gradient, incoming: gradient,
