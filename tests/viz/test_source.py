@@ -152,6 +152,16 @@ def test_python_arguments_are_fixed_and_checked():
         function(3.0, 4)
 
 
+def test_a_mask_must_pick_as_many_elements_as_in_the_example():
+    def fn(x):
+        return x[x > 0].mean()
+
+    function = exported(fn, np.array([1.0, -1.0, 2.0]))
+    assert_agrees(function, fn, np.array([-3.0, 4.0, 5.0]))
+    with pytest.raises(ValueError, match=r"shape = \(2,\)"):
+        function(np.ones(3))
+
+
 def test_random_draws_are_those_of_the_example():
     function = exported(lambda x: F.dropout(x, 0.5), np.ones(40))
     tg.manual_seed(0)
@@ -192,7 +202,21 @@ class Square(tg.autograd.Function):
         return 2 * g * ctx.saved_tensors[0]
 
 
-@pytest.mark.parametrize("fn", [lambda x: stretch(x, power=4), Square.apply, np.sin])
+same_stretch = stretch
+
+
+@tg.primitive
+def shadowing(x):
+    stretch = 2  # the name under which the other primitive is written out
+    return stretch * same_stretch(x)
+
+
+shadowing.defvjp(lambda g, out, x: 3 * g * out / x)
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: stretch(x, power=4), lambda x: shadowing(stretch(x)), Square.apply, np.sin]
+)
 def test_custom_ops_are_written_out(fn):
     assert_agrees(exported(fn, np.ones(2)), fn, np.array([0.5, 2.0]))
 
@@ -204,7 +228,6 @@ def test_what_cannot_be_exported_is_refused():
     for fn, x, words in [
         (lambda x: x if x > 0 else -x, 1.0, r"test_source.py:\d+, A branch"),
         (lambda x: x * x.item(), 1.0, "item"),
-        (lambda x: x[x > 0], np.ones(2), "a mask picks"),
         (lambda x: (x, x), 1.0, "one float Tensor"),
         (lambda x: x, np.arange(3), "nothing to differentiate"),
         (lambda x: x * huge, 1.0, "Pass it as an argument"),

@@ -122,7 +122,7 @@ class GraphDot:
     def _needs_room(self, arrow: Arrow) -> bool:
         """Whether a row of parameters must fit in between, or frames would stand side by side."""
         tail, head = arrow.tail.frame, arrow.head.frame
-        are_apart = tail not in (None, *frames_round(head)) and head not in frames_round(tail)
+        are_apart = tail not in (None, *frames_round(head)) and head not in set(frames_round(tail))
         return are_apart and arrow.head in self.framed
 
     def _parts(self, arrow: Arrow) -> list[Array]:

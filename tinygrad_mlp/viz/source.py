@@ -105,9 +105,6 @@ class _GuardedTrace(Trace):
         args, result = super().run(op, operands, params, recorded)
         if op.name == "keep_zeros" and not np.isfinite(args[0]).all():
             self.rescued.add(self.steps[-1].out)
-        masks = [x for x in self.steps[-1].args[1:] if x.dtype == bool and x.data is None]
-        if op.name == "getitem" and masks:
-            self.escape("a mask picks as many elements as its values say")
         return args, result
 
 
@@ -187,9 +184,7 @@ class _Writer:
         described = []
         for path, leaf in labelled_leaves(tree):
             if not isinstance(leaf, Value):
-                self.lines.append(f"if {parameter}{path} != {leaf!r}:")
-                complaint = f"This was written for {parameter}{path} = {leaf!r}."
-                self.lines.append(f"    raise ValueError({complaint!r})")
+                self.require(parameter + path, leaf)
                 continue
             name = self.namespace.fresh(leaf.name or parameter + path) if path else parameter
             self.texts[leaf] = self.wishes[leaf] = name
@@ -205,11 +200,18 @@ class _Writer:
             if wish is None and value in self.of:
                 primal = self.texts.get(self.of[value], "")
                 wish = f"d_{primal}" if primal.isidentifier() else None
-            if wish or uses[value] > 1 or len(expression) > _LONGEST_INLINE:
+            masked = step.op.name == "getitem" and any(x.dtype == bool for x in step.args[1:])
+            if wish or masked or uses[value] > 1 or len(expression) > _LONGEST_INLINE:
                 stem = step.op.name if value in self.forward else "t"
                 self.assign(value, wish or f"{stem}{next(self.numbers[stem])}", expression)
             else:
                 self.texts[value] = expression
+            if masked:  # how much a mask picks depends on its values, but later shapes are fixed
+                self.require(f"{self.texts[value]}.shape", value.shape)
+
+    def require(self, expression: str, expected: object) -> None:
+        complaint = f"This was written for {expression} = {expected!r}."
+        self.lines += [f"if {expression} != {expected!r}:", f"    raise ValueError({complaint!r})"]
 
     def assign(self, value: Value, wish: str, expression: str) -> None:
         self.texts[value] = self.namespace.fresh(wish)
