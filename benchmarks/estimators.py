@@ -18,7 +18,7 @@ from pathlib import Path
 
 from sklearn import datasets
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -42,7 +42,10 @@ def cross_validated(library, name, seeds):
     """Accuracy over five folds, with default parameters, as a mean over seeds."""
     models = (estimator(library, random_state=seed) for seed in range(seeds))
     pipelines = (make_pipeline(StandardScaler(), model) for model in models)
-    return statistics.mean(cross_val_score(p, *small_data(name)).mean() for p in pipelines)
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    return statistics.mean(
+        cross_val_score(p, *small_data(name), cv=folds).mean() for p in pipelines
+    )
 
 
 def timed(model, train, test):

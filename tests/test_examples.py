@@ -29,7 +29,7 @@ def run(tmp_path, monkeypatch):
 def test_no_example_goes_untested():
     tests = "".join(path.read_text(encoding="utf-8") for path in TESTS.rglob("*.py"))
     names = {path.stem for path in EXAMPLES.iterdir() if path.suffix in (".py", ".ipynb")}
-    marks = ('{}.py"', '{}.ipynb"', "examples.{}", "examples import {}")
+    marks = ('{}.py"', '{}.ipynb"', "{}.main(")
     untested = {name for name in names if not any(mark.format(name) in tests for mark in marks)}
     assert untested == {"common"}
 

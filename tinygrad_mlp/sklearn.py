@@ -20,7 +20,7 @@ from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.core.random import Generator, default_generator
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn import functional as F
-from tinygrad_mlp.training import fit
+from tinygrad_mlp.training import DataLoader, TensorDataset, fit
 from tinygrad_mlp.training.inputs import check_count
 from tinygrad_mlp.training.trainer import in_mode
 
@@ -215,10 +215,19 @@ class _Estimator(BaseEstimator):
                 self.loss_ = penalised(_outputs(self.module_, X), as_tensor(y)).item()
                 self.n_iter_ = int(next(iter(self._optimizer.state.values()))["n_iter"])
                 return self.n_iter_ < self.max_iter
-            settings |= {"batch_size": self._batch_rows(len(X)), "shuffle": self.shuffle}
-            settings |= {"generator": Generator().manual_seed(seed + 1), "callbacks": progress}
-            fit(self.module_, X, y, loss=loss, epochs=epochs, **settings)
+            batches = self._batches(X, y, epochs, Generator().manual_seed(seed + 1))
+            fit(self.module_, batches, loss=loss, epochs=epochs, callbacks=progress, **settings)
         return progress.converged
+
+    def _batches(self, X: Any, y: Any, epochs: int, generator: Generator) -> DataLoader:
+        size = self._batch_rows(len(X))
+        # Batches of one size need one compilation, not two. The few rows left over (fewer than
+        # one a batch) are other rows in each epoch.
+        even = self.batch_size == "auto" and self.shuffle and epochs > 1
+        if even:
+            size = len(X) // math.ceil(len(X) / size)
+        dataset = TensorDataset(X, y)
+        return DataLoader(dataset, size, self.shuffle, drop_last=even, generator=generator)
 
     def _checked_outputs(self, X: Any) -> Tensor:
         check_is_fitted(self)

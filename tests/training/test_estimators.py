@@ -74,6 +74,19 @@ def test_from_equal_weights_it_trains_as_scikit_learn_does(settings, name, targe
     np.testing.assert_allclose(getattr(ours, method)(X), getattr(theirs, method)(X), atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [({}, [101, 101]), ({"shuffle": False}, [200, 3]), ({"batch_size": 200}, [200, 3])],
+)
+def test_only_automatic_shuffled_batches_are_evened_out(settings, sizes):
+    seen, module = [], nn.Linear(4, 3)
+    module.register_forward_pre_hook(
+        lambda m, args: seen.append(len(*args)) if m.training else None
+    )
+    MLPClassifier(module=module, max_iter=2, **settings).fit(*blobs(203))
+    assert seen == 2 * sizes
+
+
 def test_lbfgs_with_no_hidden_layer_is_ridge_regression():
     model = MLPRegressor((), solver="lbfgs", alpha=30, tol=1e-9).fit(X, y)
     centred = X - X.mean(0)

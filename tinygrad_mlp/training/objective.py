@@ -96,7 +96,7 @@ class Objective:
             guess = output.argmax(1)
             if target.shape == output.shape:  # one-hot or soft targets
                 return (guess == target.argmax(1)).float().mean()
-            target = target.reshape(guess.shape).long()
+            target = target.reshape(guess.shape)
             counted = target != ignored
             return ((guess == target) & counted).float().sum() / counted.float().sum().clamp(min=1)
 

@@ -24,7 +24,8 @@ def worth_compiling(parameters: int, batch_size: int, steps: int, programs: int)
     This goes by size and never by a clock: eager and native steps round differently, and the same
     job must always give the same bits.
     """
-    saved_by_a_step = 150e-6 + parameters * (3e-9 + 1e-11 * batch_size)
+    activations = batch_size * parameters**0.5  # roughly, as if the network were one square layer
+    saved_by_a_step = 130e-6 + 3e-9 * parameters + 15e-9 * activations
     return steps * saved_by_a_step > _IMPORT_SECONDS + programs * _COMPILE_SECONDS
 
 
