@@ -98,7 +98,9 @@ def test_graphs_with_shared_nodes_to_second_order(program):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("sizes", [(1, 300, 70), (130, 1, 9), (67, 131, 150), (5, 700, 3)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 300, 70), (130, 1, 9), (67, 131, 150), (5, 700, 3), (50, 4099, 60)]
+)
 def test_products_of_every_orientation(target, dtype, sizes):
     m, k, n = sizes
     rng = np.random.default_rng(0)
@@ -109,7 +111,9 @@ def test_products_of_every_orientation(target, dtype, sizes):
 
     compiled = tg.compile(products, strict=True)
     for result in compiled(*[fenced(np.ascontiguousarray(x)) for x in (a, b, a.T, b.T)]):
-        np.testing.assert_allclose(result, a.astype(float) @ b, 0, 1000 * np.finfo(dtype).eps)
+        np.testing.assert_allclose(
+            result, a.astype(float) @ b, 0, 50 * k**0.5 * np.finfo(dtype).eps
+        )
     assert compiled._latest.executable.canaries_intact()
 
 

@@ -51,7 +51,7 @@ class Effects:
         self.aliases = recording.derive_views(self.fixed)
         self.fixed = [*dict.fromkeys([*self.fixed, *self.aliases])]
 
-        tensors = [*recording.arguments, *self.fixed]
+        tensors: list[Any] = [*recording.arguments, *self.fixed]
         grads = self._grads_used(tensors)
         #: The places whose ``.grad`` is a place too.
         self.grad_readers = [owner for owner, (_, read) in grads.items() if read]

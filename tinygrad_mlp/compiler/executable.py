@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.compiler.drafts import plan_group
 from tinygrad_mlp.compiler.fuse import fuse
 from tinygrad_mlp.compiler.graph import Graph, Node, Shape, live_nodes
 from tinygrad_mlp.compiler.lower import Call, lower
@@ -125,7 +126,7 @@ def _array(array: Access, address: int, shape: Shape) -> np.ndarray:
         array.start * array.dtype.itemsize,
         [s * array.dtype.itemsize for s in array.strides],
     )
-    memory = _ANY_SIZE.from_address(address - start)
+    memory: Any = _ANY_SIZE.from_address(address - start)
     return np.ndarray(shape, array.dtype, memory, start, strides)
 
 
@@ -141,8 +142,8 @@ def _plan(
     for slot, (value, is_state, replaces) in enumerate(outputs, len(inputs)):
         if 0 not in value.shape:
             view = view_of(value)
-            stored = view.is_whole and view.node.kind in ("reduce", "put", "call")
-            own = stored and not is_state and view.node not in results
+            in_memory = view.is_whole and view.node.kind in ("reduce", "put", "call")
+            own = in_memory and not is_state and view.node not in results
             node = (graph.dense(view) if own else graph.copy(view)).node
             results[node] = slot
             if is_state:
@@ -155,7 +156,9 @@ def _plan(
     }
     planner = Planner(target, threads.get_num_threads())
     for group in groups:
-        planner.add(group, {node for node in group.nodes if node in stored or node in results})
+        plan_group(
+            planner, group, {node for node in group.nodes if node in stored or node in results}
+        )
 
     slots = {planner.home(view.node).buffer: slot for slot, view in enumerate(sources.values())}
     uses = Uses(planner.tasks)
@@ -183,7 +186,7 @@ _latest: deque[list[_Code]] = deque(maxlen=8)
 
 
 def _compiled(kernels: list[Any], target: Target) -> dict[Any, _Code]:
-    code = {kernel: _living.get((kernel, target)) for kernel in kernels}
+    code: dict[Any, Any] = {kernel: _living.get((kernel, target)) for kernel in kernels}
     missing = {f"kernel{i}": kernel for i, kernel in enumerate(code) if code[kernel] is None}
     if missing:
         library = Library({name: kernel.write(target) for name, kernel in missing.items()}, target)

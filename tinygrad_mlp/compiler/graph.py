@@ -27,6 +27,7 @@ Kind = Literal[
     "check",  # abandons the run if its operand is true
     "call",  # a NumPy function
 ]
+_PIECE = 100_000  # elements of both operands in one piece of a long product
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 
 
@@ -94,6 +95,12 @@ class View(NamedTuple):
     def broadcast(self, shape: Shape) -> View:
         """Stretch to ``shape`` by NumPy's rule."""
         return self.spread(shape, range(len(shape) - len(self.shape), len(shape)))
+
+    def cut(self, axis: int, pieces: int, length: int) -> View:
+        """Consecutive pieces of ``axis``, stacked along a new first axis."""
+        first, source = self.slice(axis, range(length)), self.axes[axis]
+        across = source and (source[0], source[1] * length)
+        return View(self.node, (pieces, *first.shape), (across, *first.axes), self.starts)
 
     def slice(self, axis: int, taken: range) -> View:
         """Only the positions ``taken`` along ``axis``."""
@@ -191,13 +198,28 @@ class Graph:
             return self.map("mul", a, b)
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         args = a.broadcast(stack + a.shape[-2:]), b.broadcast(stack + b.shape[-2:])
-        return self.shared("product", "matmul", args, (*stack, a.shape[-2], b.shape[-1]), a.dtype)
+        (m, depth), n = a.shape[-2:], b.shape[-1]
+        pieces = depth * (m + n) // _PIECE // 4 * 4
+        if pieces and depth // pieces >= max(128, 2 * m * n // (m + n)):
+            return self._in_pieces(*args, pieces)
+        return self.shared("product", "matmul", args, (*stack, m, n), a.dtype)
+
+    def _in_pieces(self, a: View, b: View, pieces: int) -> View:
+        """A long product as the sum of short ones, which stay in the cache and suit threads."""
+        depth, last = a.shape[-1], len(a.shape) - 1
+        length = depth // pieces // 16 * 16
+        stacked = self.product(a.cut(last, pieces, length), b.cut(last - 1, pieces, length))
+        total = self.reduce("add", stacked, [0]).pick(range(1, last + 2))
+        rest = range(pieces * length, depth)
+        if not rest:
+            return total
+        return self.map("add", total, self.product(a.slice(last, rest), b.slice(last - 1, rest)))
 
     def _untransposed(self, x: View) -> View:
         """(AB)ᵀ as BᵀAᵀ, which its consumers can fuse with."""
-        if x.node.kind == "product" and len(x.shape) == len(x.node.args[0].shape) == 2:
-            if len(x.node.shape) == 2 and x.pick((1, 0)).is_whole:
-                return self.product(*[arg.pick((1, 0)) for arg in reversed(x.node.args)])
+        is_matrix = x.node.kind == "product" and len(x.node.args[0].shape) == 2
+        if is_matrix and len(x.shape) == len(x.node.shape) == 2 and x.pick((1, 0)).is_whole:
+            return self.product(*[arg.pick((1, 0)) for arg in reversed(x.node.args)])
         return x
 
     def copy(self, x: View) -> View:

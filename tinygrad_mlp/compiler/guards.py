@@ -32,7 +32,7 @@ def slot_offset(kind: type, name: str) -> int:
 
 def slots(thing: object, *names: str) -> list[tuple[int, int]]:
     """The address of each of an object's slots, and what is there now."""
-    kind = Tensor if isinstance(thing, Tensor) else type(thing)
+    kind: Any = Tensor if isinstance(thing, Tensor) else type(thing)
     return [(id(thing) + slot_offset(kind, name), id(getattr(thing, name))) for name in names]
 
 

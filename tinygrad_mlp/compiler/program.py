@@ -110,7 +110,8 @@ class Program:
             self.state.facts = [fact._replace(value=fact.read()) for fact in self.state.facts]
             self.guards.expect_facts(self.state.facts)
         effects = self.effects
-        tensors = [wrap(leaf) if is_array(leaf) else leaf for leaf in leaves] + effects.fixed
+        tensors: list[Any] = [wrap(leaf) if is_array(leaf) else leaf for leaf in leaves]
+        tensors += effects.fixed
         tensors += [tensors[i]._node and tensors[i]._node.grad for i in effects.grad_readers]
         moved = any(x._alias is not alias for x, alias in effects.aliases.items())
         if moved or signature(tensors) != effects.signature:
@@ -146,7 +147,8 @@ class Program:
         """After ``run``: let ``quick`` work for as long as the tensors stay as they are."""
         if not self._steady:
             return
-        effects, words, alive = self.effects, [], []
+        effects, words = self.effects, []
+        alive: list[Any] = []
         for place, x in enumerate(self._tensors):
             if isinstance(x, Tensor):
                 words += slots(x, "_array", "_node")

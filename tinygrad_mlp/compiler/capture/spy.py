@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.capture.state import State, is_trusted
+from tinygrad_mlp.compiler.capture.state import State, frozen, is_trusted
 from tinygrad_mlp.core.errors import Site, is_ours
 
 _IMPURE_BUILTINS = {"print", "input", "open", "now", "today", "utcnow"}
@@ -32,7 +32,7 @@ class Spy:
         self._numpy_before = _numpy_random_state()
         self._previous: Any = sys.getprofile()
         self._collecting = gc.isenabled()
-        gc.disable()  # or its callbacks and other objects' finalisers would be taken for the function's
+        gc.disable()  # or other objects' finalisers would be taken for the function's work
         sys.setprofile(self._event)
         return self
 
@@ -102,5 +102,4 @@ class Spy:
 def _numpy_random_state() -> Any:
     if "numpy.random" not in sys.modules:  # importing it takes as long as a trace
         return None
-    _, key, *rest = np.random.get_state()  # noqa: NPY002
-    return key.tobytes(), rest  # type: ignore[union-attr]
+    return frozen(np.random.get_state(legacy=False))  # noqa: NPY002

@@ -119,7 +119,7 @@ class State:
     def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         """``code`` is about to run, with these globals."""
         self.entered[id(code)] = code, namespace
-        names = {*code.co_names, *(c for c in code.co_consts if type(c) is str), id(code)}
+        names: set[Any] = {*code.co_names, *(c for c in code.co_consts if type(c) is str), id(code)}
         if not is_trusted(namespace.get("__name__")):
             for name in code.co_names:
                 if name not in self._seen.setdefault((id(namespace), "globals"), set()):
@@ -130,9 +130,9 @@ class State:
                 names.add(_EVERY_NAME)
         elif is_ours[code.co_filename] and not names.isdisjoint(("vars", "__dict__")):
             names.add(_every_name_in(namespace["__name__"]))
-        for name in names - self.names:
-            self.names.add(name)
-            for fact in self._waiting.pop(name, ()):
+        for trigger in names - self.names:
+            self.names.add(trigger)
+            for fact in self._waiting.pop(trigger, ()):
                 self._note(fact)
         self._drain()
 
@@ -228,7 +228,7 @@ class State:
 
     def _random_state(self, label: str, generator: Any) -> None:
         bits = getattr(generator, "bit_generator", getattr(generator, "_bit_generator", generator))
-        self._watch(self.random_states, lambda: _frozen(getattr(bits, "state", None)), label)
+        self._watch(self.random_states, lambda: frozen(getattr(bits, "state", None)), label)
 
     def _watch(self, entries: list[Contents], read: Callable[[], Any], label: str) -> None:
         entries.append(Contents(read, read(), label))
@@ -258,10 +258,10 @@ class State:
         ours = [kind.__module__ for kind in kinds if kind.__module__.startswith("tinygrad_mlp.")]
         triggers = _EVERY_NAME, *map(_every_name_in, ours[:1])
         self._queue.append((label, type(thing)))
-        if type(thing).__dictoffset__ and type(attributes := vars(thing)) is dict:
-            if attributes or not isinstance(thing, Tensor):
-                self._note(Fact(attributes, MISSING, len(attributes), f"an attribute of {label}"))
-                self._namespace(label, attributes, *triggers)
+        attributes = vars(thing) if type(thing).__dictoffset__ else None
+        if type(attributes) is dict and (attributes or not isinstance(thing, Tensor)):
+            self._note(Fact(attributes, MISSING, len(attributes), f"an attribute of {label}"))
+            self._namespace(label, attributes, *triggers)
         if any(vars(kind).get("__slots__") and not is_trusted(kind.__module__) for kind in kinds):
             self._queue += [(label, held) for held in gc.get_referents(thing)]
             self._watch(
@@ -278,7 +278,8 @@ def _every_name_in(module: str) -> str:
     return _EVERY_NAME + module.split(".")[1]
 
 
-def _frozen(state: Any) -> Any:
+def frozen(state: Any) -> Any:
+    """The state of a NumPy generator, in a form that compares with ``==``."""
     if isinstance(state, dict):
-        return [_frozen(value) for value in state.values()]
+        return [frozen(value) for value in state.values()]
     return state.tobytes() if isinstance(state, np.ndarray) else state

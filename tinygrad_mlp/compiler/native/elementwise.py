@@ -71,7 +71,6 @@ _ON_ALL: dict[str, Callable[..., Var]] = {
     "right_shift": _right_shift,
     "where": lambda condition, a, b: condition.astype(np.dtype(bool)).select(a, b),
     "astype": lambda x: x,
-    "copy": lambda x: x,
 }
 
 COSTS = dict.fromkeys(_ON_FLOATS, 12) | {"div": 4, "sqrt": 5, "floor": 1, "round": 1, "pow": 400}

@@ -14,7 +14,7 @@ from tinygrad_mlp.compiler.native.jit import Target
 
 
 class TransposeKernel(NamedTuple):
-    """Copies an array that is contiguous along its last axis to one that is along the one before."""
+    """Copies an array that is contiguous along its last axis, and makes it so along the next."""
 
     shape: tuple[int, ...]
     source: Strides

@@ -1,0 +1,47 @@
+site_name: tinygrad_mlp
+theme: readthedocs
+use_directory_urls: false
+hooks: [docs/make_reference.py]
+exclude_docs: "*.py"
+validation: {anchors: warn, omitted_files: warn}
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.snippets: {check_paths: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            merge_init_into_class: true
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+nav:
+  - index.md
+  - backpropagation.md
+  - networks.md
+  - training.md
+  - gradient-checking.md
+  - pictures.md
+  - gallery.md
+  - transforms.md
+  - ops.md
+  - compile.md
+  - performance.md
+  - from-pytorch.md
+  - checkpoints.md
+  - examples.md
+  - architecture.md
+  - Reference:
+      - reference/top.md
+      - reference/functions.md
+      - reference/ops.md
+      - reference/autograd.md
+      - reference/nn.md
+      - reference/functional.md
+      - reference/init.md
+      - reference/optim.md
+      - reference/tools.md
+      - reference/sklearn.md
