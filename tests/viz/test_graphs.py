@@ -1,5 +1,6 @@
 """What the picture of a graph says."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -330,4 +331,4 @@ def test_bad_options_and_formats_are_refused(tmp_path):
         tg.draw(y, colour=True)
     with pytest.raises(ValueError, match=r"\.svg, \.png"):
         tg.draw(y).save(tmp_path / "y.jpg")
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and gc.isenabled()

@@ -12,7 +12,7 @@ from tinygrad_mlp.core.tree import leaves
 from tinygrad_mlp.nn import Module
 from tinygrad_mlp.viz.dot import GraphDot
 from tinygrad_mlp.viz.explorer import page
-from tinygrad_mlp.viz.graph import Graph
+from tinygrad_mlp.viz.graph import Graph, collector_paused
 from tinygrad_mlp.viz.kernels import draw_kernels
 from tinygrad_mlp.viz.network import draw_network
 from tinygrad_mlp.viz.numbers import number
@@ -42,6 +42,7 @@ def draw(subject: Any, **options: Any) -> Picture:
     return draw_graph(subject, **options)
 
 
+@collector_paused()
 def draw_graph(
     subject: Any,
     *,

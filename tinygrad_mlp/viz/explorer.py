@@ -18,7 +18,7 @@ import numpy as np
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.viz import numbers
 from tinygrad_mlp.viz.flow import Share, backpropagate
-from tinygrad_mlp.viz.graph import Item, Vertex, ops_of, result_of
+from tinygrad_mlp.viz.graph import Item, Vertex, collector_paused, ops_of, result_of
 from tinygrad_mlp.viz.labels import span
 from tinygrad_mlp.viz.numbers import counted, number, printable
 from tinygrad_mlp.viz.repeats import Likeness
@@ -30,6 +30,7 @@ _MOST_OPERANDS = 200
 _ROWS, _COLUMNS, _BINS = 4, 5, 20
 
 
+@collector_paused()
 def page(view: View, heading: Sequence[str]) -> str:
     """The explorer for the graph of ``view``, opened as far as the view is."""
     files = resources.files(__package__) / "page"
