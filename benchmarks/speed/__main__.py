@@ -4,6 +4,7 @@ It needs the peers: pip install ".[bench]". Run it while the machine does nothin
 """
 
 import argparse
+import compileall
 import dataclasses
 import statistics
 import subprocess
@@ -14,6 +15,8 @@ from pathlib import Path
 import contest
 import machine
 from workloads import STANDARD, Workload, random_workloads
+
+import tinygrad_mlp as tg
 
 NAMED = {work.name: work for work in STANDARD}
 TARGETS = {
@@ -207,6 +210,7 @@ if __name__ == "__main__":
     parser.add_argument("--chart", type=Path, help="draw the first table to this file")
     options = parser.parse_args()
     options.workloads = [NAMED[name] for name in options.only]
+    compileall.compile_dir(Path(tg.__file__).parent, quiet=1)  # as installing it would
     print(machine.description())
     for name in options.tables or TABLES:
         TABLES[name](options)

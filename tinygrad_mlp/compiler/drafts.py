@@ -17,7 +17,7 @@ from tinygrad_mlp.compiler.native.loops import LoopKernel
 from tinygrad_mlp.compiler.native.products import ProductKernel, Tiling, best_tiling
 from tinygrad_mlp.compiler.plan import PICKING, Access, Planner, Task, allocate, axis_to_split
 
-CACHE_BYTES = 2**20  # about what a core's own cache holds
+CACHE_BYTES = 2**19  # what may be counted on to stay in a core's own cache
 
 
 def plan_group(planner: Planner, group: Group, stored: set[Node]) -> None:
@@ -202,7 +202,7 @@ class _ProductDraft(_Draft):
         split = axis_to_split(shape, long_axes(shape))
         unit = {m: tiling.rows, n: max(tiling.columns, self.lanes)}.get(split, 1)
         parts = planner.parts(work, shape[split] // unit)
-        prefetch = sum(array.buffer.nbytes for array in self.arrays) > 2 * CACHE_BYTES * parts
+        prefetch = sum(array.buffer.nbytes for array in self.arrays) > CACHE_BYTES * parts
         long_rows = right.strides[-2] * dtype.itemsize >= 512
         pack = not tiling.inner and long_rows and self.depth >= 32 and shape[m] >= 6 * tiling.rows
         self.arrays += left, right

@@ -27,7 +27,7 @@ Kind = Literal[
     "check",  # abandons the run if its operand is true
     "call",  # a NumPy function
 ]
-_PIECE = 100_000  # elements of both operands in one piece of a long product
+_PIECE = 40_000  # elements of both operands in one piece of a long product
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 
 
@@ -179,11 +179,31 @@ class Graph:
         shape = np.broadcast_shapes(*[view.shape for view in views])
         if (simpler := _simplified(op, views, dtype)) is not None:
             return simpler.broadcast(shape)
+        if op == "where" and (zeros := self._zeros_kept(*views)):
+            views[0] = zeros
         views = [self._untransposed(view).broadcast(shape) for view in views]
         # Along an axis on which no operand varies, the result is computed once and repeated.
         varying = [i for i in range(len(shape)) if any(view.axes[i] for view in views)]
         args = [view.pick(varying) for view in views]
         return self.shared("map", op, args, args[0].shape, dtype).spread(shape, varying)
+
+    def _zeros_kept(self, condition: View, zero: View, x: View) -> View | None:
+        """``where(isnan(x) & (g == 0), 0, x)`` needs only ``g == 0``, if x is a multiple of g.
+
+        Backward passes are full of these.
+        """
+        if zero.literal != 0 or condition.node.op != "bitwise_and" or not x.is_whole:
+            return None
+        is_nan, is_zero = condition.node.args
+        whole, test = View.of(x.node), is_zero.node
+        if not (condition.is_whole and condition.shape == x.shape and is_zero.is_whole):
+            return None
+        if (is_nan.node.op, is_nan.node.args, test.op) != ("ne", (whole, whole), "eq"):
+            return None
+        matches = (
+            is_nan.is_whole and test.args[1].literal == 0 and _is_multiple(whole, test.args[0])
+        )
+        return View.of(test, x.shape) if matches else None
 
     def reduce(self, op: str, x: View, axes: Sequence[int]) -> View:
         """Combine along ``axes`` with the elementwise ``op``. They stay, with size 1."""
@@ -266,6 +286,14 @@ def _simplified(op: str, args: list[View], dtype: np.dtype) -> View | None:
     if op == "bitwise_and" and dtype == BOOL and last.literal is not None:
         return first if last.literal else last
     return None
+
+
+def _is_multiple(x: View, g: View, depth: int = 3) -> bool:
+    """Whether ``x`` is zero or NaN wherever ``g`` is zero."""
+    if x == g or not depth or not x.is_whole or x.node.kind != "map":
+        return x == g
+    factors = x.node.args[: {"mul": 2, "div": 1, "neg": 1}.get(x.node.op, 0)]
+    return any(_is_multiple(factor, g, depth - 1) for factor in factors)
 
 
 def live_nodes(graph: Graph, outputs: Iterable[Node]) -> list[Node]:

@@ -36,7 +36,7 @@ def slots(thing: object, *names: str) -> list[tuple[int, int]]:
     return [(id(thing) + slot_offset(kind, name), id(getattr(thing, name))) for name in names]
 
 
-_DICT_SIZE, _DICT_ITEM = api("PyDict_Size"), api("PyDict_GetItem")
+_DICT_SIZE, _DICT_ITEM = api("PyDict_Size"), api("PyDict_GetItemWithError")
 _LIST_SIZE, _LIST_ITEM = api("PyList_Size"), api("PyList_GetItem")
 
 

@@ -38,7 +38,10 @@ class History:
         self._written = {
             places[x] for value, x in inputs.items() if value in written and x in places
         }
-        self._changing: list[tuple[int, int]] = []
+        self._changing: list[tuple[int, Any]] = []
+        #: The node of every call, if there is nothing to keep.
+        self.node: Node | None = None
+        self._spec = spec_of(result._array)
         joint = _Replay(self._script, self._values) if replayable else _overwritten
         self._op = Op(recording.name, "custom", _overwritten, joint=joint, promotion=None)
 
@@ -53,15 +56,21 @@ class History:
                 self._changing.append((i, place if place in plain else x))
             else:
                 self._args[i] = x._array
+        if not self._replayable and self.name is None:
+            self.node = self.start((), self._spec)
 
-    def start(self, arguments: Sequence[Any], value: np.ndarray) -> Node:
+    def start(self, arguments: Sequence[Any], value: Array) -> Node:
         """The node for a call that is about to run."""
         args = self._args
         if self._changing:
             args = args.copy()
             for i, source in self._changing:
                 x = arguments[source] if type(source) is int else source
-                args[i] = np.array(x._array if isinstance(x, Tensor) else x)
+                args[i] = (
+                    keep(x)
+                    if type(source) is int and isinstance(x, Tensor)
+                    else np.array(getattr(x, "_array", x))
+                )
         node = Node(self._op, self._parents, args, {}, value)
         node.name = self.name
         return node

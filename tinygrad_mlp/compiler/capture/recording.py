@@ -51,11 +51,11 @@ class Recording(Tape):
     """Runs ``function`` for real. ``result`` is what it returned."""
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         super().__init__()
         self.expand = True
-        self.name = getattr(function, "__name__", type(function).__name__)
+        self.name = name
         self.settings: list[Setting] = []
         self.actions: list[Callable[[], object]] = []
         self._set_up: set[int] = set()  # the facts that setting up has changed

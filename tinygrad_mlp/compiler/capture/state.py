@@ -128,8 +128,10 @@ class State:
                         self._note(Fact(namespace, name, namespace[name], name))
             if not names.isdisjoint(("getattr", "setattr", "vars", "__dict__", "attrgetter")):
                 names.add(_EVERY_NAME)
-        elif is_ours[code.co_filename] and not names.isdisjoint(("vars", "__dict__")):
-            names.add(_every_name_in(namespace["__name__"]))
+        elif is_ours[code.co_filename]:
+            names -= {name for name in code.co_names if name[0] == "_" and name in namespace}
+            if not names.isdisjoint(("vars", "__dict__")):
+                names.add(_every_name_in(namespace["__name__"]))
         for trigger in names - self.names:
             self.names.add(trigger)
             for fact in self._waiting.pop(trigger, ()):

@@ -195,7 +195,8 @@ class _ProductWriter:
         with self.f.loop(0, self.rows) as row:
             at = [*corner[:-2], corner[-2] + row.index, corner[-1]]
             for instr in self.kernel.body:
-                if instr.op == "load" and not instr.args and all((instr.strides or ())[-2:]):
+                plain = instr.pointer >= 0 and len(instr.args) == (instr.op == "store")
+                if plain and all((instr.strides or ())[-2:]):
                     start = self.body.address(instr, at, 1)
                     for column in range(0, self.panel, _LINE // instr.dtype.itemsize):
                         self.fetch(start.at(column, instr.dtype))

@@ -145,7 +145,7 @@ def _guards() -> Function:
     with _rows(header, Header.WORDS, 2) as word:
         _stop_if(word(0, POINTER).load().ne(word(1)), Status.TENSORS_CHANGED)
     with _rows(header, Header.SETTINGS, 3) as word:
-        setting = f.call(api("PyDict_GetItem"), [word(0), word(1)], I64)
+        setting = f.call(api("PyDict_GetItemWithError"), [word(0), word(1)], I64)
         _stop_if(setting.eq(0), Status.STATE_CHANGED)
         number = f.call(api("PyFloat_AsDouble"), [setting], F64)
         _stop_if(f.call(api("PyErr_Occurred"), [], I64).ne(0), Status.STATE_CHANGED)

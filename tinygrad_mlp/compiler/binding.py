@@ -1,0 +1,142 @@
+"""Tying a program to the caller's tensors, and noticing when that has to be done again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tinygrad_mlp.compiler.capture.recording import Refusal, is_array
+from tinygrad_mlp.compiler.effects import Effects, signature
+from tinygrad_mlp.compiler.gradients import GradientMemory
+from tinygrad_mlp.compiler.guards import Guards, Like, Same, slots
+from tinygrad_mlp.compiler.memory import aligned_empty
+from tinygrad_mlp.core.storage import alias_of, store
+from tinygrad_mlp.core.tensor import Tensor, wrap
+
+
+class Binding:
+    """Fills in a program's table and guards from the tensors at its places (see ``effects``)."""
+
+    def __init__(self, effects: Effects, guards: Guards, table: np.ndarray) -> None:
+        self.effects, self.guards, self.table = effects, guards, table
+        #: The tensor at each place, but for the plain arguments.
+        self.tensors: list[Any] = []
+        self.grads: dict[int, GradientMemory] = {}
+        #: Copies that stand in for tensors whose memory native code cannot use.
+        self._staged: dict[int, np.ndarray] = {}
+        self._expecting = False
+
+    def fitting(self, leaves: Sequence[Any]) -> list[Any] | None:
+        """The tensor at each place, if all are of the kinds that the program was made for."""
+        effects = self.effects
+        tensors: list[Any] = [wrap(leaf) if is_array(leaf) else leaf for leaf in leaves]
+        tensors += effects.fixed
+        tensors += [tensors[i]._node and tensors[i]._node.grad for i in effects.grad_readers]
+        moved = any(x._alias is not alias for x, alias in effects.aliases.items())
+        return None if moved or signature(tensors) != effects.signature else tensors
+
+    def bind(self, tensors: list[Any]) -> None:
+        """Point the table at the tensors."""
+        effects, table = self.effects, self.table
+        staged = self._staged = {}
+        for place, rebinds in effects.writes.items():
+            if rebinds or not _make_writable(tensors[place]):
+                staged[place] = np.array(tensors[place]._array, order="C")
+        stretches = []
+        for place, slot in effects.reads.items():
+            if place in effects.plain:
+                continue
+            array = tensors[place]._array = np.asarray(tensors[place]._array)
+            if place in staged or not array.flags.c_contiguous:
+                stretches.append((*byte_bounds(array), place in effects.writes))
+                table[slot] = staged.setdefault(place, np.asarray(array, order="C")).ctypes.data
+            else:
+                start = table[slot] = array.ctypes.data
+                stretches.append((start, start + array.nbytes, place in effects.writes))
+        for place, output in effects.new_grads.items():
+            if output is not None:
+                value = effects.outputs[output].value
+                memory = GradientMemory.of(tensors[place]._leaf(), value.shape, value.dtype)
+                self.grads[place], table[len(effects.inputs) + output] = memory, memory.start
+                stretches.append((memory.start, memory.start + memory.array.nbytes, True))
+        _refuse_overlaps(stretches)
+        self.guards.protect([(start, stop) for start, stop, written in stretches if written])
+        self.tensors = [None if i in effects.plain else x for i, x in enumerate(tensors)]
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        """The leaves as native code wants them. The guards will expect their like from now on."""
+        effects, given = self.effects, list(leaves)
+        expected: list[Any] = [Same(leaf) for leaf in leaves]
+        for place in effects.plain:
+            (_, shape, dtype, *_), first = effects.signature[place]
+            given[place] = given[first] if first < place else _in_c_order(leaves[place], dtype)
+            expected[place] = Like(type(given[place]), shape, dtype, effects.reads[first], first)
+        if not self._expecting or len(effects.plain) < len(leaves):
+            for output in effects.returned:
+                value, slot = effects.outputs[output].value, len(effects.inputs) + output
+                expected.append(Like(np.ndarray, value.shape, value.dtype, slot, len(expected)))
+            self.guards.expect_arguments(expected)
+            self._expecting = True
+        return tuple(given)
+
+    def publish(self) -> None:
+        """After a run: do what native code has left to Python."""
+        effects, tensors = self.effects, self.tensors
+        for place, rebinds in effects.writes.items():
+            if rebinds:
+                tensors[place].data = wrap(self._staged[place])
+            elif place in self._staged:
+                store(tensors[place], self._staged[place])
+        for place, flag in effects.flags.items():
+            tensors[place].requires_grad = flag
+        for place in effects.new_grads:
+            tensors[place]._leaf().grad = self.grads[place].tensor if place in self.grads else None
+
+    def settle(self) -> None:
+        """Let the guards pass for as long as the tensors stay as they are now."""
+        effects = self.effects
+        if self._staged or effects.flags or effects.new_grads.keys() & effects.grad_readers:
+            return  # Python has a part in every call
+        words = [word for memory in self.grads.values() for word in memory.words()]
+        alive: list[Any] = []
+        for place, x in enumerate(self.tensors):
+            if isinstance(x, Tensor):
+                words += slots(x, "_array", "_node")
+                alive += x._array, x._node
+                if x._node is not None:
+                    words += slots(x._node, "requires_grad", "hooks")
+                if (place in effects.writes or x in effects.aliases) and x._alias:
+                    words += slots(x, "_alias") + slots(x._alias.storage, "held")
+                    alive.append(x._alias)
+        for place in (*effects.grad_readers, *effects.new_grads):
+            words += slots(self.tensors[place]._node, "grad")
+        self.guards.expect_words(words, alive)
+
+
+def _in_c_order(leaf: Any, dtype: np.dtype) -> Any:
+    array = np.asarray(leaf._array if isinstance(leaf, Tensor) else leaf, order="C").view(dtype)
+    return wrap(array) if isinstance(leaf, Tensor) else array
+
+
+def _make_writable(x: Tensor) -> bool:
+    """Give ``x`` aligned memory that no graph holds. Return whether native code can write there."""
+    storage = alias_of(x).storage
+    if not storage.array.flags.c_contiguous or alias_of(x).path is not None:
+        return False
+    if storage.held:
+        own = aligned_empty(storage.array.shape, storage.array.dtype)
+        own[...] = storage.array
+        storage.move(own)
+        storage.held = False
+    return bool(storage.array.flags.writeable)
+
+
+def _refuse_overlaps(stretches: list[tuple[int, int, bool]]) -> None:
+    reach = {False: 0, True: 0}  # how far the stretches so far extend: read ones, written ones
+    for start, stop, written in sorted(stretches):
+        if start < stop and (start < reach[True] or (written and start < reach[False])):
+            raise Refusal("it writes to memory that another of its inputs shares")
+        reach[written] = max(reach[written], stop)

@@ -1,0 +1,228 @@
+"""Choosing, for each call, between a program, a new trace and plain Python."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.compiler.capture.recording import Recording, Refusal, is_array
+from tinygrad_mlp.compiler.capture.state import fingerprint
+from tinygrad_mlp.compiler.native import threads
+from tinygrad_mlp.compiler.native.runtime import Status
+from tinygrad_mlp.compiler.program import MISS, Program
+from tinygrad_mlp.core import tree
+from tinygrad_mlp.core.errors import Site, user_site
+from tinygrad_mlp.core.modes import active_trace, grad_enabled
+from tinygrad_mlp.core.tensor import Tensor
+
+MAX_LEAVES = 2000
+_HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
+MAX_PROGRAMS = 32
+MAX_FRUITLESS = 12  # traces in a row whose programs were never used again
+
+
+class CompileWarning(UserWarning):
+    """A compiled function is running as plain Python."""
+
+
+class CompileError(RuntimeError):
+    """A function compiled with ``strict=True`` would have to run as plain Python."""
+
+
+class _Pause:
+    """Calls to run as plain Python before tracing is tried again: four times more each time."""
+
+    def __init__(self) -> None:
+        self.left, self.length, self.reason = 0, 4, ""
+
+    def begin(self, reason: str) -> None:
+        self.length *= 4
+        self.left, self.reason = self.length, reason
+
+
+class Dispatcher:
+    """The programs of one function. ``latest`` is the last one run, or why none was."""
+
+    def __init__(self, function: Callable[..., Any], name: str, strict: bool, warn: bool) -> None:
+        self._function, self._name, self._strict, self._warn = function, name, strict, warn
+        self._lock = threading.Lock()
+        #: Each program and the key of its calls, the most recently used last.
+        self.programs: dict[Program, Any] = {}
+        self._pauses: dict[Any, _Pause] = {}
+        self._unsettled: set[Any] = set()
+        self._fruitless = 0
+        #: The program of the last call, by its grad mode, if the arguments were flat.
+        self._recent: dict[bool, Program] = {}
+        self.latest: Program | str = "it has not been called yet"
+        _everyone.add(self)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """What the plain function would return, with the same effects."""
+        if active_trace.get() is None:
+            with self._lock:
+                program = self._recent.get(grad_enabled.get())
+                result = MISS if program is None or kwargs else program.quick(args)
+                if result is MISS:
+                    result = self._dispatch(args, kwargs, None if kwargs else program)
+                else:
+                    self.latest, self._fruitless = program, 0  # type: ignore[assignment]
+            if result is not MISS:
+                return result
+        return self._function(*args, **kwargs)
+
+    def _dispatch(self, args: Any, kwargs: Any, tried: Program | None) -> Any:
+        leaves = tuple(tree.leaves((args, kwargs)))
+        try:
+            if len(leaves) > MAX_LEAVES:
+                raise Refusal("it was given a long list (pass an array or a tensor)")
+            if not _HAS_GIL:
+                raise Refusal("this Python has no GIL")
+            key = grad_enabled.get(), threads.get_num_threads(), _key((args, kwargs))
+            candidates = [p for p in reversed(self.programs) if self.programs[p] == key]
+            for attempt in (Program.quick, Program.run):
+                for program in candidates:
+                    if attempt is Program.run or program is not tried:
+                        result = attempt(program, leaves)
+                        if result is not MISS:
+                            self._fruitless = 0
+                            self._remember(program, key, args, attempt is Program.run)
+                            return result
+                    if program.status == Status.CHECK_FAILED:
+                        return self._after_failed_check(args, kwargs)
+                    if program.status == Status.OVERLAP and attempt is Program.run:
+                        raise Refusal("it writes to memory that one of its arguments shares")
+        except Refusal as refusal:
+            return self._give_up(refusal)
+        for pause in (self._pauses.get(key), self._pauses.get(None)):
+            if pause and pause.left:
+                pause.left -= 1
+                self.latest = pause.reason
+                return MISS
+        return self._trace(args, kwargs, key, candidates)
+
+    def _after_failed_check(self, args: Any, kwargs: Any) -> Any:
+        """The plain function raises the right error, unless the trouble was a changed shape."""
+        result = self._function(*args, **kwargs)
+        self._give_up(Refusal("a NumPy function in it gave a result of another shape or dtype"))
+        return result
+
+    def _remember(self, program: Program, key: Any, args: Any, settle: bool) -> None:
+        self.programs.pop(program, None)
+        self.programs[program], self.latest = key, program
+        if len(self.programs) > MAX_PROGRAMS:
+            del self.programs[next(iter(self.programs))]
+        flat = not any(isinstance(arg, list | tuple | dict) for arg in args)
+        if flat and len(args) == program.arity:
+            self._recent[key[0]] = program
+        if settle:
+            program.binding.settle()
+
+    def _trace(self, args: Any, kwargs: Any, key: Any, stale: list[Program]) -> Any:
+        self._fruitless += 1
+        if self._fruitless > MAX_FRUITLESS and (stale or not self._strict):
+            change = next((c for program in stale for c in program.state.changes()), None)
+            what = change.label if change else "an argument's shape, type or Python value"
+            self._fruitless -= 2
+            reason = f"{what} keeps changing (a number that changes can be held in a Tensor)"
+            return self._give_up(Refusal(reason), pause=True)
+        recording = Recording(self._function, self._name, args, kwargs)
+        try:
+            changed = recording.judge()
+            if changed and key in self._unsettled:
+                raise Refusal(changed)
+            if changed:
+                self._unsettled.add(key)
+            try:
+                program = Program(recording)
+                result = _rehearsed(program, recording)
+            except Refusal:
+                if not changed:
+                    raise
+                return recording.result  # it may be different once it has set itself up
+        except Refusal as refusal:
+            self._fruitless -= 1
+            if self._strict:
+                recording.undo()
+            self._give_up(refusal, key, pause=True)
+            return recording.result
+        self.latest = program
+        if not changed:
+            self._unsettled.discard(key)
+            self._remember(program, key, args, result is not MISS)
+        return recording.result if result is MISS else result
+
+    def _give_up(self, refusal: Refusal, key: Any = None, pause: bool = False) -> Any:
+        code = getattr(self._function, "__code__", None)
+        site = refusal.site or (Site.at(code, 0) if code else user_site())
+        reason = self.latest = f"{refusal.reason[0].lower()}{refusal.reason[1:]}, at {site}"
+        if self._strict:
+            raise CompileError(f"{self._name} cannot be compiled: {reason}: {site.text}") from None
+        if pause:
+            if len(self._pauses) > MAX_PROGRAMS:
+                self._pauses.clear()
+                self._unsettled.clear()
+            self._pauses.setdefault(key, _Pause()).begin(reason)
+        if self._warn:
+            self._warn = False
+            message = f"{self._name} runs as plain Python: {reason}"
+            warnings.warn_explicit(message, CompileWarning, site.file, site.line)
+        return MISS
+
+    def repeat(self, leaves: tuple[Any, ...], count: int) -> tuple[int, list[np.ndarray]]:
+        """See ``Program.repeat``. It does nothing unless the last call ran a program to keep."""
+        with self._lock:
+            program = self.latest
+            kept = isinstance(program, Program) and program in self.programs
+            return program.repeat(leaves, count) if kept else (0, [])  # type: ignore[union-attr]
+
+
+def _key(thing: Any) -> Any:
+    """Equal for calls that the same program may serve."""
+    if isinstance(thing, Tensor):
+        return type(thing), thing.shape, thing.dtype, thing._node is None
+    if isinstance(thing, dict):
+        return type(thing), *[(fingerprint(name), _key(item)) for name, item in thing.items()]
+    if isinstance(thing, list | tuple):
+        return type(thing), *map(_key, thing)
+    return (np.ndarray, thing.shape, thing.dtype) if is_array(thing) else fingerprint(thing)
+
+
+def _rehearsed(program: Program, recording: Recording) -> Any:
+    """Do the recorded call again natively, so that a first call rounds as later ones do."""
+    if any(call.step.op.family == "custom" for call in program.executable.calls):
+        return MISS  # the user's own code must not run twice
+    actions = program.effects.actions
+    program.effects.actions = [lambda: None] * len(actions)  # those have been done
+    try:
+        return recording.again(lambda: program.run(tuple(recording.leaves)), MISS)
+    finally:
+        program.effects.actions = actions
+
+
+_everyone: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads compiled code may use. NumPy's BLAS has a setting of its own."""
+    threads.set_limit(count)
+    for dispatcher in _everyone:
+        dispatcher._recent = {}
+
+
+def _after_fork() -> None:
+    """A lock may have been held by a thread that the child does not have."""
+    for dispatcher in _everyone:
+        dispatcher._lock, dispatcher._recent = threading.Lock(), {}
+        for program in dispatcher.programs:
+            program.guards.distrust()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
