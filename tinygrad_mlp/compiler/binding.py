@@ -27,7 +27,12 @@ class Binding:
         self.grads: dict[int, GradientMemory] = {}
         #: Copies that stand in for tensors whose memory native code cannot use.
         self._staged: dict[int, np.ndarray] = {}
-        self._expecting = False
+        #: The tensors that are only read. Native code finds their arrays as it does an argument's,
+        #: so an eager optimiser may replace those between calls.
+        self.floating: tuple[Tensor, ...] = ()
+        self._floating: dict[int, int] = {}  # their places, and slots
+        self._written: list[tuple[int, int]] = []
+        self._expected: list[Any] | None = None
 
     def fitting(self, leaves: Sequence[Any]) -> list[Any] | None:
         """The tensor at each place, if all are of the kinds that the program was made for."""
@@ -45,11 +50,14 @@ class Binding:
         for place, rebinds in effects.writes.items():
             if rebinds or not _make_writable(tensors[place]):
                 staged[place] = np.array(tensors[place]._array, order="C")
-        stretches = []
+        stretches, self._floating = [], {}
         for place, slot in effects.reads.items():
-            if place in effects.plain:
-                continue
             array = tensors[place]._array = np.asarray(tensors[place]._array)
+            if place in effects.plain:
+                stretches.append((*byte_bounds(array), False))
+                continue
+            if place not in effects.writes and array.flags.c_contiguous:
+                self._floating[place] = slot
             if place in staged or not array.flags.c_contiguous:
                 stretches.append((*byte_bounds(array), place in effects.writes))
                 table[slot] = staged.setdefault(place, np.asarray(array, order="C")).ctypes.data
@@ -63,24 +71,52 @@ class Binding:
                 self.grads[place], table[len(effects.inputs) + output] = memory, memory.start
                 stretches.append((memory.start, memory.start + memory.array.nbytes, True))
         _refuse_overlaps(stretches)
-        self.guards.protect([(start, stop) for start, stop, written in stretches if written])
+        self._written = [(start, stop) for start, stop, written in stretches if written]
+        self.guards.protect(self._written)
+        self.floating = tuple(tensors[place] for place in self._floating)
         self.tensors = [None if i in effects.plain else x for i, x in enumerate(tensors)]
 
+    def tidied(self, leaves: Sequence[Any]) -> tuple[Any, ...] | None:
+        """The leaves as native code wants them, unless one may share memory that is written."""
+        given = list(leaves)
+        for place in self.effects.plain:
+            (_, _, dtype, *_), first = self.effects.signature[place]
+            leaf = leaves[place]
+            array = np.asarray(leaf._array if isinstance(leaf, Tensor) else leaf)
+            low, high = byte_bounds(array)
+            overlaps = low < high and any(
+                low < stop and start < high for start, stop in self._written
+            )
+            if overlaps or leaf is not leaves[first] or getattr(leaf, "_node", None):
+                return None
+            array = np.asarray(array, order="C").view(dtype)
+            given[place] = (
+                given[first]
+                if first < place
+                else wrap(array)
+                if isinstance(leaf, Tensor)
+                else array
+            )
+        return tuple(given)
+
     def arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
-        """The leaves as native code wants them. The guards will expect their like from now on."""
-        effects, given = self.effects, list(leaves)
+        """The tidied leaves. The guards will expect their like from now on."""
+        effects, given = self.effects, self.tidied(leaves) or tuple(leaves)
         expected: list[Any] = [Same(leaf) for leaf in leaves]
         for place in effects.plain:
             (_, shape, dtype, *_), first = effects.signature[place]
-            given[place] = given[first] if first < place else _in_c_order(leaves[place], dtype)
             expected[place] = Like(type(given[place]), shape, dtype, effects.reads[first], first)
-        if not self._expecting or len(effects.plain) < len(leaves):
-            for output in effects.returned:
-                value, slot = effects.outputs[output].value, len(effects.inputs) + output
-                expected.append(Like(np.ndarray, value.shape, value.dtype, slot, len(expected)))
+        for x, slot in zip(self.floating, self._floating.values(), strict=True):
+            expected.append(Like(type(x), x.shape, x.dtype, slot, len(expected), x._node))
+        for output in effects.returned:
+            value, slot = effects.outputs[output].value, len(effects.inputs) + output
+            expected.append(Like(np.ndarray, value.shape, value.dtype, slot, len(expected)))
+        # A Same is compared by identity, as ``==`` means something else to a tensor.
+        described = [id(x.thing) if isinstance(x, Same) else (*x, id(x.dtype)) for x in expected]
+        if described != self._expected:
             self.guards.expect_arguments(expected)
-            self._expecting = True
-        return tuple(given)
+            self._expected = described
+        return given
 
     def publish(self) -> None:
         """After a run: do what native code has left to Python."""
@@ -104,8 +140,9 @@ class Binding:
         alive: list[Any] = []
         for place, x in enumerate(self.tensors):
             if isinstance(x, Tensor):
-                words += slots(x, "_array", "_node")
-                alive += x._array, x._node
+                if place not in self._floating:
+                    words += slots(x, "_array", "_node")
+                    alive += x._array, x._node
                 if x._node is not None:
                     words += slots(x._node, "requires_grad", "hooks")
                 if (place in effects.writes or x in effects.aliases) and x._alias:
@@ -114,11 +151,6 @@ class Binding:
         for place in (*effects.grad_readers, *effects.new_grads):
             words += slots(self.tensors[place]._node, "grad")
         self.guards.expect_words(words, alive)
-
-
-def _in_c_order(leaf: Any, dtype: np.dtype) -> Any:
-    array = np.asarray(leaf._array if isinstance(leaf, Tensor) else leaf, order="C").view(dtype)
-    return wrap(array) if isinstance(leaf, Tensor) else array
 
 
 def _make_writable(x: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sysconfig
 import threading
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.capture.recording import Recording, Refusal, is_array
+from tinygrad_mlp.compiler.capture.recording import Recording, Refusal, as_leaf, is_array
 from tinygrad_mlp.compiler.capture.state import fingerprint
 from tinygrad_mlp.compiler.native import threads
 from tinygrad_mlp.compiler.native.runtime import Status
@@ -22,7 +23,7 @@ from tinygrad_mlp.core.errors import Site, user_site
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
 from tinygrad_mlp.core.tensor import Tensor
 
-MAX_LEAVES = 2000
+MAX_NUMBERS = 32  # each is a constant of the program, so more are surely data
 _HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 MAX_PROGRAMS = 32
 MAX_FRUITLESS = 12  # traces in a row whose programs were never used again
@@ -52,7 +53,7 @@ class Dispatcher:
 
     def __init__(self, function: Callable[..., Any], name: str, strict: bool, warn: bool) -> None:
         self._function, self._name, self._strict, self._warn = function, name, strict, warn
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         #: Each program and the key of its calls, the most recently used last.
         self.programs: dict[Program, Any] = {}
         self._pauses: dict[Any, _Pause] = {}
@@ -78,10 +79,10 @@ class Dispatcher:
         return self._function(*args, **kwargs)
 
     def _dispatch(self, args: Any, kwargs: Any, tried: Program | None) -> Any:
-        leaves = tuple(tree.leaves((args, kwargs)))
+        leaves = tuple(map(as_leaf, tree.leaves((args, kwargs))))
         try:
-            if len(leaves) > MAX_LEAVES:
-                raise Refusal("it was given a long list (pass an array or a tensor)")
+            if sum(isinstance(leaf, int | float) for leaf in leaves) > MAX_NUMBERS:
+                raise Refusal("it was given a long list of numbers (pass an array or a tensor)")
             if not _HAS_GIL:
                 raise Refusal("this Python has no GIL")
             key = grad_enabled.get(), threads.get_num_threads(), _key((args, kwargs))
@@ -108,9 +109,9 @@ class Dispatcher:
         return self._trace(args, kwargs, key, candidates)
 
     def _after_failed_check(self, args: Any, kwargs: Any) -> Any:
-        """The plain function raises the right error, unless the trouble was a changed shape."""
+        """The plain function raises the right error, unless it catches that or a shape changed."""
         result = self._function(*args, **kwargs)
-        self._give_up(Refusal("a NumPy function in it gave a result of another shape or dtype"))
+        self._give_up(Refusal("an op in it failed, or gave a result of another shape or dtype"))
         return result
 
     def _remember(self, program: Program, key: Any, args: Any, settle: bool) -> None:
@@ -148,10 +149,10 @@ class Dispatcher:
                 return recording.result  # it may be different once it has set itself up
         except Refusal as refusal:
             self._fruitless -= 1
-            if self._strict:
+            if self._strict and not refusal.undone:
                 recording.undo()
             self._give_up(refusal, key, pause=True)
-            return recording.result
+            return MISS if refusal.undone else recording.result
         self.latest = program
         if not changed:
             self._unsettled.discard(key)
@@ -159,7 +160,7 @@ class Dispatcher:
         return recording.result if result is MISS else result
 
     def _give_up(self, refusal: Refusal, key: Any = None, pause: bool = False) -> Any:
-        code = getattr(self._function, "__code__", None)
+        code = getattr(inspect.unwrap(self._function), "__code__", None)
         site = refusal.site or (Site.at(code, 0) if code else user_site())
         reason = self.latest = f"{refusal.reason[0].lower()}{refusal.reason[1:]}, at {site}"
         if self._strict:
@@ -191,6 +192,7 @@ def _key(thing: Any) -> Any:
         return type(thing), *[(fingerprint(name), _key(item)) for name, item in thing.items()]
     if isinstance(thing, list | tuple):
         return type(thing), *map(_key, thing)
+    thing = as_leaf(thing)
     return (np.ndarray, thing.shape, thing.dtype) if is_array(thing) else fingerprint(thing)
 
 
@@ -201,7 +203,7 @@ def _rehearsed(program: Program, recording: Recording) -> Any:
     actions = program.effects.actions
     program.effects.actions = [lambda: None] * len(actions)  # those have been done
     try:
-        return recording.again(lambda: program.run(tuple(recording.leaves)), MISS)
+        return recording.again(lambda: program.run(recording.leaves), MISS)
     finally:
         program.effects.actions = actions
 
@@ -219,7 +221,7 @@ def set_num_threads(count: int) -> None:
 def _after_fork() -> None:
     """A lock may have been held by a thread that the child does not have."""
     for dispatcher in _everyone:
-        dispatcher._lock, dispatcher._recent = threading.Lock(), {}
+        dispatcher._lock, dispatcher._recent = threading.RLock(), {}
         for program in dispatcher.programs:
             program.guards.distrust()
 

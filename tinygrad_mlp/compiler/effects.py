@@ -10,6 +10,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from tinygrad_mlp.compiler.capture.arrays import TracedArray
 from tinygrad_mlp.compiler.capture.recording import Recording, Refusal, is_array
 from tinygrad_mlp.compiler.capture.state import PLAIN, TensorFacts
@@ -23,10 +25,9 @@ from tinygrad_mlp.core.trace import Value
 class Result(NamedTuple):
     """How to make one leaf of what the function returns."""
 
-    kind: Literal["tensor", "array", "item", "place", "grad", "again", "constant"]
+    kind: Literal["tensor", "leaf", "array", "item", "place", "grad", "again", "constant"]
     #: Which new array, place or earlier leaf; or the constant itself.
     which: Any
-    history: History | None = None
 
 
 def signature(tensors: Sequence[Any], facts: Any = TensorFacts.of) -> list[Any]:
@@ -44,6 +45,8 @@ class Effects:
     def __init__(self, recording: Recording) -> None:
         self._recording, state = recording, recording.state
         self.actions = recording.actions
+        #: The flags to set after each call, with their values.
+        self.switches = [fact.now() for fact in recording.switches]
         self.outputs: list[Output] = []
         #: The tensors that Python's state leads to.
         self.fixed = [tensor for tensor, _ in state.tensors.values()]
@@ -80,6 +83,7 @@ class Effects:
         self._leaves: dict[int, int] = {}
         leaves = tree.leaves(recording.traced_result)
         self.results = list(itertools.starmap(self._result, enumerate(leaves)))
+        self._add_histories(leaves)
         self.form = tree.map_leaves(lambda _: None, recording.traced_result)
 
         self.inputs = list(recording.inputs)
@@ -142,6 +146,8 @@ class Effects:
         if self._leaves.setdefault(id(leaf), position) != position:
             return Result("again", self._leaves[id(leaf)])
         if type(leaf) is TracedArray:
+            if not isinstance(leaf.array, np.ndarray):
+                raise Refusal("it returns a DataFrame")
             place = self._places.get(leaf.tensor)
             return (
                 Result("array", self._new_array(leaf.tensor))
@@ -161,11 +167,27 @@ class Effects:
                 else Result("place", self._places[leaf])
             )
         node = leaf._node
-        if node is None or not (node.requires_grad or node.name or node.grad is not None):
-            return Result("tensor", self._new_array(leaf))
-        if node.op is None or node.hooks or node.retains_grad:
-            raise Refusal("it returns a new leaf, or a tensor with a hook or a retained gradient")
-        return Result("tensor", self._new_array(leaf), History(recording, leaf, self._places))
+        if node is not None and (
+            node.hooks or node.grad is not None or (node.op and node.retains_grad)
+        ):
+            raise Refusal("it returns a new tensor that has a hook or a gradient")
+        if node is not None and node.op is None:
+            return Result("leaf", (self._new_array(leaf), node.requires_grad, node.name))
+        return Result("tensor", self._new_array(leaf))
+
+    def _add_histories(self, leaves: list[Any]) -> None:
+        """In the order of their making, as one result may be computed from another."""
+        made = {
+            result.which: leaf
+            for result, leaf in zip(self.results, leaves, strict=True)
+            if result.kind == "tensor" and leaf.requires_grad
+        }
+        #: How to make the node of each new array that has one.
+        self.histories: dict[int, History] = {}
+        earlier: dict[Value, int] = {}
+        for which in sorted(made, key=lambda which: made[which]._node.order):
+            history = History(self._recording, made[which], self._places, earlier)
+            self.histories[which], earlier[history.value] = history, which
 
 
 def _first_places(tensors: list[Any]) -> dict[Tensor, int]:

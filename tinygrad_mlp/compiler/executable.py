@@ -98,13 +98,16 @@ class Executable:
         self.calls = [task.work for task in self.tasks if isinstance(task.work, Call)]
 
     def call(self, index: int) -> bool:
-        """Do the NumPy call at which a run paused. Return whether its result fits."""
+        """Do the NumPy call at which a run paused. Return whether the run can go on."""
         task = self.tasks[index]
         assert isinstance(task.work, Call)
         step = task.work.step
         addresses = self._pointers[self._firsts[index] : self._firsts[index + 1]].tolist()
         *args, out = map(_array, task.arrays, addresses, [v.shape for v in (*step.args, step.out)])
-        result = quiet.copy().run(step.op.forward, *args, **step.params)
+        try:
+            result = quiet.copy().run(step.op.forward, *args, **step.params)
+        except Exception:
+            return False  # the plain function will raise it again, where it can be caught
         if (result.shape, result.dtype) != (out.shape, out.dtype):
             return False
         out[...] = result

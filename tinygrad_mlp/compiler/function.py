@@ -20,11 +20,14 @@ class Compiled:
     """A function that runs as native code where it can. Make one with ``tg.compile``."""
 
     # With ``__call__`` as a slot, a call goes straight to the dispatcher.
-    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __slots__ = ("__call__", "__dict__", "__weakref__", "_gathering", "_plain", "_settings")
     __call__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], strict: bool, warn: bool) -> None:
-        functools.update_wrapper(self, function, updated=())
+        if isinstance(self, type(function)):
+            self.__dict__ = vars(function)
+        else:
+            functools.update_wrapper(self, function, updated=())
         self._settings = function, strict, warn
         name = getattr(function, "__name__", type(function).__name__)
         self._plain = Dispatcher(function, name, strict, warn)
@@ -69,14 +72,23 @@ class Compiled:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._settings[0], name)  # a compiled module keeps its methods
-
-    def __reduce__(self) -> Any:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         by_name = isinstance(self._settings[0], types.FunctionType)
-        return self.__qualname__ if by_name else (Compiled, self._settings)
+        return vars(self)["__qualname__"] if by_name else (_compiled, self._settings)
+
+
+@functools.cache
+def _also_compiled(kind: type) -> type:
+    return type(kind.__name__, (Compiled, kind), {"__slots__": (), "__module__": __name__})
+
+
+def _compiled(function: Any, strict: bool, warn: bool) -> Compiled:
+    """A compiled module is a module still, and shares its attributes with the plain one."""
+    if isinstance(function, Compiled):
+        function = function.__traced_as__()
+    kind: Any = type(function)
+    is_module = hasattr(kind, "named_parameters")
+    return (_also_compiled(kind) if is_module else Compiled)(function, strict, warn)
 
 
 def _on_rows(function: Callable[..., Any], rows: Tensor, *arrays: Tensor) -> Any:
@@ -100,4 +112,4 @@ def compile(
         return functools.partial(compile, strict=strict, warn=warn)
     if not callable(function):
         raise TypeError(f"tg.compile needs a function or a module, not {type(function).__name__}.")
-    return Compiled(function, strict, warn)
+    return _compiled(function, strict, warn)

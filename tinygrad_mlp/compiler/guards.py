@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ import numpy as np
 from tinygrad_mlp.compiler.capture.state import MISSING, Fact
 from tinygrad_mlp.compiler.executable import Executable
 from tinygrad_mlp.compiler.native import threads
-from tinygrad_mlp.compiler.native.runtime import HEAD, Argument, Header, api, runtime
+from tinygrad_mlp.compiler.native.runtime import HEAD, Argument, Header, api, digest, runtime
+from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.tensor import Tensor
 
 
@@ -40,10 +42,19 @@ _DICT_SIZE, _DICT_ITEM = api("PyDict_Size"), api("PyDict_GetItemWithError")
 _LIST_SIZE, _LIST_ITEM = api("PyList_Size"), api("PyList_GetItem")
 
 
+_FUNCTION_PARTS = {
+    "__code__": api("PyFunction_GetCode"),
+    "__defaults__": api("PyFunction_GetDefaults"),
+    "__kwdefaults__": api("PyFunction_GetKwDefaults"),
+}
+
+
 def _lookup(fact: Fact) -> tuple[int, int, int, int]:
     """A list's length comes before its items, so no index is ever out of range."""
     holder, key, value, _ = fact
     is_dict = isinstance(holder, dict)
+    if key is MISSING and type(value) is tuple:
+        return runtime().digest, id(holder), 0, digest(value)
     if key is MISSING:
         return _DICT_SIZE if is_dict else _LIST_SIZE, id(holder), 0, value
     expected = 0 if value is MISSING else id(value)
@@ -51,7 +62,9 @@ def _lookup(fact: Fact) -> tuple[int, int, int, int]:
         return _DICT_ITEM, id(holder), id(key), expected
     if isinstance(holder, list):
         return _LIST_ITEM, id(holder), key, expected
-    return runtime().peek, id(holder) + 8 * HEAD, 0, expected
+    if key in _FUNCTION_PARTS:
+        return _FUNCTION_PARTS[key], id(holder), 0, expected
+    return runtime().peek, id(holder) + 8 * HEAD, 0, expected  # a cell
 
 
 class Guards:
@@ -61,6 +74,7 @@ class Guards:
         self._executable = executable
         self._alive: dict[Any, Any] = {}  # whatever the header holds the address of
         self.header = np.zeros(Header.SIZE, np.int64)
+        self.address = self.header.ctypes.data
         self.header[Header.REPEATS] = 1
         self._list(Header.STEPS, executable.steps)
         self._list(Header.LINKS, executable.links)
@@ -75,7 +89,7 @@ class Guards:
 
     def resume(self, step: int) -> int:
         """Go on after a pause."""
-        return runtime().resume(self.header.ctypes.data, step)
+        return runtime().resume(self.address, step)
 
     def _list(self, field: Header, rows: Any, *alive: Any) -> np.ndarray:
         table = np.asarray(rows, np.int64)
@@ -94,7 +108,7 @@ class Guards:
 
     def distrust(self) -> None:
         """Fail the check of the tensors until ``expect_words`` is called again."""
-        self._list(Header.WORDS, [(self.header.ctypes.data + 8 * Header.REPEATS, 0)])
+        self._list(Header.WORDS, [(self.address + 8 * Header.REPEATS, 0)])
 
     def protect(self, stretches: Sequence[tuple[int, int]]) -> None:
         """No argument may lie in this memory."""
@@ -112,10 +126,11 @@ class Guards:
 
     def expect_arguments(self, expected: Sequence[Any]) -> None:
         """Each is ``Same(object)`` or ``Like(...)``."""
-        rows = np.zeros((len(expected), Argument.SIZE), np.int64)
+        rows = [[0] * Argument.SIZE for _ in expected]
+        spare, table = self.address + 8 * Header.SPARE, self._executable.table.ctypes.data
         shapes = []
         for row, wanted in zip(rows, expected, strict=True):
-            row[Argument.SLOT] = self.header.ctypes.data + 8 * Header.SPARE
+            row[Argument.SLOT] = spare
             if isinstance(wanted, Same):
                 row[Argument.SAME] = id(wanted.thing)
                 continue
@@ -123,11 +138,12 @@ class Guards:
             row[Argument.TWIN] = wanted.twin
             row[Argument.TYPE], row[Argument.DTYPE] = id(wanted.kind), id(wanted.dtype)
             row[Argument.NDIM], row[Argument.SHAPE] = len(wanted.shape), shapes[-1].ctypes.data
-            row[Argument.NBYTES] = shapes[-1].prod() * wanted.dtype.itemsize
-            row[Argument.SLOT] = self._executable.table.ctypes.data + 8 * wanted.slot
+            row[Argument.NBYTES] = math.prod(wanted.shape) * wanted.dtype.itemsize
+            row[Argument.SLOT] = table + 8 * wanted.slot
             if issubclass(wanted.kind, Tensor):
                 row[Argument.HOLDER] = slot_offset(Tensor, "_array") // 8
-                row[Argument.EMPTY] = slot_offset(Tensor, "_node") // 8
+                row[Argument.NODE_AT] = slot_offset(Tensor, "_node") // 8
+                row[Argument.NODE] = id(wanted.node)
         self.arguments = self._list(Header.ARGUMENTS, rows, expected, shapes)
 
 
@@ -138,7 +154,7 @@ class Same(NamedTuple):
 
 
 class Like(NamedTuple):
-    """An array or a Tensor with no node, in C order, whose address goes to a slot of the table."""
+    """An array, or a Tensor with this node, in C order, whose address goes to a slot of the table."""
 
     kind: type
     shape: tuple[int, ...]
@@ -146,3 +162,4 @@ class Like(NamedTuple):
     slot: int
     #: The argument that it must be the same object as: itself, or an earlier one.
     twin: int
+    node: Node | None = None

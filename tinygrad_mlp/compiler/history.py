@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,85 +14,117 @@ from tinygrad_mlp.core.node import Node, spec_of
 from tinygrad_mlp.core.passes import grad
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
+from tinygrad_mlp.core.trace import Value, needed
 from tinygrad_mlp.ops.op import Array, Op
+from tinygrad_mlp.transforms.tape import Script
 
 
 class History:
-    """Makes the node of one result, call after call."""
+    """Makes the node of one result, call after call.
 
-    def __init__(self, recording: Recording, result: Tensor, places: Mapping[Tensor, int]) -> None:
-        self.name = result.name
-        self._script = recording.script([recording.with_history(result)])
-        used = {arg for step in self._script.steps for arg in step.args}
+    Its parents are the inputs that it was computed from, and those of the ``earlier`` results.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        result: Tensor,
+        places: Mapping[Tensor, int],
+        earlier: Mapping[Value, int],
+    ) -> None:
+        self.value = recording.with_history(result)
+        self._name, self._spec = result.name, spec_of(result._array)
+        script = recording.script([self.value])
+        script.steps = needed([s for s in script.steps if s.out not in earlier], [self.value])
+        used = {self.value, *(arg for step in script.steps for arg in step.args)}
         inputs = {v: x for v, x in (recording.inputs | recording.views).items() if v in used}
+        results = {value: which for value, which in earlier.items() if value in used}
         written = {*recording.written, *recording.views}
-        self._values = list(inputs)
         # Keeping the parameters that a step overwrites would cost a copy of them on each call.
-        replayable = all(
-            x in places and not (v in written and x.requires_grad) for v, x in inputs.items()
+        self._replayable = all(
+            x in places and not (value in written and x.requires_grad)
+            for value, x in inputs.items()
         )
-        if not replayable:
-            inputs = {value: x for value, x in inputs.items() if x.requires_grad}
-            del self._script
-        self._replayable = replayable
-        self._places = [places.get(x, 0) for x in inputs.values()]
-        self._written = {
-            places[x] for value, x in inputs.items() if value in written and x in places
-        }
-        self._changing: list[tuple[int, Any]] = []
+        joint = _Replay(script, [*inputs, *results]) if self._replayable else _overwritten
+        self._op = Op(recording.name, "custom", _overwritten, joint=joint, promotion=None)
+        self._places = [places[x] for x in inputs.values() if self._replayable or x.requires_grad]
+        self._results = list(results.values())
+        self._tensors: Sequence[Any] = ()
         #: The node of every call, if there is nothing to keep.
         self.node: Node | None = None
-        self._spec = spec_of(result._array)
-        joint = _Replay(self._script, self._values) if replayable else _overwritten
-        self._op = Op(recording.name, "custom", _overwritten, joint=joint, promotion=None)
 
-    def bind(self, tensors: Sequence[Any], plain: Mapping[int, Any]) -> None:
-        """Take note of the inputs that stay the same from call to call."""
-        self._parents = tuple(None if p in plain else tensors[p]._node for p in self._places)
-        self._args: Any = [spec_of(tensors[place]._array) for place in self._places]
-        self._changing = []
-        for i, place in enumerate(self._places if self._replayable else ()):
-            x = tensors[place]
-            if place in plain or place in self._written or keep(x) is not x._array:
-                self._changing.append((i, place if place in plain else x))
-            else:
-                self._args[i] = x._array
-        if not self._replayable and self.name is None:
-            self.node = self.start((), self._spec)
+    def bind(self, tensors: Sequence[Any]) -> None:
+        """Take note of the tensor at each place. There is None for a plain argument."""
+        self._tensors = tensors
+        if not (self._replayable or self._results or self._name):
+            self.node = self.start((), (), {}, self._spec)
 
-    def start(self, arguments: Sequence[Any], value: Array) -> Node:
-        """The node for a call that is about to run."""
-        args = self._args
-        if self._changing:
-            args = args.copy()
-            for i, source in self._changing:
-                x = arguments[source] if type(source) is int else source
-                args[i] = (
-                    keep(x)
-                    if type(source) is int and isinstance(x, Tensor)
-                    else np.array(getattr(x, "_array", x))
-                )
-        node = Node(self._op, self._parents, args, {}, value)
-        node.name = self.name
+    def start(
+        self,
+        arguments: Sequence[Any],
+        arrays: Sequence[Array],
+        nodes: Mapping[int, Node],
+        value: Array,
+    ) -> Node:
+        """The node for a call that is about to run, and to fill ``arrays``."""
+        parents, args = [], []
+        for place in self._places:
+            x = self._tensors[place]
+            parents.append(None if x is None else x._node)
+            x = arguments[place] if x is None else x
+            args.append(_kept(x) if self._replayable else spec_of(x._array))
+        for which in self._results:
+            parents.append(nodes[which])
+            args.append(arrays[which])
+        node = Node(self._op, tuple(parents), tuple(args), {}, value)
+        node.name = self._name
         return node
 
 
-class _Replay:
-    def __init__(self, script: Any, values: list[Any]) -> None:
-        self.script, self.values = script, values
+def _kept(x: Any) -> Array:
+    """The values of ``x`` for good. Memory that programs write in place is copied, not held."""
+    if not isinstance(x, Tensor):
+        return np.array(x)
+    return keep(x) if x._alias is None or x._alias.storage.held else np.array(x._array)
 
-    def __call__(self, needed: Sequence[bool], g: Array, out: Array, *args: Array) -> list[Any]:
-        higher_order, on_tensors = grad_enabled.get(), isinstance(g, Tensor)
-        with enable_grad():
-            sources = [as_tensor(arg).clone() if on_tensors else wrap(arg) for arg in args]
-            wanted = [x.requires_grad_() for x, need in zip(sources, needed, strict=True) if need]
-            (result,) = self.script.play(dict(zip(self.values, sources, strict=True)))
-        if not result.requires_grad:
-            return [None] * len(args)
-        seed = g if on_tensors else wrap(g)
-        found = iter(grad(result, wanted, seed, True, higher_order, allow_unused=True))
-        parts = [next(found) if need else None for need in needed]
+
+class _Replay:
+    """The derivative rule of a result. It computes the result again, in native code if it can."""
+
+    def __init__(self, script: Script, values: list[Value]) -> None:
+        from tinygrad_mlp.compiler.dispatch import Dispatcher  # which in turn needs this module
+
+        self._gradients = functools.partial(_gradients, script, values)
+        self._opaque = any(s.op.family == "custom" and not s.op.expansion for s in script.steps)
+        native = Dispatcher(self._gradients, "backward", strict=False, warn=False).call
+        self._on_arrays = self._gradients if self._opaque or script.hooks else native
+
+    def __call__(self, wanted: Sequence[bool], g: Array, out: Array, *args: Array) -> list[Any]:
+        flags = bytes(wanted)  # one plain argument
+        on_tensors = isinstance(g, Tensor)
+        run = self._gradients if on_tensors else self._on_arrays
+        again, *parts = run(flags, *map(as_tensor if on_tensors else wrap, (g, *args)))
+        first = out._array if isinstance(out, Tensor) else out
+        if self._opaque and not np.allclose(again._array, first, 1e-3, 1e-4, equal_nan=True):
+            raise RuntimeError(
+                "A compiled result is differentiated by computing it again, but a primitive in it "
+                "gave other values this time. Call backward() inside the compiled function."
+            )
         return parts if on_tensors else [None if part is None else keep(part) for part in parts]
+
+
+def _gradients(
+    script: Script, values: list[Value], wanted: bytes, g: Tensor, *args: Tensor
+) -> tuple[Any, ...]:
+    """The result, then the gradient of each argument that is ``wanted``."""
+    higher_order = grad_enabled.get()
+    with enable_grad():
+        sources = [x.clone() if x.requires_grad else x.detach() for x in args]
+        inputs = [x.requires_grad_() for x, flag in zip(sources, wanted, strict=True) if flag]
+        (result,) = script.play(dict(zip(values, sources, strict=True)))
+    reached = result.requires_grad and inputs
+    found = iter(grad(result, inputs, g, True, higher_order, allow_unused=True) if reached else ())
+    return result.detach(), *[next(found, None) if flag else None for flag in wanted]
 
 
 def _overwritten(*args: Any) -> Any:

@@ -39,28 +39,30 @@ class Program:
         self._enter = self.guards.enter
         values = [effects.outputs[output].value for output in effects.returned]
         self._new = [(value.shape, value.dtype) for value in values]
-        self._histories = {r.which: r.history for r in effects.results if r.history}
+        self._histories = effects.histories
         #: The shape, dtype and node of the result, if it is one tensor and all there is to do.
-        self._simple: tuple[Any, Any, Any] | None = None
+        self._simple: tuple[Any, ...] | None = None
 
     def quick(self, leaves: tuple[Any, ...]) -> Any:
         """The function's result, or MISS. This is the path of nearly every call."""
         if self._simple is not None:
-            shape, dtype, node = self._simple
+            shape, dtype, node, floating = self._simple
             array = np.empty(shape, dtype)
-            status = self._enter(*(leaves + (array,)))  # noqa: RUF005 (twice as fast)
+            status = self._enter(*(leaves + floating + (array,)))
             return wrap(array, node) if status == _DONE or self._finished(status) else MISS
         if any(entry.read() != entry.value for entry in self.state.contents):
             self.status = Status.STATE_CHANGED
             return MISS
         arrays = [np.empty(shape, dtype) for shape, dtype in self._new]
         # A node keeps the inputs as they are before the run. If it cannot, the guards will fail.
-        ready = len(leaves) == self.arity and self.binding.tensors
-        nodes = {
-            i: h.node or h.start(leaves, arrays[i]) for i, h in self._histories.items() if ready
-        }
-        if not self._finished(self._enter(*leaves, *arrays)):
+        nodes: dict[int, Any] = {}
+        if len(leaves) == self.arity and self.binding.tensors:
+            for which, history in self._histories.items():
+                nodes[which] = history.node or history.start(leaves, arrays, nodes, arrays[which])
+        if not self._finished(self._enter(*leaves, *self.binding.floating, *arrays)):
             return MISS
+        for holder, key, value, _ in self.effects.switches:
+            holder[key] = value
         for action in self.effects.actions:
             action()
         return self._result(leaves, arrays, nodes)
@@ -76,9 +78,12 @@ class Program:
     def _result(self, leaves: tuple[Any, ...], arrays: list[np.ndarray], nodes: Any) -> Any:
         made: list[Any] = []
         tensors, grads = self.binding.tensors, self.binding.grads
-        for kind, which, _ in self.effects.results:
+        for kind, which in self.effects.results:
             if kind == "tensor":
                 made.append(wrap(arrays[which], nodes.get(which)))
+            elif kind == "leaf":
+                made.append(wrap(arrays[which[0]]).requires_grad_(which[1]))
+                made[-1].name = which[2]
             elif kind in ("array", "item"):
                 made.append(arrays[which] if kind == "array" else arrays[which].item())
             elif kind == "place":
@@ -101,8 +106,11 @@ class Program:
         if self.status == Status.STATE_CHANGED:
             if next(self.state.changes(), None):
                 return MISS
-            self.state.facts = [fact._replace(value=fact.read()) for fact in self.state.facts]
+            self.state.facts = [fact.now() for fact in self.state.facts]
             self.guards.expect_facts(self.state.facts)
+        elif self.status == Status.OTHER_ARGUMENTS and (given := self.binding.tidied(leaves)):
+            if (result := self.quick(given)) is not MISS:
+                return _with_originals(result, given, leaves)
         tensors = self.binding.fitting(leaves)
         if tensors is None:
             self.status = Status.OTHER_ARGUMENTS
@@ -111,9 +119,9 @@ class Program:
         self.guards.hire()
         self.binding.bind(tensors)
         for history in self._histories.values():
-            history.bind(tensors, self.effects.plain)
-        self._simple = self._simple_result()
+            history.bind(self.binding.tensors)
         given = self.binding.arguments(leaves)
+        self._simple = self._simple_result()
         self.guards.expect_words(())
         try:
             result = self.quick(given)
@@ -122,34 +130,42 @@ class Program:
         if result is MISS:
             return MISS
         self.binding.publish()
-        originals = {id(new): old for new, old in zip(given, leaves, strict=True)}
-        return tree.map_leaves(lambda leaf: originals.get(id(leaf), leaf), result)
+        return _with_originals(result, given, leaves)
 
-    def _simple_result(self) -> tuple[Any, Any, Any] | None:
-        effects = self.effects
-        if effects.form is not None or effects.actions or self.state.contents:
+    def _has_python_effects(self) -> bool:
+        return bool(self.effects.actions or self.effects.switches or self.state.contents)
+
+    def _simple_result(self) -> tuple[Any, ...] | None:
+        effects, history = self.effects, self._histories.get(0)
+        is_one_tensor = effects.form is None and effects.results[0].kind == "tensor"
+        if not is_one_tensor or self._has_python_effects() or (history and history.node is None):
             return None
-        kind, _, history = effects.results[0]
-        if kind != "tensor" or (history and history.node is None):
-            return None
-        return *self._new[0], history and history.node
+        return *self._new[0], history and history.node, self.binding.floating
 
     def repeat(self, leaves: tuple[Any, ...], count: int) -> tuple[int, list[np.ndarray]]:
         """Run up to ``count`` times in one native call, on successive rows from ``leaves[0]`` on.
 
         Return how many runs were done, and their results stacked.
         """
-        needs_python = self.effects.actions or self.executable.calls or self.state.contents
+        needs_python = self._has_python_effects() or self.executable.calls
         if needs_python or any(result.kind != "tensor" for result in self.effects.results):
             return 0, []
         stacks = [np.empty((count, *shape), dtype) for shape, dtype in self._new]
         header, rows = self.guards.header, self.guards.arguments
-        moving = [0, *range(len(leaves), len(rows))]
+        moving = [0, *range(len(rows) - len(stacks), len(rows))]
         rows[moving, Argument.ADVANCE] = rows[moving, Argument.NBYTES]
         header[Header.REPEATS] = count
         try:
-            status = self._enter(*leaves, *[stack[0, ...] for stack in stacks])
+            status = self._enter(
+                *leaves, *self.binding.floating, *[stack[0, ...] for stack in stacks]
+            )
             done = count if status == _DONE else count - int(header[Header.REPEATS])
         finally:
             header[Header.REPEATS] = 1
         return done, [stack[:done] for stack in stacks]
+
+
+def _with_originals(result: Any, given: tuple[Any, ...], leaves: tuple[Any, ...]) -> Any:
+    """An argument that is returned must be the caller's own, not a tidied copy."""
+    originals = {id(new): old for new, old in zip(given, leaves, strict=True)}
+    return tree.map_leaves(lambda leaf: originals.get(id(leaf), leaf), result)

@@ -25,14 +25,14 @@ _RESHAPES = ("reshape", "ravel", "flatten", "squeeze", "expand_dims")
 
 
 class TracedArray(NDArrayOperatorsMixin):
-    """Acts as ``array``. ``tensor`` holds the same values within ``trace``."""
+    """Acts as ``array``, which may be a DataFrame. ``tensor`` holds the same values within ``trace``."""
 
-    def __init__(self, array: np.ndarray, tensor: Tensor, trace: Trace) -> None:
+    def __init__(self, array: Any, tensor: Tensor, trace: Trace) -> None:
         self.array, self.tensor, self.trace = array, tensor, trace
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # so that ``isinstance`` takes the branch that it would take
-        return np.ndarray
+        return type(self.array)
 
     def __as_tensor__(self) -> Tensor:
         following = active_trace.get() is not None and not self.trace.escapes
@@ -56,6 +56,11 @@ class TracedArray(NDArrayOperatorsMixin):
             return getattr(self.array, name)
         if name.startswith("_"):
             raise AttributeError(name)
+        if not isinstance(self.array, np.ndarray):
+            if name in ("values", "to_numpy") and self.array.to_numpy().dtype == self.tensor.dtype:
+                values = TracedArray(self.array.to_numpy(), self.tensor, self.trace)
+                return values if name == "values" else functools.partial(_converted, values)
+            return getattr(self._real(f".{name}"), name)
         member = getattr(np.ndarray, name)
         if callable(member):
             return lambda *args, **kwargs: self._call(member, (self, *args), kwargs)
@@ -87,8 +92,9 @@ class TracedArray(NDArrayOperatorsMixin):
         name = getattr(function, "__name__", "an attribute")
         is_array = type(result) is np.ndarray and result.dtype.kind in "biuf"
         fresh = is_array and not any(result is leaf for leaf in leaves) and "out" not in kwargs
-        if not fresh or active_trace.get() is not self.trace or self.trace.escapes:
-            self._real(f"NumPy's {name}")
+        framed = not all(isinstance(x.array, np.ndarray) for x in traced)
+        if framed or not fresh or active_trace.get() is not self.trace or self.trace.escapes:
+            self._real(f"The function {name}")
             return result
         tensors = [_as_tensor(arg) for arg in args]
         if function in _ARITHMETIC and result.dtype.kind == "f" and not kwargs:
@@ -106,6 +112,10 @@ class TracedArray(NDArrayOperatorsMixin):
 
 
 _HOLE = object()
+
+
+def _converted(values: Any, dtype: Any = None, copy: bool = False) -> Any:
+    return values.astype(dtype or values.dtype) if dtype or copy else values
 
 
 def _as_tensor(x: Any) -> Any:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tinygrad_mlp.compiler.capture.arrays import TracedArray
 from tinygrad_mlp.compiler.capture.spy import Spy
-from tinygrad_mlp.compiler.capture.state import Fact, State, TensorFacts, is_trusted
+from tinygrad_mlp.compiler.capture.state import Fact, State, TensorFacts, is_frame
 from tinygrad_mlp.core import dtypes, tree
 from tinygrad_mlp.core.errors import Site, is_ours, user_position
+from tinygrad_mlp.core.modes import grad_enabled
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.random import default_generator
 from tinygrad_mlp.core.storage import Alias, keep, links, store
@@ -27,9 +30,10 @@ from tinygrad_mlp.transforms.tape import Tape
 class Refusal(Exception):
     """Why a call cannot be compiled, and where."""
 
-    def __init__(self, reason: str, site: Site | None = None) -> None:
+    def __init__(self, reason: str, site: Site | None = None, undone: bool = False) -> None:
         super().__init__(reason)
-        self.reason, self.site = reason, site
+        #: ``undone`` says that the recorded call was taken back, and has to be made again.
+        self.reason, self.site, self.undone = reason, site, undone
 
 
 class Setting(NamedTuple):
@@ -42,9 +46,16 @@ class Setting(NamedTuple):
 
 def is_array(leaf: Any) -> bool:
     """Whether an argument is a NumPy array that native code can read."""
-    return (
-        type(leaf) in (np.ndarray, np.memmap) and leaf.dtype.kind in "biuf" and leaf.dtype.isnative
-    )
+    is_plain = type(leaf) in (np.ndarray, np.memmap)
+    return is_plain and leaf.dtype.kind in "biuf" and leaf.dtype.isnative
+
+
+def as_leaf(given: Any) -> Any:
+    """An argument as a program takes it: a DataFrame of numbers is its array."""
+    if is_frame(given):
+        with contextlib.suppress(TypeError, ValueError):
+            return dtypes.to_array(given)
+    return given
 
 
 class Recording(Tape):
@@ -69,7 +80,12 @@ class Recording(Tape):
         #: The tensor whose ``.item()`` the function returns.
         self.item: Tensor | None = None
 
-        self.leaves = tree.leaves((args, kwargs))
+        #: The flags, such as ``training``, that the call changed, with the value that each lacks.
+        self.switches: list[Fact] = []
+        self._lent_arrays: list[np.ndarray] = []
+
+        originals = tree.leaves((args, kwargs))
+        self.leaves = tuple(map(as_leaf, originals))
         self._roots = [("the function", function), ("", default_generator), ("", dtypes.settings)]
         for leaf in self.leaves:
             hooks = leaf._node and leaf._node.hooks if isinstance(leaf, Tensor) else None
@@ -82,15 +98,19 @@ class Recording(Tape):
         #: What each of those tensors was before the call.
         self.facts = {x: TensorFacts.of(x) for x in self.arguments if isinstance(x, Tensor)}
         stand_ins = (
-            TracedArray(leaf, tensor, self) if is_array(leaf) else leaf
-            for leaf, tensor in zip(self.leaves, self.arguments, strict=True)
+            TracedArray(original, tensor, self) if is_array(leaf) else leaf
+            for original, leaf, tensor in zip(originals, self.leaves, self.arguments, strict=True)
         )
         given = _exchange((args, kwargs), lambda _: next(stand_ins))
+        mode = grad_enabled.get()
         try:
             with self, Spy(self.state) as self.spy:
                 for argument in self.facts:
                     self.read(argument)
                 self.traced_result = function(*given[0], **given[1])
+                if grad_enabled.get() != mode:
+                    self.escape("it changes the grad mode for its caller")
+                self._lent_written = list(self._lent.values())
                 #: What each written input has become. Lent memory forgets that on leaving.
                 self.final = {old: self.value_of(x) for old, x in self.written.items()}
         finally:
@@ -101,13 +121,16 @@ class Recording(Tape):
             if x.is_leaf and x.requires_grad != facts.requires_grad
         }
         after = tree.leaves((args, kwargs))
-        self._arguments_changed = list(map(id, after)) != list(map(id, self.leaves))
+        self._arguments_changed = list(map(id, after)) != list(map(id, originals))
         stood_in = any(type(leaf) is TracedArray for leaf in tree.leaves(self.traced_result))
         self.result = tree.map_leaves(_real, self.traced_result) if stood_in else self.traced_result
 
     # What the engine reports
 
-    constant = Trace.constant
+    def constant(self, array: Any, lent: bool = False) -> np.ndarray:
+        """As in ``Trace``, not ``Tape``: constants are to be folded."""
+        self._lent_arrays += [array] * lent
+        return Trace.constant(self, array, lent)
 
     def read(self, x: Tensor) -> np.ndarray:
         """As in ``Tape``, but with no copy: an input may be a whole data set."""
@@ -129,20 +152,25 @@ class Recording(Tape):
 
     def run(self, op: Op, operands: Sequence[Any], params: dict[str, Any], recorded: bool) -> Any:
         """See ``Trace.run``."""
-        if op.family == "custom" and op.expansion is None:
-            with self.spy.paused():
-                return super().run(op, operands, params, recorded)
-        if op.name == "getitem" and any(x.dtype == bool for x in operands[1:]):
+        if op.name == "getitem":
             masks = [self.value_of(x) for x in operands[1:] if x.dtype == bool]
             if any(mask.data is None for mask in masks):
                 self.escape("indexing with a mask gives a shape that depends on the data")
-        return super().run(op, operands, params, recorded)
+        opaque = op.family == "custom" and op.expansion is None
+        try:
+            with self.spy.paused() if opaque else contextlib.nullcontext():
+                return super().run(op, operands, params, recorded)
+        except Exception:
+            self.escape(f"it goes on after an error in {op.name}")
+            raise
 
     def note_write(self, x: Tensor) -> None:
         """See ``Trace.note_write``."""
         if not self.known(x._array):
             lent = x._alias is not None and x._alias.storage.loans
             self._other_values[x] = np.array(x._array, copy=bool(lent) or None)
+        elif x._alias and x._alias.storage.loans and x._alias.storage not in self._lent:
+            self.escape("it writes to a NumPy array")
         Trace.note_write(self, x)
 
     def note_rebinding(self, x: Tensor, source: Tensor) -> None:
@@ -165,8 +193,12 @@ class Recording(Tape):
         """See ``live_setting``."""
         if self.actions:
             self.escape(f"it reads {key!r} after a scheduler's step")
-        if not isinstance(settings, dict) or isinstance(settings[key], Tensor):
-            return settings[key]
+        with self.spy.paused():
+            facts = [fact for fact in self.state.facts if fact.holder is settings]
+            untouched = any(fact.key == key and fact.value is settings[key] for fact in facts)
+            shared = self.state.user_may_read(settings, key)
+        if not untouched or shared or isinstance(settings[key], Tensor):
+            return settings[key]  # a constant, which is guarded like any other
         self.settings.append(Setting(settings, key, wrap(np.array(settings[key], np.float64))))
         return self.settings[-1].tensor
 
@@ -199,16 +231,40 @@ class Recording(Tape):
         if self._arguments_changed:
             raise Refusal("it changes a list or dict that was passed to it")
         self._free_settings(self.state)
+        changes = [change for change in self.state.changes() if id(change) not in self._set_up]
+        self.switches = [change for change in changes if _is_switch(change)]  # type: ignore[misc]
+        others = [change for change in changes if not _is_switch(change)]
+        if not self.actions and not any(isinstance(change, Fact) for change in others):
+            self._refuse_hidden_aliases()
         changed = None
-        for change in self.state.changes():
-            if id(change) in self._set_up:
-                continue
+        for change in others:
             changed = f"it changes {change.label}"
             if not isinstance(change, Fact) or isinstance(change.holder, list):
                 raise Refusal(changed)
+            if isinstance(change.value, Tensor):
+                changed += " (write to that tensor in place, with copy_)"
         if changed or self._set_up:
-            self.state = self._state_now()
+            self._switch()
+            try:
+                self.state = self._state_now()
+            finally:
+                self._switch()
         return changed
+
+    def _refuse_hidden_aliases(self) -> None:
+        """Writes reach NumPy's arrays only when a trace ends, so reading one meanwhile is wrong."""
+        others = [x._array for value, x in self.inputs.items() if value not in self.written]
+        bounds = [byte_bounds(array) for array in self._lent_written]
+        for other in (*others, *self._lent_arrays, *self.state.arrays) if bounds else ():
+            low, high = byte_bounds(np.asarray(other))
+            if any(low < stop and start < high for start, stop in bounds):
+                self.undo()
+                raise Refusal("it writes to memory that it also reads in another way", undone=True)
+
+    def _switch(self) -> None:
+        """Give each flag its other value."""
+        for i, fact in enumerate(self.switches):
+            self.switches[i], fact.holder[fact.key] = fact.now(), fact.value
 
     def _state_now(self) -> State:
         """The state that the same code would reach if it ran again."""
@@ -223,11 +279,7 @@ class Recording(Tape):
         """Stop watching the floats that are read afresh, unless the user's code reads them too."""
         if state.problem:
             raise Refusal(state.problem)
-        users = [
-            code for code, space in state.entered.values() if not is_trusted(space.get("__name__"))
-        ]
-        mentioned = {c for code in users for c in code.co_consts if type(c) is str}
-        free = {(id(settings), key) for settings, key, _ in self.settings if key not in mentioned}
+        free = {(id(d), key) for d, key, _ in self.settings if not state.user_may_read(d, key)}
         state.facts = [
             fact
             for fact in state.facts
@@ -275,6 +327,7 @@ class Recording(Tape):
             store(tensor, old)
         for node, (grad, read) in self.grads.items():
             self.grads[node], node.grad = (node.grad, read), grad
+        self._switch()
         for tensor, flag in self.flipped.items():
             self.flipped[tensor], tensor.requires_grad = tensor.requires_grad, flag
 
@@ -293,6 +346,14 @@ class Recording(Tape):
             if result is failure:
                 self.undo()
         return result
+
+
+def _is_switch(change: Any) -> bool:
+    """Whether an object's flag went from True to False or back. A program can repeat that."""
+    if not (isinstance(change, Fact) and isinstance(change.holder, dict)):
+        return False
+    in_class = "__module__" in change.holder
+    return type(change.value) is type(change.read()) is bool and not in_class
 
 
 def _is_returned_item() -> bool:

@@ -17,6 +17,7 @@ from tinygrad_mlp.core.errors import Site, is_ours
 
 _IMPURE_BUILTINS = {"print", "input", "open", "now", "today", "utcnow"}
 _IMPURE_MODULES = {"time", "posix", "nt", "io", "random", "socket", "queue", "sqlite3", "select"}
+_IMPURE_PYTHON = {"os", "logging"}
 
 
 class Spy:
@@ -71,32 +72,33 @@ class Spy:
                 return
             if code.co_filename.startswith("<frozen importlib"):
                 self._importing = frame
-            elif not frame.f_globals.get("__name__", "").startswith("tinygrad_mlp.compiler"):
-                self.state.enter(code, frame.f_globals)
-        elif event == "c_call" and not is_ours[frame.f_code.co_filename] and not self.impurity:
-            self._judge(frame, function)
-
-    def _judge(self, frame: FrameType, function: Any) -> None:
-        owner = getattr(function, "__self__", None)
-        module = (
-            function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
-        )
-        impure = function.__name__ in _IMPURE_BUILTINS or module.lstrip("_") in _IMPURE_MODULES
-        inherited = function.__module__ is None and isinstance(
-            owner, dict | list | tuple | set | str
-        )
-        if not (impure or isinstance(owner, random.Random)) and (inherited or is_trusted(module)):
-            return
-        caller: FrameType | None = frame
-        while caller and is_trusted(caller.f_globals.get("__name__")):
-            if is_ours[caller.f_code.co_filename]:
                 return
-            caller = caller.f_back
-        if caller:
-            self.impurity = (
-                f"it calls {function.__name__}()",
-                Site.at(caller.f_code, caller.f_lasti),
-            )
+            module = frame.f_globals.get("__name__") or ""
+            if module.partition(".")[0] in _IMPURE_PYTHON:
+                self._blame(frame, f"it uses {module}")
+            elif not module.startswith("tinygrad_mlp.compiler"):
+                self.state.enter(code, frame.f_globals)
+        elif event == "c_call" and not is_ours[frame.f_code.co_filename] and _is_impure(function):
+            self._blame(frame, f"it calls {function.__name__}()")
+
+    def _blame(self, frame: FrameType | None, reason: str) -> None:
+        """Note an impurity, unless it is the doing of this package rather than the user."""
+        while frame and is_trusted(frame.f_globals.get("__name__")):
+            if is_ours[frame.f_code.co_filename]:
+                return
+            frame = frame.f_back
+        if frame and not self.impurity:
+            self.impurity = reason, Site.at(frame.f_code, frame.f_lasti)
+
+
+def _is_impure(function: Any) -> bool:
+    """Whether a function that is written in C may look at the outside, or change it."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, dict | list | tuple | set | str):
+        return False  # the State sees what these do
+    module = function.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
+    listed = function.__name__ in _IMPURE_BUILTINS or module.lstrip("_") in _IMPURE_MODULES
+    return listed or isinstance(owner, random.Random) or not is_trusted(module)
 
 
 def _numpy_random_state() -> Any:

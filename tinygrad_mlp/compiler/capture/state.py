@@ -6,18 +6,23 @@ losses that merely lives beside the model does not cause recompiling.
 
 from __future__ import annotations
 
+import array
+import dis
 import gc
 import struct
 import sys
+import threading
 import types
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.core import tree
 from tinygrad_mlp.core.errors import is_ours
 from tinygrad_mlp.core.tensor import Tensor
 
@@ -26,10 +31,15 @@ MAX_ARRAY_BYTES = 8 * 2**20
 MISSING = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
 _EVERY_NAME = "*"
+_REFLECTION = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "__reduce_ex__"}
+_REFLECTIVE_MODULES = ("dataclasses", "copy", "inspect")
 
 
 class Fact(NamedTuple):
-    """What one place held: a key of a dict, an index of a list, a cell, or (no key) a length."""
+    """What one place held: a key of a dict, an index of a list, or a cell's or function's attribute.
+
+    With no key, it is a length, or the keys of a dict whose order matters.
+    """
 
     holder: Any
     key: Any
@@ -39,15 +49,19 @@ class Fact(NamedTuple):
     def read(self) -> Any:
         """What the place holds now."""
         if self.key is MISSING:
-            return len(self.holder)
+            return len(self.holder) if type(self.value) is int else tuple(dict.keys(self.holder))
         if isinstance(self.holder, dict):
             return dict.get(self.holder, self.key, MISSING)
         if isinstance(self.holder, list):
             return self.holder[self.key] if self.key < len(self.holder) else MISSING
         try:
-            return self.holder.cell_contents
-        except ValueError:  # not assigned
+            return getattr(self.holder, self.key)
+        except ValueError:  # a cell that is not assigned
             return MISSING
+
+    def now(self) -> Fact:
+        """The same place, with what it holds now."""
+        return self._replace(value=self.read())
 
 
 def fingerprint(value: Any) -> Any:
@@ -92,6 +106,11 @@ class Contents:
     label: str
 
 
+def is_frame(thing: Any) -> bool:
+    """Whether this is a pandas DataFrame or Series, or something like one."""
+    return hasattr(type(thing), "to_numpy") and hasattr(type(thing), "__array__")
+
+
 def is_trusted(module: str | None) -> bool:
     """Whether a module is one whose globals nobody changes."""
     package = (module or "").partition(".")[0]
@@ -111,8 +130,10 @@ class State:
         self.entered: dict[int, tuple[types.CodeType, dict[str, Any]]] = {}
         self.names: set[Any] = set()
         self._waiting: dict[Any, list[Fact]] = defaultdict(list)
+        self._spelled: set[str] = set()  # the names and strings in the user's code
         self._seen: dict[Any, Any] = {}
-        self._array_bytes = 0
+        #: The NumPy arrays whose values are watched.
+        self.arrays: list[np.ndarray] = []
         self._queue = list(roots)
         self._drain()
 
@@ -120,14 +141,13 @@ class State:
         """``code`` is about to run, with these globals."""
         self.entered[id(code)] = code, namespace
         names: set[Any] = {*code.co_names, *(c for c in code.co_consts if type(c) is str), id(code)}
-        if not is_trusted(namespace.get("__name__")):
-            for name in code.co_names:
-                if name not in self._seen.setdefault((id(namespace), "globals"), set()):
-                    self._seen[id(namespace), "globals"].add(name)
-                    if name in namespace:
-                        self._note(Fact(namespace, name, namespace[name], name))
-            if not names.isdisjoint(("getattr", "setattr", "vars", "__dict__", "attrgetter")):
-                names.add(_EVERY_NAME)
+        module = namespace.get("__name__")
+        if not is_trusted(module) or module in _REFLECTIVE_MODULES:
+            names.update([_EVERY_NAME] if names & _REFLECTION else [])
+        if not is_trusted(module):
+            self._spelled.update(code.co_names, code.co_freevars)
+            self._spelled.update(c for c in tree.leaves(code.co_consts) if type(c) is str)
+            self._globals(code, namespace, "globals" in names)
         elif is_ours[code.co_filename]:
             names -= {name for name in code.co_names if name[0] == "_" and name in namespace}
             if not names.isdisjoint(("vars", "__dict__")):
@@ -137,6 +157,28 @@ class State:
             for fact in self._waiting.pop(trigger, ()):
                 self._note(fact)
         self._drain()
+
+    def _globals(self, code: types.CodeType, namespace: dict[str, Any], all_of_them: bool) -> None:
+        names = [name for name in namespace if all_of_them and not name.startswith("_")]
+        for instruction in dis.get_instructions(code):
+            if instruction.opname.endswith("_GLOBAL") or instruction.opname == "LOAD_NAME":
+                names.append(instruction.argval)
+            elif instruction.opname == "IMPORT_NAME":
+                self._queue.append((instruction.argval, sys.modules.get(instruction.argval)))
+        for name in names:
+            self._note(Fact(namespace, name, namespace.get(name, MISSING), name))
+
+    def user_may_read(self, holder: Any, key: str) -> bool:
+        """Whether the user's code that has run spells both ``key`` and a name that leads to
+        ``holder``. An update rule spells only the key, as it is handed a copy."""
+        routes, holders = set(), [holder]
+        for inner in holders:
+            for fact in self.facts:
+                if fact.value is inner and isinstance(fact.holder, list):
+                    holders.append(fact.holder)
+                elif fact.value is inner:
+                    routes.add(fact.key if isinstance(fact.holder, dict) else fact.label)
+        return key in self._spelled and not routes.isdisjoint(self._spelled)
 
     def changes(self) -> Iterator[Fact | Contents]:
         """Whatever is no longer as it was."""
@@ -168,18 +210,24 @@ class State:
                 self._visit(label, thing)
 
     def _visit(self, label: str, thing: Any) -> None:
-        if isinstance(thing, Tensor):
+        if hasattr(type(thing), "__traced_as__"):
+            self._queue.append((label, thing.__traced_as__()))
+        elif isinstance(thing, Tensor):
             self.tensors[id(thing)] = thing, TensorFacts.of(thing)
             if thing._node and thing._node.hooks is not None:
                 self._queue.append((f"a hook of {label}", thing._node.hooks))
             self._attributes(label, thing)
-        elif isinstance(thing, np.ndarray):
+        elif isinstance(thing, np.ndarray | bytearray | memoryview | array.array) or is_frame(
+            thing
+        ):
             self._array(label, thing)
         elif isinstance(thing, dict | list | tuple | set | frozenset | deque):
             self._container(label, thing)
             self._attributes(label, thing)
         elif isinstance(thing, types.FunctionType):
             self._function(label, thing)
+        elif isinstance(thing, types.CodeType):
+            pass
         elif isinstance(thing, types.ModuleType):
             if not is_trusted(thing.__name__):
                 self._namespace(label, vars(thing))
@@ -191,10 +239,10 @@ class State:
             self._random_state(label, thing)
         elif isinstance(thing, Iterator):
             self.problem = f"it can reach the iterator {label}"
+        elif isinstance(thing, threading.local | ContextVar):
+            self.problem = f"it can reach {label}, which differs from thread to thread"
         elif isinstance(thing, weakref.ref):
             self._queue.append((label, thing()))
-        elif hasattr(type(thing), "__traced_as__"):
-            self._queue.append((label, thing.__traced_as__()))
         else:
             self._attributes(label, thing)
             if (
@@ -208,7 +256,8 @@ class State:
         if len(thing) + len(self.facts) > MAX_ITEMS:
             self.problem = f"{label} holds too many items to watch"
         elif isinstance(thing, dict | list):
-            self._note(Fact(thing, MISSING, len(thing), label))
+            layout = tuple(dict.keys(thing)) if isinstance(thing, dict) else len(thing)
+            self._note(Fact(thing, MISSING, layout, label))
             for key, item in dict.items(thing) if isinstance(thing, dict) else enumerate(thing):
                 shown = repr(key) if isinstance(key, PLAIN) else "..."
                 self._note(Fact(thing, key, item, f"{label}[{shown}]"))
@@ -218,15 +267,23 @@ class State:
             if isinstance(thing, set | deque):
                 self._watch(self.contents, lambda: list(map(fingerprint, thing)), label)
 
-    def _array(self, label: str, array: np.ndarray) -> None:
-        self._array_bytes += array.nbytes
-        if self._array_bytes > MAX_ARRAY_BYTES or array.dtype.hasobject:
+    def _array(self, label: str, thing: Any) -> None:
+        def read() -> Any:
+            values = np.asarray(thing)
+            labels = [list(axis) for axis in getattr(thing, "axes", ())]
+            return values.shape, values.dtype, values.tobytes(), labels
+
+        self.arrays.append(np.asarray(thing))
+        too_large = sum(values.nbytes for values in self.arrays) > MAX_ARRAY_BYTES
+        if too_large or self.arrays[-1].dtype.hasobject:
             self.problem = (
-                f"the NumPy array {label} is too large to check on each call (pass it as an "
+                f"the array {label} would take too long to check on each call (pass it as an "
                 "argument, or wrap it once with tg.from_numpy)"
             )
         else:
-            self._watch(self.contents, lambda: (array.shape, array.dtype, array.tobytes()), label)
+            self._watch(self.contents, read, label)
+        if isinstance(thing, bytearray | array.array):
+            self.arrays.pop()  # a view would stop it from growing
 
     def _random_state(self, label: str, generator: Any) -> None:
         bits = getattr(generator, "bit_generator", getattr(generator, "_bit_generator", generator))
@@ -238,15 +295,16 @@ class State:
     def _function(self, label: str, function: types.FunctionType) -> None:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._note(Fact(cell, 0, Fact(cell, 0, None, name).read(), name), id(code))
-        if not is_ours[code.co_filename]:
-            self._queue += [
-                (f"a default of {label}", function.__defaults__),
-                (label, function.__kwdefaults__),
-            ]
+            self._note(Fact(cell, "cell_contents", None, name).now(), id(code))
+        if not is_ours[code.co_filename] and not is_trusted(function.__module__):
+            for part in ("__code__", "__defaults__", "__kwdefaults__"):
+                fact = Fact(function, part, None, f"{label}.{part}").now()
+                if fact.value is not None:
+                    self._note(fact, id(code))
             self._namespace(label, vars(function))
 
     def _namespace(self, label: str, names: dict[str, Any], *triggers: Any) -> None:
+        self._note(Fact(names, MISSING, len(names), f"an attribute of {label}"))
         for name, value in list(names.items()):
             if name in ("__wrapped__", "__dict__", "__weakref__", "__annotations__"):
                 continue
@@ -261,8 +319,7 @@ class State:
         triggers = _EVERY_NAME, *map(_every_name_in, ours[:1])
         self._queue.append((label, type(thing)))
         attributes = vars(thing) if type(thing).__dictoffset__ else None
-        if type(attributes) is dict and (attributes or not isinstance(thing, Tensor)):
-            self._note(Fact(attributes, MISSING, len(attributes), f"an attribute of {label}"))
+        if type(attributes) is dict:
             self._namespace(label, attributes, *triggers)
         if any(vars(kind).get("__slots__") and not is_trusted(kind.__module__) for kind in kinds):
             self._queue += [(label, held) for held in gc.get_referents(thing)]

@@ -79,6 +79,8 @@ COSTS = dict.fromkeys(_ON_FLOATS, 12) | {"div": 4, "sqrt": 5, "floor": 1, "round
 
 def has_native_form(op: str, dtype: np.dtype) -> bool:
     """Whether ``compute`` knows ``op`` on operands of ``dtype``."""
+    if op == "right_shift":
+        return dtype.kind in "iu"
     return op in _ON_ALL or (op in _ON_FLOATS and dtype.kind == "f")
 
 

@@ -261,7 +261,7 @@ class Function:
 
     def scratch(self, dtype: np.dtype, count: int) -> Var:
         """Memory on the stack."""
-        name = f"%v{len(self.lines)}s"
+        name = f"%s{len(self.lines[0])}"
         self.lines[0] += f"\n{name} = alloca {type_name(dtype)}, i32 {count}, align 64"
         return Var(self, name, POINTER)
 

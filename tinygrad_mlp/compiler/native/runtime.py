@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
@@ -22,6 +22,7 @@ from tinygrad_mlp.compiler.native.jit import Library, host
 HEAD = object.__basicsize__ // 8
 _DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = HEAD, HEAD + 1, HEAD + 2, HEAD + 5, HEAD + 6
 _C_CONTIGUOUS = 1
+_ODD = 0x2545F4914F6CDD1D
 
 
 class Header(IntEnum):
@@ -55,9 +56,9 @@ class Argument(IntEnum):
     #: If not 0, this very object, and the rest does not apply.
     SAME = 0
     TYPE = 1
-    #: If not 0, the argument holds its array in this word, and the word EMPTY must be None.
+    #: If not 0, the argument holds its array in this word, and must hold NODE in NODE_AT.
     HOLDER = 2
-    EMPTY = 3
+    NODE_AT = 3
     DTYPE = 4
     NDIM = 5
     SHAPE = 6
@@ -67,7 +68,8 @@ class Argument(IntEnum):
     ADVANCE = 9
     #: The position of an argument that must be the same object.
     TWIN = 10
-    SIZE = 11
+    NODE = 11
+    SIZE = 12
 
 
 class Step(IntEnum):
@@ -130,6 +132,22 @@ def _steps() -> Function:
     return f
 
 
+def digest(keys: Iterable[object]) -> int:
+    """A number that stands for these very objects, in this order."""
+    return functools.reduce(lambda total, key: (total + id(key)) * _ODD % 2**63, keys, 0)
+
+
+def _digest() -> Function:
+    f = Function(I64, returns="i64")
+    position, key = f.scratch(I64, 1), f.scratch(I64, 1)
+    position.store(0)
+    with f.loop(0, 2**62, carried=[f.number(0)]) as loop:
+        more = f.call(api("PyDict_Next"), [f.args[0], position, key, 0], I32)
+        _stop_if(more.eq(0), loop.carried[0])
+        loop.carried = [(loop.carried[0] + key.load()) * _ODD & 2**63 - 1]
+    return f
+
+
 def _guards() -> Function:
     """``guards(header, arguments, count)`` checks everything, and binds the arguments."""
     f = Function(POINTER, POINTER, I64, returns="i64")
@@ -167,9 +185,11 @@ def _bind(header: Var, row: Var, argument: Var, arguments: Var) -> None:
         twin = arguments.at(row.at(Argument.TWIN).load()).load()
         _stop_if(twin.ne(argument), Status.OTHER_ARGUMENTS)
         demand(given.at(HEAD - 1).load(), Argument.TYPE)
-        history = given.at(row.at(Argument.EMPTY).load()).load()
+        history = given.at(row.at(Argument.NODE_AT).load()).load()
         array = f.pointer(holder.eq(0).select(argument, given.at(holder).load()))
-        foreign = history.ne(id(None)) | array.at(HEAD - 1).load().ne(id(np.ndarray))
+        foreign = history.ne(row.at(Argument.NODE).load()) | array.at(HEAD - 1).load().ne(
+            id(np.ndarray)
+        )
         _stop_if(holder.ne(0) & foreign, Status.OTHER_ARGUMENTS)
         _stop_if((array.at(_FLAGS).load(I32) & _C_CONTIGUOUS).eq(0), Status.OTHER_ARGUMENTS)
         demand(array.at(_DTYPE).load(), Argument.DTYPE)
@@ -222,13 +242,15 @@ class Runtime:
         peek = Function(POINTER, returns="i64")
         peek.give(peek.args[0].load())
         functions = {"steps": _steps(), "guards": _guards(), "repeat": _repeat()}
-        functions |= {"enter": _enter(), "peek": peek}
+        functions |= {"enter": _enter(), "peek": peek, "digest": _digest()}
         self._library = Library(functions, host(), optimise=False)
         word = ctypes.c_int64
         #: ``resume(address of header, first step)``, after a pause.
         self.resume = ctypes.CFUNCTYPE(word, word, word)(self._library.addresses["steps"])
         #: A function for ``Header.LOOKUPS`` that reads the word at an address.
         self.peek = self._library.addresses["peek"]
+        #: Another, that gives the ``digest`` of a dict's keys.
+        self.digest = self._library.addresses["digest"]
         self._name = ctypes.create_string_buffer(b"run_program")
         fast_call = 0x80  # METH_FASTCALL
         self._definition = (word * 4)(
