@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.node import RELEASED, Node
-from tinygrad_mlp.ops.logic import keep_zeros
+from tinygrad_mlp.ops.logic import has_nan, keep_zeros
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.ops.reductions import sum_
 
 _SCALARS = (np.float32, np.float64)
+_AGE = attrgetter("order")
 
 
 def ancestors(roots: Iterable[Node], oldest: int = 0) -> list[Node]:
@@ -26,7 +28,7 @@ def ancestors(roots: Iterable[Node], oldest: int = 0) -> list[Node]:
             if parent not in seen and parent.requires_grad and parent.order >= oldest:
                 seen.add(parent)
                 found.append(parent)
-    return sorted(found, key=attrgetter("order"), reverse=True)
+    return sorted(found, key=_AGE, reverse=True)
 
 
 def reverse_order(roots: Iterable[Node], targets: Collection[Node] | None = None) -> list[Node]:
@@ -48,20 +50,26 @@ def local_gradients(
     op: Any = node.op
     if node.last_pass is RELEASED:
         raise node.released_error()
-    rules, params = op.rules, node.params
-    joint = op.joint and op.joint([p in wanted for p in node.parents], g, out, *args, **params)
+    given, params = (g, out, *args), node.params
+    joint = op.joint and op.joint([p in wanted for p in node.parents], *given, **params)
     parts = []
     for i, parent in enumerate(node.parents):
-        if parent in wanted:
-            part = joint[i] if joint else rules[i] and rules[i](g, out, *args, **params)
-            if type(part) is type(args[i]) in _SCALARS and part == part:
-                parts.append((i, part))  # an ordinary number needs nothing more
-            elif part is not None:
-                part = keep_zeros(part, g) if op.steep else part
-                if part.shape != args[i].shape:
-                    part = unbroadcast(part, args[i].shape, op.name)
-                dtype = args[i].dtype
-                parts.append((i, part if part.dtype == dtype else part.astype(dtype)))
+        if parent not in wanted:
+            continue
+        if joint:
+            part = joint[i]
+        else:
+            rule = op.rules[i]
+            part = rule and (rule(*given, **params) if params else rule(*given))
+        arg = args[i]
+        if type(part) is type(arg) in _SCALARS and part == part:
+            parts.append((i, part))  # an ordinary number needs nothing more
+        elif part is not None:
+            if op.steep and (active_trace.get() or has_nan(getattr(part, "_array", part))):
+                part = keep_zeros(part, g)
+            if part.shape != arg.shape:
+                part = unbroadcast(part, arg.shape, op.name)
+            parts.append((i, part if part.dtype is arg.dtype else part.astype(arg.dtype)))
     return parts
 
 
@@ -84,8 +92,7 @@ def walk(order: list[Node], gradients: dict[Node, Array], visitor: Any) -> None:
     The ``visitor`` sees that gradient, and has ``local_gradients`` run on arrays or on Tensors.
     """
     for node in order:
-        if node not in gradients:
-            continue
-        for i, part in visitor.visit(node, gradients.pop(node)):
-            parent = node.parents[i]
-            gradients[parent] = gradients[parent] + part if parent in gradients else part
+        if node in gradients:
+            for i, part in visitor.visit(node, gradients.pop(node)):
+                parent = node.parents[i]
+                gradients[parent] = gradients[parent] + part if parent in gradients else part

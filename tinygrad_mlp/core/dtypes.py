@@ -32,7 +32,8 @@ def set_default_dtype(dtype: Any) -> None:
 
 def to_array(data: Any, dtype: Any = None) -> np.ndarray:
     """Numbers as an array, without a copy if possible. Arrays keep their dtype; floats do not."""
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+    # Only a subclass can be masked, and the first use of np.ma imports it, which is slow.
+    if type(data) is not np.ndarray and isinstance(data, np.ndarray) and np.ma.is_masked(data):
         raise ValueError("A tensor cannot hold masked values. Use .filled(value) first.")
     array = np.asarray(data)
     if array.dtype.kind == "O":  # such as a DataFrame with mixed columns

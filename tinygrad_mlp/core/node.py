@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -97,8 +98,8 @@ class Node:
     def release(self) -> None:
         """Let go of the arrays."""
         self.last_pass = RELEASED
-        self.args = [spec_of(arg) if isinstance(arg, np.ndarray) else arg for arg in self.args]
-        self.value = spec_of(self.value)
+        self.args = [_spec(x.shape, x.dtype) if isinstance(x, _ARRAY) else x for x in self.args]
+        self.value = _spec(self.value.shape, self.value.dtype)
         self.gradient = None
 
     def released_error(self) -> RuntimeError:
@@ -114,8 +115,10 @@ class Node:
 
 
 RELEASED = object()
+_ARRAY = np.ndarray
+_spec = functools.lru_cache(maxsize=1024)(Spec)  # each step of a loop lets go of the same shapes
 
 
 def spec_of(array: Array) -> Spec:
     """The shape and dtype of an array."""
-    return Spec(array.shape, array.dtype)
+    return _spec(array.shape, array.dtype)

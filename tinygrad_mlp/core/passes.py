@@ -12,7 +12,13 @@ import numpy as np
 
 from tinygrad_mlp.core.backward import reverse_order, walk
 from tinygrad_mlp.core.errors import ShapeError
-from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled, set_grad_enabled
+from tinygrad_mlp.core.modes import (
+    active_trace,
+    current_scope,
+    grad_enabled,
+    quiet_copy,
+    set_grad_enabled,
+)
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.node import RELEASED, Node
 from tinygrad_mlp.core.storage import keep
@@ -30,21 +36,25 @@ _RETAINED = object()
 _adding = threading.RLock()  # two threads must not both add to the same old ``.grad``
 
 
-def _claim(order: list[Node], mark: object) -> None:
+def _retain(order: list[Node]) -> None:
     for node in order:
         if node.op is not None and node.last_pass is not RELEASED:
-            node.last_pass = mark
+            node.last_pass = _RETAINED
 
 
-def _take_over(order: list[Node]) -> _Visited:
+def _take_over(order: list[Node]) -> None:
     """Keep this pass's graph whole, and let go of the arrays that only the last one held."""
-    previous = (ref := _previous.get()) and ref()
-    visited = _Visited(map(weakref.ref, order))
-    _claim(order, visited)
-    for old in [ref() for ref in previous or ()]:
+    previous = (latest := _previous.get()) and latest()
+    visited = _Visited()
+    for node in order:
+        if node.op is not None and node.last_pass is not RELEASED:
+            node.last_pass = visited
+            visited.append(weakref.ref(node))
+    _previous.set(weakref.ref(visited))
+    for ref in previous or ():
+        old = ref()
         if old is not None and old.last_pass is previous:
             old.release()
-    return visited
 
 
 def _seed(output: Tensor, gradient: Any) -> Tensor:
@@ -60,8 +70,8 @@ def _seed(output: Tensor, gradient: Any) -> Tensor:
                 f"A gradient can be implied only for a scalar, but this tensor has shape "
                 f"{output.shape}. Reduce it with .sum() or .mean(), or pass the gradient."
             )
-        one = output.dtype.type(1)
-        return constant(one.reshape(output.shape) if output.ndim else one)
+        value = output._array
+        return constant(np.ones(value.shape, value.dtype) if value.ndim else value.dtype.type(1))
     seed = as_tensor(gradient, output.dtype)
     if seed.shape != output.shape:
         raise ShapeError(f"The gradient has shape {seed.shape}, but its tensor {output.shape}.")
@@ -84,38 +94,41 @@ def run_pass(
     """
     if len(outputs) != len(gradients):
         raise ValueError(f"Got {len(gradients)} gradients for {len(outputs)} tensors.")
-    trace = active_trace.get()
-    on_tensors = create_graph or trace is not None
-    scope, mode, latest = current_scope.get(), grad_enabled.get(), _previous.get()
+    on_tensors = create_graph or active_trace.get() is not None
+    kind = (OnConstants if linear else OnTensors) if on_tensors else OnArrays
+    context = quiet_copy()  # the modes that the pass sets end with it
+    seeds = context.run(_seeds, outputs, gradients, on_tensors, create_graph)
+    order = reverse_order(seeds, targets)
+    if trace := active_trace.get():
+        trace.note_pass(order)
+    if create_graph if retain_graph is None else retain_graph:
+        _retain(order)
+    else:
+        _take_over(order)
+    return context.run(_results, order, seeds, kind(order, seeds, targets, shown))
+
+
+def _seeds(
+    outputs: Sequence[Tensor], gradients: Sequence[Any], on_tensors: bool, create_graph: bool
+) -> dict[Node, Array]:
+    """Enter the grad mode of a pass, and give the gradients that it starts from."""
     grad_enabled.set(bool(create_graph))
-    try:
-        with np.errstate(all="ignore"):
-            seeds: dict[Any, Array] = {}
-            for output, gradient in zip(outputs, gradients, strict=True):
-                g = (snapshot if on_tensors else keep)(_seed(output, gradient))
-                seeds[output._node] = seeds[output._node] + g if output._node in seeds else g
-            order = reverse_order(seeds, targets)
-            if trace is not None:
-                trace.note_pass(order)
-            if create_graph if retain_graph is None else retain_graph:
-                _claim(order, _RETAINED)
-            else:
-                latest = weakref.ref(_take_over(order))
-            _previous.set(None)  # a pass within a hook must not release the graph under us
-            kind = (OnConstants if linear else OnTensors) if on_tensors else OnArrays
-            visitor = kind(order, seeds, targets, shown)
-            walk(order, seeds, visitor)
-        current_scope.set(scope)
-        finish = own if on_tensors else _own_array
-        return {node: finish(g) for node, g in visitor.results.items()}
-    finally:
-        current_scope.set(scope)
-        grad_enabled.set(mode)
-        _previous.set(latest)
+    seeds: dict[Any, Array] = {}
+    for i, output in enumerate(outputs):
+        g = (snapshot if on_tensors else keep)(_seed(output, gradients[i]))
+        seeds[output._node] = seeds[output._node] + g if output._node in seeds else g
+    return seeds
 
 
-def _own_array(g: Array) -> Tensor:
-    return wrap(g if g.flags.c_contiguous else g.copy())
+def _results(order: list[Node], seeds: dict[Node, Array], visitor: OnArrays) -> dict[Node, Tensor]:
+    """Walk, and give each gradient that was asked for as a tensor of its own."""
+    _previous.set(None)  # a pass within a hook must not release the graph under us
+    scope = current_scope.get()
+    walk(order, seeds, visitor)
+    if visitor.on_tensors:
+        current_scope.set(scope)
+        return {node: own(g) for node, g in visitor.results.items()}
+    return {n: wrap(g if g.flags.c_contiguous else g.copy()) for n, g in visitor.results.items()}
 
 
 def own(values: Any) -> Tensor:
@@ -134,9 +147,19 @@ def backward(
     inputs: Tensor | Sequence[Tensor] | None = None,
 ) -> None:
     """Add the gradient of ``tensors`` to the ``.grad`` of every leaf, or only of ``inputs``."""
-    outputs, gradients = _paired(tensors, grad_tensors)
+    add_gradients(*_paired(tensors, grad_tensors), retain_graph, create_graph, inputs)
+
+
+def add_gradients(
+    outputs: Sequence[Tensor],
+    gradients: Sequence[Any],
+    retain_graph: bool | None,
+    create_graph: bool,
+    inputs: Tensor | Sequence[Tensor] | None,
+) -> None:
+    """``backward``, with one gradient (or None) for each output."""
     targets = None if inputs is None else set(_nodes_of(inputs))
-    results = run_pass(outputs, gradients, targets, retain_graph, create_graph, shown=True)
+    results = run_pass(outputs, gradients, targets, retain_graph, create_graph, True)
     trace = active_trace.get()
     with _adding:
         for node, g in results.items():

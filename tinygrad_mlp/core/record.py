@@ -79,11 +79,14 @@ def _promote(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     else:
         if dtype in FLOATS:
             return operands
-    if len(operands) == 2 and op.promotion and not op.promoted:  # the next: one, and a number
+    if len(operands) == 2 and op.promotion:
         x, y = operands
-        if type(y) in _NUMBERS and dtype in FLOATS:
+        if op.promoted:  # the next: floats, and their mask or labels
+            if op.promoted.stop == 1 and dtype in FLOATS and isinstance(y, Tensor):
+                return operands
+        elif type(y) in NUMBERS and dtype in FLOATS:  # or floats, and a number
             return x, dtype.type(y)
-        if type(x) in _NUMBERS and isinstance(y, Tensor) and y._array.dtype in FLOATS:
+        elif type(x) in NUMBERS and isinstance(y, Tensor) and y._array.dtype in FLOATS:
             return y._array.dtype.type(x), y
     return _promote_in_full(op, operands)
 
@@ -105,7 +108,7 @@ def _promote_in_full(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
-_NUMBERS = (float, int)
+NUMBERS = (float, int)
 _READY = (Tensor, int, float, np.generic)
 
 
@@ -117,7 +120,7 @@ def _cast(x: Any, dtype: np.dtype) -> Any:
 
 def _join_storage(view: Tensor, source: Tensor, op: Op, params: dict[str, Any]) -> None:
     """Let writes to a view reach its source, and the other way round."""
-    storage, path, base = alias_of(source)
+    storage, path, base = source._alias or alias_of(source)
     view._array = np.asarray(view._array)
     if op is detach:
         storage.join(view, path)

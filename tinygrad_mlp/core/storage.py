@@ -43,7 +43,7 @@ class Storage:
             self.members = [weakref.ref(member) for member, _ in self.tensors()]
             self.prune_at = 2 * len(self.members) + 8
         self.members.append(weakref.ref(tensor))
-        alias = tensor._alias = Alias(self, path, base)
+        alias = tensor._alias = tuple.__new__(Alias, (self, path, base))  # twice as fast as Alias()
         return alias
 
     def tensors(self) -> list[tuple[Tensor, Alias]]:

@@ -142,7 +142,7 @@ class Tensor:
                 raise ShapeError(f"A tensor of shape {self.shape} got a .grad of {gradient.shape}.")
         if trace := active_trace.get():
             trace.note_grad(self._leaf(), writes=True)
-        self._leaf().grad = gradient
+        (self._node or self._leaf()).grad = gradient
 
     def _differentiable_node(self, action: str) -> Node:
         if self._node is None or not self._node.requires_grad:
@@ -172,7 +172,7 @@ class Tensor:
         The graph stays whole until another graph is differentiated, or for good with
         ``retain_graph``. With ``create_graph`` the gradients can be differentiated in turn.
         """
-        passes.backward([self], [gradient], retain_graph, create_graph, inputs)
+        passes.add_gradients((self,), (gradient,), retain_graph, create_graph, inputs)
 
     def detach(self) -> Tensor:
         """A tensor on the same memory, with no history."""
@@ -354,7 +354,7 @@ def from_numpy(array: np.ndarray) -> Tensor:
 def as_tensor(data: Any, dtype: Any = None) -> Tensor:
     """``data`` as a Tensor, sharing its memory and history where that is possible."""
     if isinstance(data, Tensor):
-        return data if dtype is None else data.astype(dtype)
+        return data if dtype is None or dtype is data._array.dtype else data.astype(dtype)
     if hasattr(data, "__as_tensor__"):
         return as_tensor(data.__as_tensor__(), dtype)
     if _holds_tensors(data):

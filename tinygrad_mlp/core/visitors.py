@@ -34,6 +34,7 @@ class OnArrays:
         self.gradients = gradients
         self.targets = targets
         self.shown = shown
+        self.on_tensors = isinstance(self, OnTensors)
         self.results: dict[Node, Array] = {}
         #: The nodes whose unfinished gradient nothing else refers to.
         self.private: set[Node | None] = set()
@@ -44,17 +45,19 @@ class OnArrays:
             self.private.discard(node)
             for hook in list(node.hooks.values()):
                 g = self.hooked(hook, g)
-        if node.retains_grad if self.targets is None else node in self.targets:
-            self.private.discard(node)
+        op, targets = node.op, self.targets
+        if node.retains_grad if targets is None else node in targets:
             self.results[node] = g
-        op = node.op
+            self.private.discard(node)
         if op is None:
             return ()
-        if self.shown and type(node.value) is not Spec:
-            node.gradient = g._array if isinstance(g, Tensor) else g
-        if self.targets is not None and self.wanted.isdisjoint(node.parents):
+        out, args = node.value, node.args
+        if self.shown and type(out) is not Spec:
+            node.gradient = g._array if self.on_tensors and isinstance(g, Tensor) else g
+        if targets is not None and self.wanted.isdisjoint(node.parents):
             return ()
-        out, args = self.operands(node)
+        if self.on_tensors:
+            out, args = self.operands(node)
         try:
             if op.family == "index" and (parts := self.piecewise(node, g, out, args)) is not None:
                 return parts
@@ -119,7 +122,7 @@ class OnTensors(OnArrays):
     def operand(self, array: Array, node: Node | None) -> Array:
         """One array of the graph as a Tensor."""
         is_literal = node is None and isinstance(array, np.generic)
-        return array if is_literal or isinstance(array, Spec) else wrap(array, node)
+        return array if is_literal or type(array) is Spec else wrap(array, node)
 
 
 class OnConstants(OnTensors):

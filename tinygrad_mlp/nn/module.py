@@ -53,7 +53,10 @@ class Module:
                 for hook in list(self._pre_hooks.values()):
                     if (changed := hook(self, args)) is not None:
                         args = changed if isinstance(changed, tuple) else (changed,)
-            output = self.forward(*args, **kwargs)
+            if len(args) == 1 and not kwargs:  # a plain call is much quicker than an unpacked one
+                output = self.forward(args[0])
+            else:
+                output = self.forward(*args, **kwargs)
             if self._hooks:
                 for hook in list(self._hooks.values()):
                     if (changed := hook(self, args, output)) is not None:

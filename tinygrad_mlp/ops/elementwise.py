@@ -1,5 +1,6 @@
 """Arithmetic and functions of single numbers."""
 
+import functools
 import math
 import operator
 from typing import Any
@@ -260,14 +261,30 @@ logit_cross_entropy = elementwise(
     composed=True,
     public=(),
 )
+
+
+_ZEROS = bytes(1 << 20)
+
+
+@functools.lru_cache(maxsize=256)
+def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    return np.ndarray(shape, dtype, _ZEROS)
+
+
+def _relu(x: Array) -> Array:
+    # NumPy's maximum is vectorised between two arrays, and three times slower against a number.
+    fits = x.nbytes <= len(_ZEROS) and x.flags.c_contiguous
+    return np.maximum(x, _zeros(x.shape, x.dtype) if fits else 0)
+
+
 relu = elementwise(
     "relu",
-    lambda x: np.maximum(x, 0),
+    _relu,
     lambda g, out, x: masked(g, out != 0),
     promotion="common",
     steep=False,
     kinks=lambda x: x,
-    composed=True,
+    expansion=lambda x: np.maximum(x, 0),
 )
 
 

@@ -7,14 +7,22 @@ import numpy as np
 
 from tinygrad_mlp.ops.logic import masked
 from tinygrad_mlp.ops.op import Array, Op, Rule, declare
-from tinygrad_mlp.ops.reductions import sum_
+from tinygrad_mlp.ops.reductions import ones, sum_
 from tinygrad_mlp.ops.scans import product_of_others
+
+_SMALL = 1 << 14
+
+
+def _product(a: Array, b: Array) -> Array:
+    """``a @ b``. On small matrices ``dot`` starts sooner; on large ones it may copy."""
+    if type(a) is type(b) is np.ndarray and a.ndim == 2 == b.ndim and a.size < _SMALL > b.size:
+        return a.dot(b)
+    return a @ b
 
 
 def _matmul(a: Array, b: Array) -> Array:
-    if a.ndim == 2 == b.ndim:
-        return a.dot(b) if a.size < 4096 > b.size else a @ b  # dot starts sooner, but may copy
-    return a * b if a.shape[-1] == 1 == b.shape[-2] else a @ b  # NumPy's loop is slow on these
+    outer = (a.ndim > 2 or b.ndim > 2) and a.shape[-1] == 1 == b.shape[-2]
+    return a * b if outer else _product(a, b)  # NumPy's loop is slow on stacks of outer products
 
 
 matmul: Op = declare(
@@ -30,7 +38,17 @@ matmul: Op = declare(
 
 
 def _linear(x: Array, weight: Array, bias: Array) -> Array:
-    return x @ weight.mT + (bias if bias.ndim == 1 else bias[..., None, :])
+    product = _product(x, weight.mT)
+    if bias.ndim == 1 and type(product) is np.ndarray:
+        product += bias  # the product is ours alone
+        return product
+    return product + (bias if bias.ndim == 1 else bias[..., None, :])
+
+
+def _column_sums(x: Array) -> Array:
+    if type(x) is np.ndarray and x.ndim == 2 and x.itemsize > 2:
+        return ones(len(x), x.dtype).dot(x)
+    return sum_(x, axis=(x.ndim - 2,), keepdims=False)
 
 
 # One node instead of three for the commonest step of all.
@@ -38,9 +56,9 @@ linear = declare(
     "linear",
     "stacked",
     _linear,
-    lambda g, out, x, weight, bias: g @ weight,
-    lambda g, out, x, weight, bias: g.mT @ x,
-    lambda g, out, x, weight, bias: sum_(g, axis=(g.ndim - 2,), keepdims=False),
+    lambda g, out, x, weight, bias: _product(g, weight),
+    lambda g, out, x, weight, bias: _product(g.mT, x),
+    lambda g, out, x, weight, bias: _column_sums(g),
     signature="(m,k),(n,k),(n)->(m,n)",
     composed=True,
     hint="The input's last size must equal the layer's in_features.",

@@ -63,13 +63,18 @@ def _poisoned(gradient: Array, incoming: Array) -> Array:
     return (gradient != gradient) & (incoming == 0)
 
 
+def has_nan(x: Array) -> bool:
+    """Whether an array holds a NaN."""
+    if x.ndim:
+        flat = x.ravel("K")
+        x = flat.dot(flat)  # the fastest search: squares add up to NaN only if one of them is NaN
+    return x != x
+
+
 def _keep_zeros(gradient: Array, incoming: Array) -> Array:
-    flat = gradient.ravel("K") if gradient.ndim else None
-    probe = gradient if flat is None else flat.dot(flat)  # the fastest search for a NaN
     shape = gradient.shape
-    if probe == probe and (
-        shape == incoming.shape or shape == np.broadcast(gradient, incoming).shape
-    ):
+    fits = incoming.shape in (shape, ()) or shape == np.broadcast(gradient, incoming).shape
+    if fits and not has_nan(gradient):
         return gradient
     return masked(gradient, ~_poisoned(gradient, incoming))
 

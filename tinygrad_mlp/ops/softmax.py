@@ -1,13 +1,14 @@
 """Softmax and its relatives, which stay exact in the tails and on fully masked rows."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.ops.indexing import check_range
-from tinygrad_mlp.ops.logic import masked
+from tinygrad_mlp.ops.logic import keep_zeros, masked
 from tinygrad_mlp.ops.op import Array, Op, declare
-from tinygrad_mlp.ops.reductions import SHORT_ROW, Axes, amax, ones, sum_, weighted
+from tinygrad_mlp.ops.reductions import SHORT_ROW, Axes, amax, mean, ones, sum_, weighted
 
 _LOWEST = {np.dtype(code): np.finfo(code).min for code in "efd"}
 
@@ -110,13 +111,18 @@ def _slopes(logits: Array, labels: Array) -> Array:
 # so a plain matrix of logits takes a route with half the NumPy calls.
 
 
+_row_numbers = functools.lru_cache(maxsize=64)(np.arange)
+
+
 def _shifted_rows(logits: Array, labels: Array) -> tuple[Array, Array, Array] | None:
     """Each row less its peak, a flat view of that, and the labels' places in the view."""
     if logits.ndim != 2 or labels.shape != logits.shape[:1]:
         return None
-    order: Any = "F" if logits.shape[1] <= SHORT_ROW else "C"
+    count, classes = shape = logits.shape
+    order: Any = "F" if classes <= SHORT_ROW else "C"
+    rows = _row_numbers(count) if count <= 4096 else np.arange(count)
     try:
-        places = np.ravel_multi_index((np.arange(len(labels)), labels), logits.shape, order=order)
+        places = np.ravel_multi_index((rows, labels), shape, "raise", order)
     except ValueError:
         return None  # the definition names the label that is out of range
     shifted = logits.copy(order)
@@ -162,7 +168,7 @@ cross_entropy = declare(
     "cross_entropy",
     "stacked",
     _quick_losses,
-    lambda g, out, logits, labels: g.reshape((*g.shape, 1)) * cross_entropy_slope(logits, labels),
+    lambda g, out, logits, labels: weighted(g, cross_entropy_slope(logits, labels), (g.ndim,)),
     None,
     signature="(c),()->()",
     expansion=_losses,
@@ -177,5 +183,36 @@ cross_entropy_slope: Op = declare(
     None,
     signature="(c),()->(c)",
     expansion=_slopes,
+    **_LABELLED,
+)
+
+
+def _mean_loss(logits: Array, labels: Array) -> Array:
+    losses = _quick_losses(logits, labels)
+    return mean(losses, axis=(losses.ndim - 1,), keepdims=False)
+
+
+def _mean_loss_rule(g: Array, out: Array, logits: Array, labels: Array) -> Array:
+    slopes = cross_entropy_slope(logits, labels)
+    share = g * (1 / (slopes.shape[-2] or 1))
+    if g.ndim:
+        share = share.reshape((*g.shape, 1, 1))
+    return keep_zeros(share * slopes, share)
+
+
+def _mean_of_losses(logits: Array, labels: Array) -> Array:
+    losses = cross_entropy(logits, labels)
+    return mean(losses, axis=(losses.ndim - 1,), keepdims=False)
+
+
+# The mean over the rows: one node instead of two for the commonest loss of all.
+mean_cross_entropy = declare(
+    "mean_cross_entropy",
+    "stacked",
+    _mean_loss,
+    _mean_loss_rule,
+    None,
+    signature="(n,c),(n)->()",
+    expansion=_mean_of_losses,
     **_LABELLED,
 )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,20 @@ States = Mapping[Tensor, dict[str, Any]]
 Rule = Callable[[np.ndarray, np.ndarray, dict[str, Any], dict[str, Any]], dict[str, Any]]
 
 
+_VALUES, _GRADIENT = operator.attrgetter("_array"), operator.attrgetter("_node.grad._array")
+
+
+class _Block(NamedTuple):
+    """A stretch of a cohort's flat arrays."""
+
+    span: slice
+    #: The parameters that lie in it, by number, and which of their elements do.
+    parts: list[tuple[int, slice]]
+    state: dict[str, Any]
+    #: Where its gradients are gathered.
+    grad: np.ndarray
+
+
 class Cohort:
     """Parameters of one dtype and step count. Their state tensors become views of flat arrays."""
 
@@ -38,7 +52,7 @@ class Cohort:
             (p, slice(*span), p.shape)
             for p, span in zip(params, itertools.pairwise(edges), strict=True)
         ]
-        self.buffers = {key: np.empty(self.size, self.dtype) for key in keys if key != "step"}
+        self.buffers = {key: _aligned(self.size, self.dtype) for key in keys if key != "step"}
         for key, buffer in self.buffers.items():
             for p, place, shape in self.places:
                 _move(states[p][key], buffer[place].reshape(shape))
@@ -49,38 +63,48 @@ class Cohort:
         self.counted = "step" in keys
         if self.counted:
             _move(states[params[0]]["step"], self.count)
+        self.scratch = _aligned(min(self.size, BLOCK), self.dtype)
         self.blocks = [self._block(start) for start in range(0, self.size, BLOCK)]
 
-    def _block(self, start: int) -> tuple[slice, list[tuple[int, slice]], dict[str, Any]]:
-        """A stretch of the flat arrays, the parts of parameters that lie in it, and its state."""
-        block = slice(start, start + BLOCK)
+    def _block(self, start: int) -> _Block:
+        stop = min(start + BLOCK, self.size)
         parts = [
-            (i, slice(max(start - place.start, 0), block.stop - place.start))
+            (i, slice(max(start - place.start, 0), stop - place.start))
             for i, (_, place, _) in enumerate(self.places)
-            if place.start < block.stop and place.stop > start
+            if place.start < stop and place.stop > start
         ]
-        return block, parts, {key: buffer[block] for key, buffer in self.buffers.items()}
+        state = {key: buffer[start:stop] for key, buffer in self.buffers.items()}
+        return _Block(slice(start, stop), parts, state, self.scratch[: stop - start])
 
     def step(self, rule: Rule, settings: dict[str, Any]) -> None:
         """Apply the rule, and give the parameters their new values."""
-        count = self.count[...] = self.count.item() + 1
-        values = [p._array for p in self.params]
+        count = self.count[()] = self.count.item() + 1
+        values = list(map(_VALUES, self.params))
         if not all(map(operator.is_, values, self.views)):  # something else has written to them
             self.values = np.concatenate(values, axis=None)
-        grads = [p.grad._array.ravel() for p in self.params]
-        new = np.empty(self.size, self.dtype)  # the last graph still holds the old values
-        for block, parts, state in self.blocks:
-            param = new[block]
-            param[...] = self.values[block]
-            grad = np.concatenate(grads if self.size <= BLOCK else [grads[i][s] for i, s in parts])
+        grads = [grad.ravel() for grad in map(_GRADIENT, self.params)]
+        whole = self.size <= BLOCK
+        # The last graph still holds the old values.
+        new = np.empty(self.size, self.dtype) if whole else _aligned(self.size, self.dtype)
+        for span, parts, state, grad in self.blocks:
+            param = new[span]
+            param[...] = self.values[span]
+            np.concatenate(grads if whole else [grads[i][part] for i, part in parts], out=grad)
             if rule(param, grad, {**state, "step": count} if self.counted else state, settings):
                 raise ValueError("An elementwise rule must name all its state in initial_state().")
             if count % FLUSH_EVERY == 0:
                 _flush_subnormals(state)
-        self.values = new
-        self.views = [new[place].reshape(shape) for _, place, shape in self.places]
-        for p, view in zip(self.params, self.views, strict=True):
+        self.values, self.views = new, []
+        for p, place, shape in self.places:
+            view = new[place] if len(shape) == 1 else new[place].reshape(shape)
+            self.views.append(view)
             store(p, view)
+
+
+def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
+    """A new array that starts on a cache line, where vector arithmetic is a third faster."""
+    spare = np.empty(size + 64, dtype)
+    return spare[-spare.ctypes.data % 64 // spare.itemsize :][:size]
 
 
 def _move(state: Tensor, memory: np.ndarray) -> None:
@@ -129,7 +153,8 @@ class FlatBuffers:
 def _signature(params: list[Tensor], states: States, keys: Any) -> list[Any]:
     signature: list[Any] = []
     for p in params:
-        signature += id(p), p._array.dtype, p._array.shape
+        array, state = p._array, states[p] if keys else {}
+        signature += id(p), array.dtype, array.shape
         for key in keys:
-            signature.append(id(states[p][key]._array))
+            signature.append(id(state[key]._array))
     return signature

@@ -105,9 +105,12 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients, which backward passes would otherwise add to."""
+        unwatched = set_to_none and active_trace.get() is None
         for group in self.param_groups:
             for p in group["params"]:
-                if set_to_none:
+                if unwatched and p._node:
+                    p._node.grad = None
+                elif set_to_none:
                     p.grad = None
                 elif p.grad is not None:
                     p.grad = p.grad.detach().zero_()
@@ -117,7 +120,10 @@ class Optimizer:
         loss = None if closure is None else enable_grad(closure)()
         traced = active_trace.get() is not None
         for index, group in enumerate(self.param_groups):
-            params = [p for p in group["params"] if p.grad is not None]
+            if traced:  # a trace must see which gradients are looked at
+                params = [p for p in group["params"] if p.grad is not None]
+            else:
+                params = [p for p in group["params"] if p._node and p._node.grad is not None]
             settings = dict(group)
             for key in self.live_settings:
                 if key in group:

@@ -33,13 +33,6 @@ def _downhill(param: Any, grad: Any, group: Group) -> Any:
     return grad
 
 
-def _average_square(average: Any, grad: Any, decay: float) -> None:
-    square = grad * (1 - decay)
-    square *= grad
-    average *= decay
-    average += square
-
-
 class SGD(_FirstOrder):
     """Gradient descent, ``w ← w − lr · ∂L/∂w``, with momentum if asked."""
 
@@ -131,18 +124,22 @@ class Adam(_FirstOrder):
         grad = _downhill(param, grad, group)
         if group["weight_decay"] and group["decoupled_weight_decay"]:
             param *= 1 - lr * group["weight_decay"]
-        _average_square(square, grad, beta2)
+        # From here ``grad`` is scratch space: a step makes no new arrays, and stays in the cache.
         grad *= 1 - beta1
         mean *= beta1
         mean += grad
+        grad *= (1 - beta2) ** 0.5 / (1 - beta1)
+        grad *= grad
+        square *= beta2
+        square += grad
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"] = np.maximum(state["max_exp_avg_sq"], square)
 
         # Both averages start at zero. The corrections for that are folded into lr and eps.
         root_correction = (1 - beta2 ** state["step"]) ** 0.5
-        spread = np.sqrt(square)
+        spread = np.sqrt(square, out=grad)
         spread += group["eps"] * root_correction
-        change = mean / spread
+        change = np.divide(mean, spread, out=grad)
         change *= lr * root_correction / (1 - beta1 ** state["step"])
         param -= change
 
@@ -194,7 +191,8 @@ class RMSprop(_FirstOrder):
         """One step."""
         grad = _downhill(param, grad, group)
         square = state["square_avg"]
-        _average_square(square, grad, group["alpha"])
+        square *= group["alpha"]
+        square += grad * (1 - group["alpha"]) * grad
         if group["centered"]:
             mean = state["grad_avg"]
             mean += (1 - group["alpha"]) * (grad - mean)

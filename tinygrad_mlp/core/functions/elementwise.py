@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core import shortcuts
 from tinygrad_mlp.core.dtypes import common_dtype
 from tinygrad_mlp.core.functions.surface import Function, floating, operand, public
 from tinygrad_mlp.core.modes import composite
@@ -27,6 +28,8 @@ def publish(op: Op) -> None:
         return apply(op, input, other)
 
     function: Function = unary if len(op.kinds or op.rules) == 1 else binary
+    if len(op.rules) == 1:
+        function = shortcuts.unary(op)
     function.__name__ = function.__qualname__ = op.public[0]
     function.__doc__ = f"The elementwise ``{op.name}``."
     public(*op.public[1:], in_place=True)(function)

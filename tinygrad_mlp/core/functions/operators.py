@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tinygrad_mlp.core import shortcuts
 from tinygrad_mlp.core.functions.products import matmul
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.record import apply
@@ -33,8 +34,8 @@ def _define(name: str, function: Callable[..., Any]) -> None:
 
 
 def _define_arithmetic(name: str, symbol: str, op: Op) -> None:
-    _define(name, lambda x, y: apply(op, x, y))
-    _define(f"r{name}", lambda x, y: apply(op, y, x))
+    _define(name, shortcuts.binary(op) if op.rules else lambda x, y: apply(op, x, y))
+    _define(f"r{name}", shortcuts.binary(op, True) if op.rules else lambda x, y: apply(op, y, x))
     _define(f"i{name}", lambda x, y: assign(x, apply(op, x, y), symbol))
 
 
@@ -43,7 +44,7 @@ def _compare(op: Op) -> Callable[..., Any]:
 
 
 def _unary(op: Op) -> Callable[..., Any]:
-    return lambda x: apply(op, x)
+    return shortcuts.unary(op) if op.rules else lambda x: apply(op, x)
 
 
 for _name, (_symbol, _op) in _ARITHMETIC.items():

@@ -20,7 +20,7 @@ from tinygrad_mlp.ops import softmax as softmax_ops
 
 
 def _reduce(op: Op, x: Tensor, dim: Dims, keepdim: bool, **settings: Any) -> Tensor:
-    return apply(op, x, axis=axes_of(dim, x.ndim), keepdims=bool(keepdim), **settings)
+    return apply(op, x, axis=axes_of(dim, x._array.ndim), keepdims=bool(keepdim), **settings)
 
 
 def reduced_shape(x: Tensor, axes: tuple[int, ...], keepdim: bool) -> tuple[int, ...]:

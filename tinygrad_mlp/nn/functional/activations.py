@@ -9,11 +9,13 @@ from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.functions.surface import with_keywords
 from tinygrad_mlp.core.modes import composite
 from tinygrad_mlp.core.mutation import assign
-from tinygrad_mlp.core.record import apply
+from tinygrad_mlp.core.shortcuts import unary
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn.arguments import check_choice, floating
 from tinygrad_mlp.ops import elementwise
 from tinygrad_mlp.ops.logic import masked, where
+
+_relu, _sigmoid, _tanh = map(unary, (elementwise.relu, elementwise.sigmoid, elementwise.tanh))
 
 
 def delivered(result: Tensor, input: Any, inplace: bool) -> Tensor:
@@ -23,17 +25,17 @@ def delivered(result: Tensor, input: Any, inplace: bool) -> Tensor:
 
 def relu(input: Any, inplace: bool = False) -> Tensor:
     """``max(x, 0)``."""
-    return delivered(apply(elementwise.relu, input), input, inplace)
+    return delivered(_relu(input), input, inplace) if inplace else _relu(input)
 
 
 def sigmoid(input: Any) -> Tensor:
     """``1 / (1 + exp(-x))``."""
-    return apply(elementwise.sigmoid, input)
+    return _sigmoid(input)
 
 
 def tanh(input: Any) -> Tensor:
     """The hyperbolic tangent."""
-    return apply(elementwise.tanh, input)
+    return _tanh(input)
 
 
 @composite

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core.dtypes import int64
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import active_trace, composite
-from tinygrad_mlp.core.record import apply
+from tinygrad_mlp.core.record import FLOATS, apply
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.nn.arguments import check_fraction, floating, whole_numbers
 from tinygrad_mlp.nn.functional.losses import reduced, weighted_log
@@ -49,6 +50,25 @@ def _class_weights(loss: str, weight: Any, x: Tensor) -> Tensor | None:
     return w
 
 
+def _all_count(labels: Tensor, ignore_index: int) -> bool:
+    """Whether no label is ignored. A trace has to be right for other labels too."""
+    return active_trace.get() is None and not np.count_nonzero(labels._array == ignore_index)
+
+
+def _ready(input: Any, target: Any, ignore_index: int) -> bool:
+    """Whether these are rows of logits, each with a label that counts, as the op takes them."""
+    if not (isinstance(input, Tensor) and isinstance(target, Tensor)):
+        return False
+    logits, labels = input._array, target._array
+    fit = logits.ndim == 2 and labels.shape == logits.shape[:1]
+    return (
+        fit
+        and logits.dtype in FLOATS
+        and labels.dtype is int64
+        and _all_count(target, ignore_index)
+    )
+
+
 def _labels(
     loss: str, input: Tensor, target: Tensor, ignore_index: int
 ) -> tuple[Tensor, Tensor | None]:
@@ -63,8 +83,8 @@ def _labels(
             )
         target = target.reshape(wanted)
     labels = whole_numbers(target, f"The labels of {loss}")
-    if active_trace.get() is None and not np.count_nonzero(labels._array == ignore_index):
-        return labels, None  # a trace has to be right for other labels too
+    if _all_count(labels, ignore_index):
+        return labels, None
     counted = labels != ignore_index
     return masked(labels, counted), counted
 
@@ -96,6 +116,9 @@ def cross_entropy(
     ``input`` is (batch, classes, ...). ``target`` holds labels from 0, or probabilities in the
     shape of ``input``. ``weight`` has one factor for each class.
     """
+    plain = weight is None and reduction == "mean" and not label_smoothing
+    if plain and _ready(input, target, ignore_index):
+        return apply(softmax.mean_cross_entropy, input, target)
     check_fraction("label_smoothing", label_smoothing)
     input, given = floating(input), target
     target = as_tensor(given)
