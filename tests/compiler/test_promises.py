@@ -41,7 +41,7 @@ def same_both_ways(story, falls_back=None):
     if falls_back:
         with pytest.warns(tg.CompileWarning, match=falls_back) as caught:
             got = told(tg.compile)
-        assert [warning.filename for warning in caught] == [__file__]
+        assert [warning.filename for warning in caught] == [story.__code__.co_filename]
     else:
         got = told(functools.partial(tg.compile, strict=True))
     assert len(got) == len(expected) > 0

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tinygrad_mlp.compiler.capture.recording import Refusal, is_array
+from tinygrad_mlp.compiler.capture.state import PLAIN
 from tinygrad_mlp.compiler.effects import Effects, signature
 from tinygrad_mlp.compiler.gradients import GradientMemory
 from tinygrad_mlp.compiler.guards import Guards, Like, Same, slots
@@ -32,6 +33,7 @@ class Binding:
         self.floating: tuple[Tensor, ...] = ()
         self._floating: dict[int, int] = {}  # their places, and slots
         self._written: list[tuple[int, int]] = []
+        self._constants: dict[int, Any] = {}  # the objects that stand for equal numbers and text
         self._expected: list[Any] | None = None
 
     def fitting(self, leaves: Sequence[Any]) -> list[Any] | None:
@@ -54,7 +56,7 @@ class Binding:
         for place, slot in effects.reads.items():
             array = tensors[place]._array = np.asarray(tensors[place]._array)
             if place in effects.plain:
-                stretches.append((*byte_bounds(array), False))
+                stretches += [] if array.flags.c_contiguous else [(*byte_bounds(array), False)]
                 continue
             if place not in effects.writes and array.flags.c_contiguous:
                 self._floating[place] = slot
@@ -78,29 +80,25 @@ class Binding:
 
     def tidied(self, leaves: Sequence[Any]) -> tuple[Any, ...] | None:
         """The leaves as native code wants them, unless one may share memory that is written."""
-        given = list(leaves)
+        given = [self._constants.get(place, leaf) for place, leaf in enumerate(leaves)]
         for place in self.effects.plain:
-            (_, _, dtype, *_), first = self.effects.signature[place]
-            leaf = leaves[place]
-            array = np.asarray(leaf._array if isinstance(leaf, Tensor) else leaf)
-            low, high = byte_bounds(array)
-            overlaps = low < high and any(
-                low < stop and start < high for start, stop in self._written
-            )
-            if overlaps or leaf is not leaves[first] or getattr(leaf, "_node", None):
+            facts, first = self.effects.signature[place]
+            leaf, is_tensor = leaves[place], isinstance(leaves[place], Tensor)
+            if leaf is not leaves[first] or (is_tensor and leaf._node):
                 return None
-            array = np.asarray(array, order="C").view(dtype)
-            given[place] = (
-                given[first]
-                if first < place
-                else wrap(array)
-                if isinstance(leaf, Tensor)
-                else array
-            )
+            array = np.asarray(leaf._array if is_tensor else leaf)
+            if not array.flags.c_contiguous:  # native code can check the others itself
+                low, high = byte_bounds(array) if self._written else (0, 0)
+                if any(low < stop and start < high for start, stop in self._written):
+                    return None
+                array = array.copy()
+            array = array.view(facts.dtype)
+            given[place] = given[first] if first < place else wrap(array) if is_tensor else array
         return tuple(given)
 
     def arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
         """The tidied leaves. The guards will expect their like from now on."""
+        self._constants = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, PLAIN)}
         effects, given = self.effects, self.tidied(leaves) or tuple(leaves)
         expected: list[Any] = [Same(leaf) for leaf in leaves]
         for place in effects.plain:

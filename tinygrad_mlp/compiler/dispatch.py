@@ -93,7 +93,7 @@ class Dispatcher:
                         result = attempt(program, leaves)
                         if result is not MISS:
                             self._fruitless = 0
-                            self._remember(program, key, args, attempt is Program.run)
+                            self._remember(program, key, args)
                             return result
                     if program.status == Status.CHECK_FAILED:
                         return self._after_failed_check(args, kwargs)
@@ -114,7 +114,7 @@ class Dispatcher:
         self._give_up(Refusal("an op in it failed, or gave a result of another shape or dtype"))
         return result
 
-    def _remember(self, program: Program, key: Any, args: Any, settle: bool) -> None:
+    def _remember(self, program: Program, key: Any, args: Any) -> None:
         self.programs.pop(program, None)
         self.programs[program], self.latest = key, program
         if len(self.programs) > MAX_PROGRAMS:
@@ -122,8 +122,6 @@ class Dispatcher:
         flat = not any(isinstance(arg, list | tuple | dict) for arg in args)
         if flat and len(args) == program.arity:
             self._recent[key[0]] = program
-        if settle:
-            program.binding.settle()
 
     def _trace(self, args: Any, kwargs: Any, key: Any, stale: list[Program]) -> Any:
         self._fruitless += 1
@@ -156,7 +154,7 @@ class Dispatcher:
         self.latest = program
         if not changed:
             self._unsettled.discard(key)
-            self._remember(program, key, args, result is not MISS)
+            self._remember(program, key, args)
         return recording.result if result is MISS else result
 
     def _give_up(self, refusal: Refusal, key: Any = None, pause: bool = False) -> Any:

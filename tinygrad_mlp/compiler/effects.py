@@ -18,14 +18,17 @@ from tinygrad_mlp.compiler.capture.state import PLAIN, TensorFacts
 from tinygrad_mlp.compiler.executable import Output
 from tinygrad_mlp.compiler.history import History
 from tinygrad_mlp.core import tree
+from tinygrad_mlp.core.modes import grad_enabled
+from tinygrad_mlp.core.storage import links
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.core.trace import Value
+from tinygrad_mlp.ops.elementwise import detach
 
 
 class Result(NamedTuple):
     """How to make one leaf of what the function returns."""
 
-    kind: Literal["tensor", "leaf", "array", "item", "place", "grad", "again", "constant"]
+    kind: Literal["tensor", "leaf", "array", "item", "place", "view", "grad", "again", "constant"]
     #: Which new array, place or earlier leaf; or the constant itself.
     which: Any
 
@@ -116,6 +119,8 @@ class Effects:
         place, recording = self._place_of(x), self._recording
         if place < len(recording.leaves) and is_array(recording.leaves[place]):
             raise Refusal("it writes to an array that was passed to it")
+        if x in recording.rebound and x._alias and len(x._alias.storage.tensors()) > 1:
+            raise Refusal("it makes one tensor share the memory of another")
         self.outputs.append(Output(recording.final[old], True, old))
         return place, x in recording.rebound
 
@@ -171,9 +176,26 @@ class Effects:
             node.hooks or node.grad is not None or (node.op and node.retains_grad)
         ):
             raise Refusal("it returns a new tensor that has a hook or a gradient")
+        if view := self._as_view(leaf):
+            return Result("view", view)
         if node is not None and node.op is None:
             return Result("leaf", (self._new_array(leaf), node.requires_grad, node.name))
         return Result("tensor", self._new_array(leaf))
+
+    def _as_view(self, leaf: Tensor) -> tuple[int, list[Any]] | None:
+        """The place whose memory ``leaf`` shares, and the view ops that lead from there to it."""
+        if leaf._alias is None or leaf.name:
+            return None
+        storage, path, base = leaf._alias
+        for source, alias in storage.tensors():
+            views = links(path, alias.path)
+            leads_there = len(views) + len(links(alias.path)) == len(links(path))
+            if source in self._places and leads_there:
+                if not leaf.requires_grad:
+                    return self._places[source], [(detach, {}), *views]
+                if base is source and grad_enabled.get():
+                    return self._places[source], views
+        return None
 
     def _add_histories(self, leaves: list[Any]) -> None:
         """In the order of their making, as one result may be computed from another."""

@@ -154,7 +154,7 @@ class Same(NamedTuple):
 
 
 class Like(NamedTuple):
-    """An array, or a Tensor with this node, in C order, whose address goes to a slot of the table."""
+    """A C-ordered array, or a Tensor with this node, whose address goes to a slot of the table."""
 
     kind: type
     shape: tuple[int, ...]

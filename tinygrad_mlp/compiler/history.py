@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -95,12 +96,12 @@ class _Replay:
         from tinygrad_mlp.compiler.dispatch import Dispatcher  # which in turn needs this module
 
         self._gradients = functools.partial(_gradients, script, values)
-        self._opaque = any(s.op.family == "custom" and not s.op.expansion for s in script.steps)
+        self._opaque = any(step.op.family == "custom" for step in script.steps)
         native = Dispatcher(self._gradients, "backward", strict=False, warn=False).call
         self._on_arrays = self._gradients if self._opaque or script.hooks else native
 
     def __call__(self, wanted: Sequence[bool], g: Array, out: Array, *args: Array) -> list[Any]:
-        flags = bytes(wanted)  # one plain argument
+        flags = sys.intern("".join("01"[flag] for flag in wanted))  # one plain argument
         on_tensors = isinstance(g, Tensor)
         run = self._gradients if on_tensors else self._on_arrays
         again, *parts = run(flags, *map(as_tensor if on_tensors else wrap, (g, *args)))
@@ -114,17 +115,19 @@ class _Replay:
 
 
 def _gradients(
-    script: Script, values: list[Value], wanted: bytes, g: Tensor, *args: Tensor
+    script: Script, values: list[Value], wanted: str, g: Tensor, *args: Tensor
 ) -> tuple[Any, ...]:
     """The result, then the gradient of each argument that is ``wanted``."""
     higher_order = grad_enabled.get()
     with enable_grad():
         sources = [x.clone() if x.requires_grad else x.detach() for x in args]
-        inputs = [x.requires_grad_() for x, flag in zip(sources, wanted, strict=True) if flag]
+        inputs = [
+            x.requires_grad_() for x, flag in zip(sources, wanted, strict=True) if flag == "1"
+        ]
         (result,) = script.play(dict(zip(values, sources, strict=True)))
     reached = result.requires_grad and inputs
     found = iter(grad(result, inputs, g, True, higher_order, allow_unused=True) if reached else ())
-    return result.detach(), *[next(found, None) if flag else None for flag in wanted]
+    return result.detach(), *[next(found, None) if flag == "1" else None for flag in wanted]
 
 
 def _overwritten(*args: Any) -> Any:

@@ -13,7 +13,8 @@ from tinygrad_mlp.compiler.executable import Executable
 from tinygrad_mlp.compiler.guards import Guards
 from tinygrad_mlp.compiler.native.runtime import Argument, Header, Status
 from tinygrad_mlp.core import tree
-from tinygrad_mlp.core.tensor import wrap
+from tinygrad_mlp.core.record import apply
+from tinygrad_mlp.core.tensor import as_tensor, wrap
 
 MISS = object()
 """The program does not apply, and nothing has changed."""
@@ -43,8 +44,11 @@ class Program:
         #: The shape, dtype and node of the result, if it is one tensor and all there is to do.
         self._simple: tuple[Any, ...] | None = None
 
-    def quick(self, leaves: tuple[Any, ...]) -> Any:
-        """The function's result, or MISS. This is the path of nearly every call."""
+    def quick(self, leaves: tuple[Any, ...], originals: tuple[Any, ...] = ()) -> Any:
+        """The function's result, or MISS. This is the path of nearly every call.
+
+        If ``leaves`` are tidied copies, a result that is an argument comes from ``originals``.
+        """
         if self._simple is not None:
             shape, dtype, node, floating = self._simple
             array = np.empty(shape, dtype)
@@ -65,7 +69,7 @@ class Program:
             holder[key] = value
         for action in self.effects.actions:
             action()
-        return self._result(leaves, arrays, nodes)
+        return self._result(originals or leaves, arrays, nodes)
 
     def _finished(self, status: int) -> bool:
         """Make the NumPy calls that a run pauses for. Return whether it reached its end."""
@@ -88,6 +92,11 @@ class Program:
                 made.append(arrays[which] if kind == "array" else arrays[which].item())
             elif kind == "place":
                 made.append(leaves[which] if which < len(leaves) else tensors[which])
+            elif kind == "view":
+                place, views = which
+                made.append(as_tensor(leaves[place] if place < len(leaves) else tensors[place]))
+                for op, params in views:
+                    made[-1] = apply(op, made[-1], **params)
             elif kind == "grad":
                 made.append(grads[which].tensor if which in grads else tensors[which].grad)
             else:
@@ -108,9 +117,11 @@ class Program:
                 return MISS
             self.state.facts = [fact.now() for fact in self.state.facts]
             self.guards.expect_facts(self.state.facts)
-        elif self.status == Status.OTHER_ARGUMENTS and (given := self.binding.tidied(leaves)):
-            if (result := self.quick(given)) is not MISS:
-                return _with_originals(result, given, leaves)
+        given = self.status == Status.OTHER_ARGUMENTS and self.binding.tidied(leaves)
+        if given and (result := self.quick(given, leaves)) is not MISS:
+            return result
+        if self.status == Status.CHECK_FAILED and given:
+            return MISS
         tensors = self.binding.fitting(leaves)
         if tensors is None:
             self.status = Status.OTHER_ARGUMENTS
@@ -124,13 +135,14 @@ class Program:
         self._simple = self._simple_result()
         self.guards.expect_words(())
         try:
-            result = self.quick(given)
+            result = self.quick(given, leaves)
         finally:
             self.guards.distrust()
         if result is MISS:
             return MISS
         self.binding.publish()
-        return _with_originals(result, given, leaves)
+        self.binding.settle()
+        return result
 
     def _has_python_effects(self) -> bool:
         return bool(self.effects.actions or self.effects.switches or self.state.contents)
@@ -163,9 +175,3 @@ class Program:
         finally:
             header[Header.REPEATS] = 1
         return done, [stack[:done] for stack in stacks]
-
-
-def _with_originals(result: Any, given: tuple[Any, ...], leaves: tuple[Any, ...]) -> Any:
-    """An argument that is returned must be the caller's own, not a tidied copy."""
-    originals = {id(new): old for new, old in zip(given, leaves, strict=True)}
-    return tree.map_leaves(lambda leaf: originals.get(id(leaf), leaf), result)

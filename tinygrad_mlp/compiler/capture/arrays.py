@@ -25,7 +25,7 @@ _RESHAPES = ("reshape", "ravel", "flatten", "squeeze", "expand_dims")
 
 
 class TracedArray(NDArrayOperatorsMixin):
-    """Acts as ``array``, which may be a DataFrame. ``tensor`` holds the same values within ``trace``."""
+    """Acts as ``array``, or as a DataFrame. ``tensor`` has the same values within ``trace``."""
 
     def __init__(self, array: Any, tensor: Tensor, trace: Trace) -> None:
         self.array, self.tensor, self.trace = array, tensor, trace

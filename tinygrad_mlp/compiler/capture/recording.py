@@ -115,6 +115,9 @@ class Recording(Tape):
                 self.final = {old: self.value_of(x) for old, x in self.written.items()}
         finally:
             _exchange(given, _real)
+            for change in self.state.changes():  # the function may have kept a stand-in
+                if isinstance(change, Fact) and isinstance(change.holder, dict | list):
+                    _unwrap_items(change.holder)
         self.flipped = {
             x: facts.requires_grad
             for x, facts in (*self.state.tensors.values(), *self.facts.items())
@@ -371,6 +374,12 @@ def _is_returned_item() -> bool:
 
 def _real(leaf: Any) -> Any:
     return leaf.array if type(leaf) is TracedArray else leaf
+
+
+def _unwrap_items(holder: Any) -> None:
+    for key, item in list(dict.items(holder) if isinstance(holder, dict) else enumerate(holder)):
+        if type(item) is TracedArray:
+            holder[key] = item.array
 
 
 def _exchange(thing: Any, swap: Callable[[Any], Any]) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import random
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -20,6 +21,28 @@ _IMPURE_MODULES = {"time", "posix", "nt", "io", "random", "socket", "queue", "sq
 _IMPURE_PYTHON = {"os", "logging"}
 
 
+class _Collector:
+    """Stops the garbage collector while any thread is watched: its callbacks and other objects'
+    finalisers would be taken for the function's work."""
+
+    def __init__(self) -> None:
+        self._pauses: list[bool] = []
+        self._lock = threading.Lock()
+
+    def pause(self) -> None:
+        with self._lock:
+            self._pauses.append(gc.isenabled())
+            gc.disable()
+
+    def resume(self) -> None:
+        with self._lock:
+            if self._pauses.pop():
+                gc.enable()
+
+
+_collector = _Collector()
+
+
 class Spy:
     """A profiler that reports to a State, inside ``with Spy(state) as spy:``."""
 
@@ -32,8 +55,7 @@ class Spy:
     def __enter__(self) -> Spy:
         self._numpy_before = _numpy_random_state()
         self._previous: Any = sys.getprofile()
-        self._collecting = gc.isenabled()
-        gc.disable()  # or other objects' finalisers would be taken for the function's work
+        _collector.pause()
         sys.setprofile(self._event)
         return self
 
@@ -41,8 +63,7 @@ class Spy:
         sys.setprofile(self._previous if callable(self._previous) else None)
         if hasattr(self._previous, "enable"):  # cProfile, which is no function
             self._previous.enable()
-        if self._collecting:
-            gc.enable()
+        _collector.resume()
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ _REFLECTIVE_MODULES = ("dataclasses", "copy", "inspect")
 
 
 class Fact(NamedTuple):
-    """What one place held: a key of a dict, an index of a list, or a cell's or function's attribute.
+    """What one place held: a key of a dict, an index of a list, or part of a cell or function.
 
     With no key, it is a length, or the keys of a dict whose order matters.
     """
