@@ -143,7 +143,7 @@ def test_a_user_s_optimiser_follows_a_schedule_with_one_program():
         for _ in range(20):
             yield job.run(steps=1)
             scheduler.step()
-        assert not hasattr(job.step, "report") or len(job.step._plain.programs) == 1
+        assert not hasattr(job.step, "report") or len(job.step._on_arguments.programs) == 1
 
     same_both_ways(scheduled)
 
@@ -297,3 +297,50 @@ def test_a_compiled_module_is_a_module():
     before = inner.layers[0].weight.tolist()
     tg.fit(tg.compile(model), x, y, loss=F.cross_entropy, progress=False)
     assert inner.layers[0].weight.tolist() != before
+
+
+def test_hooks_see_the_compiled_module():
+    model = tg.compile(nn.MLP([2, 3, 1]), warn=False)
+    assert "Linear" in str(tg.summary(model, tg.ones(1, 2)))
+
+
+@story()
+def test_reading_the_gradient_of_a_plain_argument(prepare):
+    f = prepare(lambda x: x * 2 if x.grad is None else x.grad * 1)
+    for x in (tg.ones(1), tg.ones(1)):
+        yield f(x), f(x)
+        x.grad = tg.zeros(1)
+        yield f(x)
+
+
+def test_loading_a_file(tmp_path):
+    def loading(prepare):
+        path = str(tmp_path / "x.safetensors")
+        f = prepare(lambda: tg.load(path)["x"] * 2)
+        for _ in range(3):
+            tg.save({"x": tg.randn(1)}, path)
+            yield f()
+
+    same_both_ways(loading, "load")
+
+
+@story(falls_back="passed to it")
+def test_a_key_that_is_renamed(prepare):
+    f = prepare(lambda batch: batch.update(y=batch.pop("x")))
+    for _ in range(3):
+        yield f(batch := {"x": tg.ones(1)}), batch["y"]
+
+
+def test_kept_losses_do_not_keep_old_parameters():
+    model, x = nn.Linear(300, 300), tg.randn(2, 300)
+    optimizer = optim.SGD(model.parameters())
+
+    @tg.compile(strict=True)
+    def gradients():
+        optimizer.zero_grad()
+        loss = model(x).sum()
+        loss.backward()
+        return loss
+
+    losses = [(gradients(), optimizer.step())[0] for _ in range(5)]
+    assert [loss.grad_fn.released for loss in losses] == [True] * 4 + [False]

@@ -128,11 +128,13 @@ def test_a_changed_learning_rate_needs_no_new_program():
     def schedule(prepare):
         job = Job(prepare)
         job.run()
-        programs = list(job.step._plain.programs if hasattr(job.step, "report") else ())
+        programs = list(job.step._on_arguments.programs if hasattr(job.step, "report") else ())
         for lr in (0.5, 0, np.float32(0.25), *np.linspace(0.1, 0.01, 20)):
             job.optimizer.param_groups[0]["lr"] = lr
             yield job.run(steps=1)
-        assert list(job.step._plain.programs if hasattr(job.step, "report") else ()) == programs
+        assert (
+            list(job.step._on_arguments.programs if hasattr(job.step, "report") else ()) == programs
+        )
 
     same_both_ways(schedule)
 
@@ -677,7 +679,7 @@ def test_state_in_memory_that_numpy_shares(prepare):
 def test_steady_calls_stay_on_the_quick_path(monkeypatch):
     job = Job(tg.compile, dropout=0.1)
     job.run()
-    monkeypatch.setattr(job.step._plain, "_dispatch", None)
+    monkeypatch.setattr(job.step._on_arguments, "_dispatch", None)
     before = len(job.losses)
     for _ in range(3):
         job.losses.append(job.step(tg.randn(8, 4), tg.randint(0, 3, (8,))))

@@ -50,7 +50,7 @@ def both_ways(function, program):
     compiled = tg.compile(function, strict=True)
     compiled(*program.arguments())
     results = compiled(*[fenced(x) for x in (program.rows, *program.inputs)])
-    assert compiled._plain.latest.executable.canaries_intact()
+    assert compiled._on_arguments.latest.executable.canaries_intact()
     for got, expected in zip(results, function(*program.arguments()), strict=True):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
         yield got.numpy(), expected.numpy()
@@ -114,7 +114,7 @@ def test_products_of_every_orientation(target, dtype, sizes):
         np.testing.assert_allclose(
             result, a.astype(float) @ b, 0, 50 * k**0.5 * np.finfo(dtype).eps
         )
-    assert compiled._plain.latest.executable.canaries_intact()
+    assert compiled._on_arguments.latest.executable.canaries_intact()
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_code_for_other_processors_compiles(monkeypatch, foreign, mark):
 def test_a_write_out_of_bounds_would_be_noticed():
     compiled = tg.compile(lambda x: (x - x.mean(0)).amax(1), strict=True)
     compiled(tg.randn(5, 7))
-    program = compiled._plain.latest.executable
+    program = compiled._on_arguments.latest.executable
     assert program.canaries_intact()
     ctypes.memset(program._arena.ctypes.data + max(program._offsets.values()) - 1, 0, 1)
     assert not program.canaries_intact()

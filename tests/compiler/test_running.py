@@ -82,7 +82,7 @@ def test_a_forked_child_goes_on_as_its_parent_does():
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
     child = context.Process(target=lambda: results.put([step(*batch()).item() for _ in range(5)]))
-    with step._plain._lock:  # as if another thread were in the middle of a call
+    with step._on_arguments._lock:  # as if another thread were in the middle of a call
         child.start()
     child.join(60)
     assert child.exitcode == 0
@@ -102,7 +102,7 @@ def test_idle_workers_go_to_sleep():
 def test_the_cache_is_bounded_and_frees_code_and_memory():
     f = tg.compile(lambda x: x * 0.123 + 1, strict=True)
     f(tg.ones(100))
-    first = f._plain.latest.executable
+    first = f._on_arguments.latest.executable
     gone = [weakref.ref(x) for x in (first._arena, next(iter(first._code.values())).library)]
     del first
     gc.disable()
@@ -112,7 +112,7 @@ def test_the_cache_is_bounded_and_frees_code_and_memory():
         assert [ref() for ref in gone] == [None, None]
     finally:
         gc.enable()
-    assert len(f._plain.programs) == dispatch.MAX_PROGRAMS
+    assert len(f._on_arguments.programs) == dispatch.MAX_PROGRAMS
 
 
 def test_equal_models_share_their_code(monkeypatch):

@@ -135,6 +135,8 @@ class Binding:
         if self._staged or effects.flags or effects.new_grads.keys() & effects.grad_readers:
             return  # Python has a part in every call
         words = [word for memory in self.grads.values() for word in memory.words()]
+        for place in (*effects.grad_readers, *effects.new_grads):
+            words += slots(self.tensors[place]._leaf(), "grad")
         alive: list[Any] = []
         for place, x in enumerate(self.tensors):
             if isinstance(x, Tensor):
@@ -146,8 +148,6 @@ class Binding:
                 if (place in effects.writes or x in effects.aliases) and x._alias:
                     words += slots(x, "_alias") + slots(x._alias.storage, "held")
                     alive.append(x._alias)
-        for place in (*effects.grad_readers, *effects.new_grads):
-            words += slots(self.tensors[place]._node, "grad")
         self.guards.expect_words(words, alive)
 
 

@@ -187,11 +187,17 @@ def _key(thing: Any) -> Any:
     if isinstance(thing, Tensor):
         return type(thing), thing.shape, thing.dtype, thing._node is None
     if isinstance(thing, dict):
-        return type(thing), *[(fingerprint(name), _key(item)) for name, item in thing.items()]
+        return _kind(thing), *[(fingerprint(name), _key(item)) for name, item in thing.items()]
     if isinstance(thing, list | tuple):
-        return type(thing), *map(_key, thing)
+        return _kind(thing), *map(_key, thing)
     thing = as_leaf(thing)
     return (np.ndarray, thing.shape, thing.dtype) if is_array(thing) else fingerprint(thing)
+
+
+def _kind(container: Any) -> Any:
+    """A container that has attributes of its own is like no other."""
+    attributes = getattr(container, "__dict__", None)
+    return type(container), id(attributes) if attributes else None
 
 
 def _rehearsed(program: Program, recording: Recording) -> Any:

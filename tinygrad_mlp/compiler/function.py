@@ -20,23 +20,33 @@ class Compiled:
     """A function that runs as native code where it can. Make one with ``tg.compile``."""
 
     # With ``__call__`` as a slot, a call goes straight to the dispatcher.
-    __slots__ = ("__call__", "__dict__", "__weakref__", "_gathering", "_plain", "_settings")
+    __slots__ = (
+        "__call__",
+        "__dict__",
+        "__weakref__",
+        "_on_gathered_rows",
+        "_on_arguments",
+        "_compile_settings",
+    )
     __call__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], strict: bool, warn: bool) -> None:
+        run: Callable[..., Any]
         if isinstance(self, type(function)):
             self.__dict__ = vars(function)
+            run = types.MethodType(type(function).__call__, self)  # so that hooks are given us
         else:
             functools.update_wrapper(self, function, updated=())
-        self._settings = function, strict, warn
+            run = function
+        self._compile_settings = function, strict, warn
         name = getattr(function, "__name__", type(function).__name__)
-        self._plain = Dispatcher(function, name, strict, warn)
-        self._gathering = Dispatcher(functools.partial(_on_rows, function), name, strict, warn)
-        self.__call__ = self._plain.call
+        self._on_arguments = Dispatcher(run, name, strict, warn)
+        self._on_gathered_rows = Dispatcher(functools.partial(_on_rows, run), name, strict, warn)
+        self.__call__ = self._on_arguments.call
 
     def report(self) -> Report:
         """What the latest call ran: which ops were fused, what fell back to NumPy, and why."""
-        latest = self._plain.latest
+        latest = self._on_arguments.latest
         return Report([], latest) if isinstance(latest, str) else Report.of(latest.executable.tasks)
 
     def over_batches(self, arrays: Sequence[np.ndarray], rows: np.ndarray) -> Any:
@@ -53,28 +63,28 @@ class Compiled:
         pieces, done = [], 0
         while done < len(rows):
             if in_place:
-                result = self._gathering.call(as_tensor(rows[done]), *whole)
-                self._plain.latest = self._gathering.latest
+                result = self._on_gathered_rows.call(as_tensor(rows[done]), *whole)
+                self._on_arguments.latest = self._on_gathered_rows.latest
             else:
                 result = self(*[as_tensor(array[rows[done]]) for array in arrays])
             pieces.append([np.asarray(as_tensor(x)._array)[None] for x in tree.leaves(result)])
             done += 1
             if in_place and done < len(rows):
                 leaves = as_tensor(rows[done]), *whole
-                count, stacks = self._gathering.repeat(leaves, len(rows) - done)
+                count, stacks = self._on_gathered_rows.repeat(leaves, len(rows) - done)
                 pieces += [stacks] if count else []
                 done += count
         return tree.rebuild(result, map(np.concatenate, zip(*pieces, strict=True)))
 
     def __traced_as__(self) -> Callable[..., Any]:
-        return self._settings[0]
+        return self._compile_settings[0]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        by_name = isinstance(self._settings[0], types.FunctionType)
-        return vars(self)["__qualname__"] if by_name else (_compiled, self._settings)
+        by_name = isinstance(self._compile_settings[0], types.FunctionType)
+        return vars(self)["__qualname__"] if by_name else (_compiled, self._compile_settings)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,6 +52,9 @@ class History:
         self._places = [places[x] for x in inputs.values() if self._replayable or x.requires_grad]
         self._results = list(results.values())
         self._tensors: Sequence[Any] = ()
+        #: The function itself differentiates the result, which releases that of the last call.
+        self._releases = bool(result._node and result._node.last_pass)
+        self._previous: weakref.ref[Node] | None = None
         #: The node of every call, if there is nothing to keep.
         self.node: Node | None = None
 
@@ -79,6 +83,10 @@ class History:
             args.append(arrays[which])
         node = Node(self._op, tuple(parents), tuple(args), {}, value)
         node.name = self._name
+        if self._releases and self._replayable:
+            if previous := self._previous and self._previous():
+                previous.release()
+            self._previous = weakref.ref(node)
         return node
 
 

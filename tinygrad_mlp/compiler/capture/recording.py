@@ -84,7 +84,7 @@ class Recording(Tape):
         self.switches: list[Fact] = []
         self._lent_arrays: list[np.ndarray] = []
 
-        originals = tree.leaves((args, kwargs))
+        originals, layout = tree.leaves((args, kwargs)), _layout((args, kwargs))
         self.leaves = tuple(map(as_leaf, originals))
         self._roots = [("the function", function), ("", default_generator), ("", dtypes.settings)]
         for leaf in self.leaves:
@@ -92,6 +92,8 @@ class Recording(Tape):
             self._roots.append(
                 ("an argument", hooks if isinstance(leaf, Tensor) or is_array(leaf) else leaf)
             )
+        subclassed = (x for x in (*args, *kwargs.values()) if isinstance(x, dict | list | tuple))
+        self._roots += [("an argument", getattr(x, "__dict__", None)) for x in subclassed]
         self.state = State(self._roots)
         #: The arguments' leaves, with a Tensor for each array.
         self.arguments = [as_tensor(leaf) if is_array(leaf) else leaf for leaf in self.leaves]
@@ -123,8 +125,7 @@ class Recording(Tape):
             for x, facts in (*self.state.tensors.values(), *self.facts.items())
             if x.is_leaf and x.requires_grad != facts.requires_grad
         }
-        after = tree.leaves((args, kwargs))
-        self._arguments_changed = list(map(id, after)) != list(map(id, originals))
+        self._arguments_changed = _layout((args, kwargs)) != layout
         stood_in = any(type(leaf) is TracedArray for leaf in tree.leaves(self.traced_result))
         self.result = tree.map_leaves(_real, self.traced_result) if stood_in else self.traced_result
 
@@ -349,6 +350,10 @@ class Recording(Tape):
             if result is failure:
                 self.undo()
         return result
+
+
+def _layout(arguments: Any) -> list[tuple[str, int]]:
+    return [(label, id(leaf)) for label, leaf in tree.labelled_leaves(arguments)]
 
 
 def _is_switch(change: Any) -> bool:

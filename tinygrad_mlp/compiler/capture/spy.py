@@ -19,6 +19,7 @@ from tinygrad_mlp.core.errors import Site, is_ours
 _IMPURE_BUILTINS = {"print", "input", "open", "now", "today", "utcnow"}
 _IMPURE_MODULES = {"time", "posix", "nt", "io", "random", "socket", "queue", "sqlite3", "select"}
 _IMPURE_PYTHON = {"os", "logging"}
+_OUR_INPUT_AND_OUTPUT = ("tinygrad_mlp.training", "tinygrad_mlp.viz")
 
 
 class _Collector:
@@ -98,6 +99,8 @@ class Spy:
             if module.partition(".")[0] in _IMPURE_PYTHON:
                 self._blame(frame, f"it uses {module}")
             elif not module.startswith("tinygrad_mlp.compiler"):
+                if module.startswith(_OUR_INPUT_AND_OUTPUT):
+                    self._blame(frame.f_back, f"it calls {code.co_name}()")
                 self.state.enter(code, frame.f_globals)
         elif event == "c_call" and not is_ours[frame.f_code.co_filename] and _is_impure(function):
             self._blame(frame, f"it calls {function.__name__}()")
