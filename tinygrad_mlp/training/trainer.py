@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp import nn, optim
+from tinygrad_mlp import optim
 from tinygrad_mlp.core.modes import enable_grad, no_grad
+from tinygrad_mlp.nn.modes import evaluating, in_mode
 from tinygrad_mlp.training.batches import Rows, Stream, Stretch
 from tinygrad_mlp.training.checkpoints import FilePath
 from tinygrad_mlp.training.history import History
@@ -144,7 +145,7 @@ class Trainer:
 
     def _validate(self, batches: Rows | Stream) -> list[float]:
         at = Position()
-        with in_mode(self.model, training=False), no_grad():
+        with evaluating(self.model):
             for stretch in batches.stretches(self.history.epochs, 0, lambda: 64):
                 _add_up(at, over_batches(self.objective, stretch), stretch)
         return [total / at.rows for total in at.totals]
@@ -218,19 +219,6 @@ class Trainer:
         total = steps and steps * self.epochs
         with tqdm(total=total, initial=done, unit="step", miniters=1) as self._bar:
             yield
-
-
-@contextlib.contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Put the model in a mode for a while. Layers that were set apart for training stay so."""
-    before = [(layer, layer.training) for layer in model.modules()]
-    if not (training and model.training):
-        model.train(training)
-    try:
-        yield
-    finally:
-        for layer, was_training in before:
-            layer.training = was_training
 
 
 def _add_up(at: Position, results: Any, stretch: Stretch) -> None:

@@ -11,11 +11,11 @@ import gc
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.modes import Scope
 from tinygrad_mlp.core.node import Node, Spec
 from tinygrad_mlp.core.tensor import Tensor
@@ -109,8 +109,9 @@ class Graph:
         self._passes = itertools.count(1)
         self._last_rule: tuple[int, Scope] = 0, None
 
-        for node in _op_nodes(outputs):
-            self._add_op(node)
+        for node in reversed(ancestors(x.grad_fn for x in outputs if x.grad_fn)):
+            if node.op:
+                self._add_op(node)
         self.outputs = list(dict.fromkeys(self._output(tensor) for tensor in outputs))
         self.differentiated = any(vertex.gradient is not None for vertex in self.ops)
         for leaf in self.leaves:
@@ -225,15 +226,3 @@ def _scopes(scope: Scope) -> Iterator[tuple[Any, Scope]]:
     while scope is not None and not isinstance(scope[0], Node):
         yield scope
         scope = scope[1]
-
-
-def _op_nodes(outputs: Sequence[Tensor]) -> list[Node]:
-    """The ops behind ``outputs``, oldest first."""
-    found = {x._node for x in outputs if x._node and x._node.op}
-    stack = list(found)
-    while stack:
-        for parent in stack.pop().parents:
-            if parent and parent.op and parent not in found:
-                found.add(parent)
-                stack.append(parent)
-    return sorted(found, key=attrgetter("order"))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.core.tree import leaves
 from tinygrad_mlp.nn import Module
+from tinygrad_mlp.nn.modes import evaluating
 from tinygrad_mlp.viz.numbers import printable
 
 
@@ -40,34 +39,13 @@ class Summary:
         for layer in self.layers:
             shapes = ", ".join(map(str, layer.shapes)) or "-"
             shapes += f" ×{layer.calls}" if layer.calls > 1 else ""
-            name = printable(layer.name) or "(model)"
-            rows.append(
-                (
-                    name,
-                    printable(layer.type),
-                    shapes,
-                    f"{layer.parameters:,}" if layer.parameters else "-",
-                )
-            )
+            count = f"{layer.parameters:,}" if layer.parameters else "-"
+            rows.append((printable(layer.name) or "(model)", printable(layer.type), shapes, count))
         a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
         head, *body = (f"{r[0]:<{a}}  {r[1]:<{b}}  {r[2]:<{c}}  {r[3]:>{d}}" for r in rows)
         total = f"{self.parameters:,} parameters, {self.trainable:,} trainable, "
         total += f"{self.bytes / 1e6:.1f} MB" if self.bytes >= 1e6 else f"{self.bytes / 1e3:.1f} kB"
         return "\n".join([head, "─" * len(head), *body, "─" * len(head), total])
-
-
-@contextlib.contextmanager
-def observing(model: Any) -> Iterator[None]:
-    """Run a model without changing it: no dropout, no running statistics and no graph."""
-    modes = [(m, m.training) for m in model.modules()] if isinstance(model, Module) else []
-    try:
-        for module, _ in modes:
-            module.training = False
-        with no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def summary(model: Module, *inputs: Any, **keywords: Any) -> Summary:
@@ -90,7 +68,7 @@ def summary(model: Module, *inputs: Any, **keywords: Any) -> Summary:
         layer.calls += 1
 
     if inputs or keywords:
-        with contextlib.ExitStack() as stack, observing(model):
+        with contextlib.ExitStack() as stack, evaluating(model):
             for module in model.modules():
                 stack.callback(module.register_forward_hook(note).remove)
             model(*inputs, **keywords)

@@ -1,0 +1,9 @@
+"""``MLPClassifier`` and ``MLPRegressor``: our networks as scikit-learn estimators."""
+
+from tinygrad_mlp.core.errors import require
+
+require("sklearn", "sklearn")
+
+from tinygrad_mlp.sklearn.estimators import MLPClassifier, MLPRegressor  # noqa: E402
+
+__all__ = ["MLPClassifier", "MLPRegressor"]
