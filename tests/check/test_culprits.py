@@ -189,3 +189,13 @@ def test_text_and_html():
     assert len(report.table.rows) == 15
     assert "&lt;b&gt;14" in report._repr_html_()
     assert "<b>14" not in report._repr_html_()
+
+
+@pytest.mark.parametrize("size", [0.37, 1.3, -250.1])
+def test_a_value_that_is_wrapped_again_as_a_new_leaf_is_a_cut(size):
+    def fn(x):
+        return tg.tensor([x[0].item()], requires_grad=True) * 2
+
+    x = tg.tensor([size, 2.0], dtype=tg.float64, requires_grad=True)
+    culprit = tg.gradcheck(fn, x, raise_exception=False).culprit
+    assert (culprit.op, culprit.mistake) == ("item", "cut dependence")

@@ -92,6 +92,7 @@ def test_everything_is_as_it_was(fail_at, error):
     optimizer = optim.Adam(model.parameters())
     model(x).sum().backward()
     optimizer.step()
+    optimizer.zero_grad()
     loss = model(x).sum()
     loss.backward()
     memory = x.detach().numpy()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,13 @@ import numpy as np
 from tinygrad_mlp.check.mistakes import diagnose, diagnose_shape
 from tinygrad_mlp.check.places import Layers, rule_of
 from tinygrad_mlp.check.report import Culprit
+from tinygrad_mlp.check.sandbox import is_copy
 from tinygrad_mlp.check.search import SMALL, Comparison, Mismatch
 from tinygrad_mlp.check.single_ops import FunctionSubject, OpSubject
 from tinygrad_mlp.check.slopes import Outcome
 from tinygrad_mlp.check.subject import GraphSubject, Point
 from tinygrad_mlp.core.backward import reverse_order
-from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.errors import GradientShapeError
 from tinygrad_mlp.core.node import Node, Spec
 from tinygrad_mlp.core.trace import Escape, Step, Value
 from tinygrad_mlp.transforms.custom import Attached
@@ -74,12 +74,9 @@ class Audit:
             return None
         try:
             comparison = Comparison(subject, small=1).run(6 if SMALL < subject.x.size < 1e4 else 1)
-        except ShapeError as error:
-            shapes = re.findall(r"of \(([\d, ]*)\)", str(error))
-            if len(shapes) != 2:
-                raise
-            found, expected = (tuple(map(int, re.findall(r"\d+", shape))) for shape in shapes)
-            return Culprit(name, position, None, None, None, *diagnose_shape(found, expected))
+        except GradientShapeError as error:
+            mistake = diagnose_shape(error.found, subject.variables[0].shape)
+            return Culprit(name, position, None, None, None, *mistake)
         if subject.x.size <= SMALL and (comparison.outcome or comparison.partial):
             comparison = Comparison(subject).run()
         mismatch = comparison.mismatch
@@ -171,8 +168,7 @@ def _escape(
     constants = [arg.data for step in trace.steps for arg in step.args if arg.data is not None]
 
     def returns(escape: Escape) -> bool:
-        read = trace.peeked[escape.value]
-        return any(c.size == read.size and np.allclose(c.ravel(), read.ravel()) for c in constants)
+        return any(is_copy(constant, trace.peeked[escape.value]) for constant in constants)
 
     escape = max(reads[::-1], key=returns)
     call = escape.reason.split()[0]

@@ -44,10 +44,7 @@ class Sandbox(Trace):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._lent.clear()  # so that no write reaches the user's arrays
-        self.outer, outer = None, self.outer
-        super().__exit__(*exception)
-        active_trace.set(outer)
+        active_trace.set(self.outer)  # unlike a plain trace, it hands no write or escape outside
         for undo in reversed(self._undo.values()):
             undo()
         self._undo.clear()
@@ -74,6 +71,8 @@ class Sandbox(Trace):
 
     def constant(self, array: Array, lent: bool = False) -> np.ndarray:
         """Buffers that the function makes and then fills must not round either."""
+        if self._odd(array.dtype) and any(is_copy(array, read) for read in self.peeked.values()):
+            self.eps = max(self.eps, precision(array.dtype))  # it came back through Python, rounded
         return super().constant(array.astype(self.dtype) if self._odd(array.dtype) else array, lent)
 
     def run(
@@ -108,6 +107,11 @@ class Sandbox(Trace):
 def precision(dtype: np.dtype) -> float:
     """The relative size of a rounding error in ``dtype``. Integers count as float64."""
     return float(np.finfo(dtype if dtype.kind == "f" else np.float64).eps)
+
+
+def is_copy(array: Array, original: Array) -> bool:
+    """Whether two arrays hold the same numbers, to rounding."""
+    return array.size == original.size and np.allclose(array.ravel(), original.ravel())
 
 
 def on_graph(x: Any) -> bool:
