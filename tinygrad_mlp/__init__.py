@@ -3,11 +3,12 @@
 import importlib
 from math import e, inf, nan, pi
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy import dtype, finfo, iinfo, newaxis
 
 from tinygrad_mlp import autograd, linalg
+from tinygrad_mlp.core import functions as _functions
 from tinygrad_mlp.core import protocols as _protocols
 from tinygrad_mlp.core.dtypes import NAMED as _NAMED_DTYPES
 from tinygrad_mlp.core.dtypes import get_default_dtype, set_default_dtype
@@ -26,24 +27,136 @@ from tinygrad_mlp.core.random import (
 )
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, from_numpy, tensor
 
+if TYPE_CHECKING:  # what ``__getattr__`` loads, for editors and type checkers
+    from tinygrad_mlp import check, compiler, nn, optim, training, transforms, utils, viz
+    from tinygrad_mlp.check import GradcheckError, explain, gradcheck
+    from tinygrad_mlp.compiler import (
+        CompileError,
+        CompileWarning,
+        compile,
+        get_num_threads,
+        set_num_threads,
+    )
+    from tinygrad_mlp.nn import functional_call
+    from tinygrad_mlp.training import (
+        CheckpointError,
+        DataLoader,
+        EarlyStopping,
+        History,
+        TensorDataset,
+        fit,
+        load,
+        save,
+    )
+    from tinygrad_mlp.transforms import (
+        BatchingError,
+        checkpoint,
+        grad,
+        hessian,
+        hvp,
+        jacobian,
+        jvp,
+        value_and_grad,
+        vjp,
+        vmap,
+    )
+    from tinygrad_mlp.viz import draw, summary, to_numpy_source
+
 __version__ = "0.1.0"
+__all__ = [
+    "BatchingError",
+    "CheckpointError",
+    "CompileError",
+    "CompileWarning",
+    "DataLoader",
+    "EarlyStopping",
+    "Generator",
+    "GradcheckError",
+    "History",
+    "ShapeError",
+    "Size",
+    "Tensor",
+    "TensorDataset",
+    "as_tensor",
+    "autograd",
+    "backends",
+    "check",
+    "checkpoint",
+    "compile",
+    "compiler",
+    "cuda",
+    "default_generator",
+    "draw",
+    "dtype",
+    "e",
+    "enable_grad",
+    "explain",
+    "finfo",
+    "fit",
+    "from_numpy",
+    "functional_call",
+    "get_default_dtype",
+    "get_num_threads",
+    "get_rng_state",
+    "grad",
+    "gradcheck",
+    "hessian",
+    "hvp",
+    "iinfo",
+    "inf",
+    "inference_mode",
+    "initial_seed",
+    "is_grad_enabled",
+    "jacobian",
+    "jvp",
+    "linalg",
+    "load",
+    "manual_seed",
+    "nan",
+    "newaxis",
+    "nn",
+    "no_grad",
+    "optim",
+    "pi",
+    "primitive",
+    "save",
+    "seed",
+    "set_default_dtype",
+    "set_grad_enabled",
+    "set_num_threads",
+    "set_rng_state",
+    "summary",
+    "tensor",
+    "to_numpy_source",
+    "training",
+    "transforms",
+    "utils",
+    "value_and_grad",
+    "viz",
+    "vjp",
+    "vmap",
+]
+__all__.extend([*_functions.__all__, *_NAMED_DTYPES])
 
 globals().update(_NAMED_DTYPES)  # tg.float32, tg.long and so on
 
 # The rest loads on first use, so that importing this package costs little more than NumPy.
-_PACKAGES = ("check", "compiler", "nn", "optim", "sklearn", "training", "transforms", "viz")
+_PACKAGES = "check compiler nn optim sklearn training transforms utils viz".split()  # noqa: SIM905
 _EXPORTS = {
     "check": "gradcheck explain GradcheckError",
     "compiler": "compile get_num_threads set_num_threads CompileError CompileWarning",
     "training": "fit History save load DataLoader TensorDataset EarlyStopping CheckpointError",
-    "transforms": "grad value_and_grad vjp jvp jacobian hessian hvp vmap checkpoint",
+    "transforms": "grad value_and_grad vjp jvp jacobian hessian hvp vmap checkpoint BatchingError",
     "nn": "functional_call",
     "viz": "draw summary to_numpy_source",
 }
 _HOMES = {name: package for package, names in _EXPORTS.items() for name in names.split()}
 
-cuda = SimpleNamespace(is_available=lambda: False)
-"""For scripts that choose their device with ``cuda.is_available()``."""
+# For scripts that look for a GPU, and seed it if there is one.
+cuda = SimpleNamespace(
+    is_available=lambda: False, manual_seed=lambda seed: None, manual_seed_all=lambda seed: None
+)
+backends = SimpleNamespace(mps=SimpleNamespace(is_available=cuda.is_available))
 
 Size = tuple  # a shape is a plain tuple
 inference_mode = no_grad
@@ -53,10 +166,19 @@ def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{_elsewhere(name)}")
     value = globals()[name] = getattr(__getattr__(_HOMES[name]), name)
     return value
 
 
+def _elsewhere(name: str) -> str:
+    """Where a layer, a loss or an optimiser is, for someone who looked for it here."""
+    if not name.startswith("_"):  # tools probe every module for such names
+        for package in "nn", "nn.functional", "optim":
+            if name in importlib.import_module(f"{__name__}.{package}").__all__:
+                return f". Write tg.{package}.{name}"
+    return ""
+
+
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_PACKAGES, *_HOMES})
+    return [*__all__, "__version__"]

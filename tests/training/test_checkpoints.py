@@ -176,3 +176,12 @@ def test_a_process_killed_while_saving_leaves_a_whole_checkpoint(path):
                 saver.kill()
         loaded = tg.load(path)
         assert np.array_equal(loaded["w"], np.full(200_000, loaded["count"]))
+
+
+def test_load_takes_pytorchs_arguments_where_they_are_true_of_it(tmp_path):
+    tg.save({"epoch": 3}, path := tmp_path / "run.safetensors")
+    assert tg.load(path, map_location=tg.device("cpu"), weights_only=True) == {"epoch": 3}
+    with pytest.raises(ValueError, match="CPU only"):
+        tg.load(path, "cuda")
+    with pytest.raises(NotImplementedError, match="never unpickles"):
+        tg.load(path, weights_only=False)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.training.data import Shuffler
+from tinygrad_mlp.utils.data import Dataset, random_split
 
 
 @given(st.integers(0, 40), st.integers(1, 12), st.booleans(), st.booleans(), st.booleans())
@@ -68,3 +69,34 @@ def test_bad_arguments_are_refused():
         tg.DataLoader(iter([1]))
     with pytest.raises(ValueError, match="batch_size must be at least 1"):
         tg.DataLoader([1], 0)
+
+
+class Squares(Dataset[tuple[float, float]]):
+    def __len__(self):
+        return 11
+
+    def __getitem__(self, i):
+        return [float(i)], float(i * i)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "sizes"), [([8, 3], [8, 3]), ([0.5, 0.3, 0.2], [6, 3, 2]), ([1.0], [11])]
+)
+def test_random_split_deals_out_each_sample_once(lengths, sizes):
+    parts = random_split(Squares(), lengths, tg.Generator().manual_seed(1))
+    again = random_split(Squares(), lengths, tg.Generator().manual_seed(1))
+    assert [len(part) for part in parts] == sizes
+    assert [part.indices for part in parts] == [part.indices for part in again]
+    seen = [y.item() for part in parts for _, y in tg.utils.data.DataLoader(part, num_workers=0)]
+    assert seen != sorted(seen) == [i * i for i in range(11)]
+
+
+@pytest.mark.parametrize("lengths", [[8, 2], [12, -1], [0.5, 0.4], [5.5, 5.5], []])
+def test_random_split_refuses_lengths_that_do_not_add_up(lengths):
+    with pytest.raises(ValueError, match="add up to 11"):
+        random_split(Squares(), lengths)
+
+
+def test_there_are_no_workers():
+    with pytest.raises(NotImplementedError, match="num_workers=0"):
+        tg.DataLoader(Squares(), num_workers=2)

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from tinygrad_mlp.core.dtypes import to_array
-from tinygrad_mlp.core.tensor import Tensor, tensor
+from tinygrad_mlp.core.tensor import Tensor, check_device, tensor
 
 FORMAT_VERSION = 1
 _VERSION, _STRUCTURE = "tinygrad_mlp.version", "tinygrad_mlp.structure"
@@ -38,11 +38,15 @@ def save(obj: Any, f: FilePath) -> None:
     _replace(destination(f), safetensors.numpy.save(arrays, metadata))
 
 
-def load(f: FilePath) -> Any:
+def load(f: FilePath, map_location: Any = None, *, weights_only: bool | None = True) -> Any:
     """What ``save`` wrote to ``f``; or, from another safetensors file, a dict of its tensors.
 
-    Loading never runs code. A damaged or foreign file raises ``CheckpointError``.
+    A damaged or foreign file raises ``CheckpointError``. Loading never runs code, so
+    ``weights_only`` can only be true, and ``map_location`` only the CPU.
     """
+    check_device(map_location)
+    if weights_only is False:
+        raise NotImplementedError("load never unpickles objects. Leave weights_only out.")
     with open(f, "rb") as file:  # the usual errors for a missing file or a folder
         start = file.read(9)
     try:

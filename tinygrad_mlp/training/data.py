@@ -1,9 +1,12 @@
-"""``TensorDataset`` and ``DataLoader``, as PyTorch has them, in one process."""
+"""Datasets and ``DataLoader``, as PyTorch has them, in one process."""
 
 from __future__ import annotations
 
+import itertools
+import math
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -11,6 +14,8 @@ from tinygrad_mlp.core.dtypes import float64, to_array
 from tinygrad_mlp.core.random import Generator, default_generator
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, tensor
 from tinygrad_mlp.training.inputs import as_arrays, check_count
+
+Sample = TypeVar("Sample")
 
 
 class Shuffler:
@@ -34,7 +39,11 @@ def draw_seed(generator: Generator | None) -> int:
     return int((generator or default_generator).uniform((), float64).item() * 2**53)
 
 
-class TensorDataset:
+class Dataset(Generic[Sample]):
+    """A base for your own datasets, which define ``__len__`` and ``__getitem__``."""
+
+
+class TensorDataset(Dataset[tuple[Tensor, ...]]):
     """Tensors, arrays, memory maps, lists or DataFrames of one length, indexed together.
 
     ``dataset[i]`` is a tuple with row ``i`` of each. Arrays are not copied.
@@ -61,6 +70,39 @@ class TensorDataset:
         return tuple(tensor(np.asarray(array[index])) for array in self.arrays)
 
 
+class Subset(Dataset[Any]):
+    """The samples of ``dataset`` that ``indices`` names, in that order."""
+
+    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
+        self.dataset, self.indices = dataset, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.dataset[self.indices[index]]
+
+
+def random_split(
+    dataset: Any, lengths: Sequence[float], generator: Generator | None = None
+) -> list[Subset]:
+    """Deal a dataset out at random. ``lengths`` are counts, or fractions that add up to 1."""
+    size, counts = len(dataset), [int(length) for length in lengths]
+    whole = all(isinstance(length, numbers.Integral) for length in lengths)
+    if min(lengths, default=0) < 0 or not math.isclose(sum(lengths), size if whole else 1):
+        raise ValueError(
+            f"The lengths {list(lengths)} must be counts that add up to {size}, or fractions "
+            "that add up to 1."
+        )
+    if not whole:
+        counts = [math.floor(size * fraction) for fraction in lengths]
+        for i in range(size - sum(counts)):  # what rounding left over
+            counts[i % len(counts)] += 1
+    order = Shuffler(draw_seed(generator)).order(size).tolist()
+    edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [Subset(dataset, order[start:stop]) for start, stop in edges]
+
+
 class DataLoader:
     """Batches from a dataset: anything with ``len(dataset)`` and ``dataset[i]``.
 
@@ -68,6 +110,7 @@ class DataLoader:
         dataset: Its samples are numbers, arrays or tensors, or tuples or dicts of those.
         batch_size: The samples in a batch.
         shuffle: Whether each pass takes a new order. It follows ``tg.manual_seed``.
+        num_workers: Only 0: there are no worker processes.
         collate_fn: Makes a batch from a list of samples. By default they are stacked.
         drop_last: Whether to leave out a last batch that is short.
         generator: Where the order comes from, if not from the default generator.
@@ -79,6 +122,7 @@ class DataLoader:
         batch_size: int = 1,
         shuffle: bool = False,
         *,
+        num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         drop_last: bool = False,
         generator: Generator | None = None,
@@ -88,6 +132,8 @@ class DataLoader:
                 f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks. "
                 "For arrays, use TensorDataset(X, y)."
             )
+        if num_workers:
+            raise NotImplementedError("DataLoader has no worker processes. Pass num_workers=0.")
         self.dataset, self.batch_size = dataset, check_count("batch_size", batch_size)
         self.shuffle, self.drop_last = shuffle, drop_last
         self.collate_fn, self.generator = collate_fn, generator

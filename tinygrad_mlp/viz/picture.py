@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -58,6 +60,8 @@ class Picture:
 
     def _render(self, format: str) -> bytes:
         with _graphviz_turn:
+            if sys.platform == "linux":
+                _load_fonts_quietly()
             graph = pygraphviz.AGraph(string=self.source)
             if format == "png":
                 inches = _MOST_PIXELS // _DOTS_PER_INCH
@@ -69,3 +73,17 @@ class Picture:
 
     def __repr__(self) -> str:
         return self.text()
+
+
+@functools.cache
+def _load_fonts_quietly() -> None:
+    """The bundled Fontconfig warns of newer entries in the system's settings as it starts.
+
+    It writes from C and has no switch for that, so it starts on a graph of one word, unheard.
+    """
+    with open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            pygraphviz.AGraph(string="graph { word }").draw(format="svg", prog="dot")
+        finally:
+            os.dup2(stderr.fileno(), 2)

@@ -1,0 +1,5 @@
+"""Where PyTorch keeps its datasets and loader."""
+
+from tinygrad_mlp.utils import data
+
+__all__ = ["data"]
