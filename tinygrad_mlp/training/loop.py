@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from tinygrad_mlp import nn, optim
+from tinygrad_mlp.core.errors import ShapeError, is_ours
 from tinygrad_mlp.core.random import Generator
 from tinygrad_mlp.training.batches import Rows, Stream, batches_from
 from tinygrad_mlp.training.checkpoints import FilePath, destination
@@ -121,7 +123,13 @@ def fit(
         check_count("checkpoint_every", checkpoint_every),
         compile,
     )
-    return trainer.train(resume or None, progress)
+    try:
+        return trainer.train(resume or None, progress)
+    except ShapeError as error:
+        # The message names the layer. Frames that are all ours would only bury the user's line.
+        if all(is_ours[frame.filename] for frame in traceback.extract_tb(error.__traceback__)):
+            error.__traceback__ = None
+        raise
 
 
 def _training_batches(

@@ -6,27 +6,13 @@ from typing import Any
 
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.nn import functional as F
+from tinygrad_mlp.nn.layers.configured import Configured
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.parameter import Parameter, filled
 
 
-class Configured(Module):
-    """A function with settings: ``_function`` gets the attributes in ``_shown``, in order."""
-
-    _function: Any
-
-    def forward(self, input: Any) -> Tensor:
-        """Apply the function."""
-        return type(self)._function(input, *[getattr(self, name) for name in self._shown])
-
-
-class _MaybeInPlace(Module):
-    _function: Any
-
+class _MaybeInPlace(Configured):
     def __init__(self, inplace: bool = False) -> None:
-        if hasattr(inplace, "__len__"):
-            name = type(self).__name__
-            raise TypeError(f"{name}(...) makes a layer; its input comes later, as in {name}()(x).")
         self.inplace = inplace
 
     def forward(self, input: Any) -> Tensor:

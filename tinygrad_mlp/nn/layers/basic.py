@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tinygrad_mlp.core.functions.shape import flatten, unflatten
 from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn import functional as F
 from tinygrad_mlp.nn import init
 from tinygrad_mlp.nn.arguments import check_fraction, floating
 from tinygrad_mlp.nn.functional.layers import padding_row
+from tinygrad_mlp.nn.layers.configured import Configured
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.parameter import Parameter, filled
 
@@ -99,7 +101,7 @@ class Embedding(Module):
         return F.embedding(input, self.weight, self.padding_idx)
 
 
-class Dropout(Module):
+class Dropout(Configured):
     """In training, zero each element with probability ``p`` and scale up the rest."""
 
     _shown = ("p",)
@@ -139,27 +141,21 @@ class Lambda(Module):
         return getattr(self.function, "__name__", type(self.function).__name__)
 
 
-class Flatten(Module):
+class Flatten(Configured):
     """Merge the axes from ``start_dim`` to ``end_dim``: by default, all but the batch."""
 
+    _function = flatten
     _shown = ("start_dim", "end_dim")
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def forward(self, input: Any) -> Tensor:
-        """Merge the axes."""
-        return as_tensor(input).flatten(self.start_dim, self.end_dim)
 
-
-class Unflatten(Module):
+class Unflatten(Configured):
     """Split the axis ``dim`` into several."""
 
+    _function = unflatten
     _shown = ("dim", "unflattened_size")
 
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
         self.dim, self.unflattened_size = dim, tuple(unflattened_size)
-
-    def forward(self, input: Any) -> Tensor:
-        """Split the axis."""
-        return as_tensor(input).unflatten(self.dim, self.unflattened_size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.nn import functional as F
@@ -17,6 +17,15 @@ class _Loss(Module):
     _function: Any
     _weights: tuple[str, ...] = ()
     _reductions: tuple[str, ...] = REDUCTIONS
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Catch a class used as the function. A user's subclass may take any arguments."""
+        if cls.__module__ == __name__ and len(args) == 2 and isinstance(args[0], Tensor):
+            raise TypeError(
+                f"{cls.__name__}(...) makes a loss function. The data comes later, as in "
+                f"{cls.__name__}()(output, target)."
+            )
+        return super().__new__(cls)
 
     def __init__(self, *, reduction: str = "mean") -> None:
         check_choice("reduction", reduction, self._reductions)

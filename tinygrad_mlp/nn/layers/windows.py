@@ -8,8 +8,8 @@ from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.nn import functional as F
 from tinygrad_mlp.nn.arguments import check_choice
 from tinygrad_mlp.nn.functional.windows import Sizes, conv_margins, per_axis
-from tinygrad_mlp.nn.layers.activations import Configured
 from tinygrad_mlp.nn.layers.basic import Weighted
+from tinygrad_mlp.nn.layers.configured import Configured
 
 
 class _Conv(Weighted):
