@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,12 @@ from tinygrad_mlp.core.tree import leaves, map_leaves
 from tinygrad_mlp.transforms.custom import attach
 
 __all__ = ["Function", "FunctionCtx", "backward", "grad"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "gradcheck":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("tinygrad_mlp.check").gradcheck  # which loads on first use
 
 
 class FunctionCtx:

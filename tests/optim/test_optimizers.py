@@ -236,7 +236,8 @@ def test_a_step_reaches_views_and_spares_the_graph():
     opt.step()
     assert view.item() == outside[0] == 0
     opt.zero_grad(set_to_none=False)
-    loss.backward()
+    with pytest.warns(UserWarning, match="old weights"):
+        loss.backward()
     assert w.grad.item() == 6
 
 

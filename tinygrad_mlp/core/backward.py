@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.errors import GradientShapeError
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.node import RELEASED, Node
 from tinygrad_mlp.ops.logic import has_nan, keep_zeros
@@ -81,7 +81,7 @@ def unbroadcast(gradient: Array, shape: tuple[int, ...], name: str) -> Array:
     padded = (1,) * extra + shape
     axis = tuple([i for i, n in enumerate(gradient.shape) if n != padded[i]])
     if extra < 0 or any(padded[i] != 1 for i in axis):
-        raise ShapeError(f"{name} gave a gradient of {gradient.shape} to an operand of {shape}.")
+        raise GradientShapeError(name, gradient.shape, shape)
     return sum_(gradient, axis=axis, keepdims=True).reshape(shape)
 
 

@@ -35,8 +35,15 @@ def to_array(data: Any, dtype: Any = None) -> np.ndarray:
     # Only a subclass can be masked, and the first use of np.ma imports it, which is slow.
     if type(data) is not np.ndarray and isinstance(data, np.ndarray) and np.ma.is_masked(data):
         raise ValueError("A tensor cannot hold masked values. Use .filled(value) first.")
-    array = np.asarray(data)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        if "inhomogeneous" in str(error):
+            error.add_note("The rows of a tensor must have equal lengths: pad the short ones.")
+        raise
     if array.dtype.kind == "O":  # such as a DataFrame with mixed columns
+        if data is None:
+            raise TypeError("Got None in place of a tensor. Does forward() lack a return?")
         array = np.array(array.tolist()).reshape(array.shape)
     _check_real(array.dtype)
     if dtype is None:
@@ -56,7 +63,8 @@ def _check_real(dtype: np.dtype) -> np.dtype:
     if dtype.kind == "c":
         raise TypeError("Complex numbers are not supported. Use the real and imaginary parts.")
     if dtype.kind not in _RANK or dtype.itemsize > 8:
-        found = "text" if dtype.kind in "US" else f"values of dtype {dtype}"
+        text = "text. Encode it as numbers, with classes as 0, 1, 2 and so on"
+        found = text if dtype.kind in "US" else f"values of dtype {dtype}"
         raise TypeError(f"A tensor holds booleans, integers or floats up to 64 bits, not {found}.")
     return dtype
 

@@ -16,6 +16,17 @@ class ShapeError(ValueError, RuntimeError):
     """Shapes do not fit. NumPy code expects a ValueError here, and PyTorch code a RuntimeError."""
 
 
+class GradientShapeError(ShapeError):
+    """A derivative rule gave a gradient that does not fit its operand."""
+
+    def __init__(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+        super().__init__(name, found, expected)
+        self.found = found
+
+    def __str__(self) -> str:
+        return "{} gave a gradient of {} to an operand of {}.".format(*self.args)
+
+
 class Site(NamedTuple):
     """A line of the user's code."""
 

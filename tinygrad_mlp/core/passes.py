@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core import advice
 from tinygrad_mlp.core.backward import reverse_order, walk
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import (
@@ -42,7 +43,7 @@ def _retain(order: list[Node]) -> None:
             node.last_pass = _RETAINED
 
 
-def _take_over(order: list[Node]) -> None:
+def _take_over(order: list[Node], advise: bool) -> None:
     """Keep this pass's graph whole, and let go of the arrays that only the last one held."""
     previous = (latest := _previous.get()) and latest()
     visited = _Visited()
@@ -55,6 +56,9 @@ def _take_over(order: list[Node]) -> None:
         old = ref()
         if old is not None and old.last_pass is previous:
             old.release()
+        elif advise and old is not None and old.last_pass is visited:
+            advise = False
+            advice.check_reuse(old)
 
 
 def _seed(output: Tensor, gradient: Any) -> Tensor:
@@ -104,7 +108,7 @@ def run_pass(
     if create_graph if retain_graph is None else retain_graph:
         _retain(order)
     else:
-        _take_over(order)
+        _take_over(order, advise=shown)
     return context.run(_results, order, seeds, kind(order, seeds, targets, shown))
 
 
@@ -171,7 +175,20 @@ def add_gradients(
                 with set_grad_enabled(create_graph):
                     node.grad = node.grad + g
             else:
+                advice.note_sum(node)
                 assign(node.grad, node.grad + g)
+
+
+def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
+    """Set each ``.grad`` to None, or to zeros."""
+    unwatched = set_to_none and active_trace.get() is None
+    for x in tensors:
+        if unwatched and x._node:
+            x._node.grad = None
+        elif set_to_none:
+            x.grad = None
+        elif x.grad is not None:
+            x.grad = x.grad.detach().zero_()
 
 
 def grad(

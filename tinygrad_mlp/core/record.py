@@ -14,6 +14,7 @@ from tinygrad_mlp.core.node import Node, Spec, spec_of
 from tinygrad_mlp.core.storage import alias_of, keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.ops.elementwise import astype, detach
+from tinygrad_mlp.ops.indexing import check_range
 from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Array, Op
 
@@ -59,8 +60,8 @@ def apply(op: Op, /, *operands: Any, **params: Any) -> Tensor:
         result = wrap(value, Node(op, tuple(parents), tuple(args), params, value, scope, site))
     else:
         result = wrap(value)
-        if parents[0] is not None and (op is astype or (viewing and current_scope.get())):
-            _pass_name_on(parents[0], result)
+        if parents[0] is not None and parents[0].name is not None:
+            _pass_name_on(parents[0], result, op, viewing)
     if viewing:
         _join_storage(result, tensors[0], op, params)
     return result
@@ -79,7 +80,9 @@ def _promote(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     else:
         if dtype in FLOATS:
             return operands
-    if len(operands) == 2 and op.promotion:
+    if op.promotion is None:
+        return [x if isinstance(x, Tensor) else as_tensor(x) for x in operands]
+    if len(operands) == 2:
         x, y = operands
         if op.promoted:  # the next: floats, and their mask or labels
             if op.promoted.stop == 1 and dtype in FLOATS and isinstance(y, Tensor):
@@ -92,8 +95,6 @@ def _promote(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def _promote_in_full(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
-    if op.promotion is None:
-        return [x if isinstance(x, Tensor) else as_tensor(x) for x in operands]
     chosen = op.promoted or slice(None)
     dtypes = {x._array.dtype for x in operands[chosen] if isinstance(x, Tensor)}
     if len(dtypes) == 1 and dtypes <= FLOATS and all(isinstance(x, Tensor) for x in operands):
@@ -152,15 +153,20 @@ def _protected(value: Array, operands: Sequence[Any], args: list[Array], recordi
     return value
 
 
-def _pass_name_on(source: Node, result: Tensor) -> None:
-    """A named input keeps its name in pictures when a layer casts or reshapes it."""
-    if source.name is not None and not source.requires_grad:
-        result.name = source.name
+def _pass_name_on(source: Node, result: Tensor, op: Op, viewing: bool) -> None:
+    """Ops on data leave no nodes, so a named input hands its name to what a layer makes of it."""
+    scope, name = current_scope.get(), str(source.name)
+    if source.requires_grad:
+        return
+    if op in (astype, check_range) or (viewing and scope):
+        result.name = name
+    elif scope and isinstance(scope[0], str) and active_trace.get() is None:  # in a composite
+        result.name = f"from {name.removeprefix('from ')}"
 
 
 def explained(error: Exception, op: Op, args: Sequence[Array]) -> Exception:
     """The error again, naming the op, the shapes and the likely fix."""
-    if op.family == "custom" or op is checked:  # the message is already meant for the user
+    if op.family == "custom" or op in (checked, check_range):  # already meant for the user
         return error
     shapes = " and ".join(str(arg.shape) for arg in args[:4])
     message = f"{op.name} of {shapes}: {str(error).strip().rstrip('.')}."

@@ -1,7 +1,7 @@
 """Quicker ways into ``apply``, for the commonest differentiable ops on ordinary float tensors.
 
 On small tensors, sorting out the operands costs more than the arithmetic. These functions take
-the case with nothing to sort out (no trace, no views, one dtype), and leave the rest to ``apply``.
+the case with nothing to sort out (one dtype; no trace, view or name), and leave the rest to it.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def unary(op: Op) -> Callable[[Any], Tensor]:
         if not isinstance(input, Tensor) or input._alias or active_trace.get():
             return apply(op, input)
         a, parent = input._array, input._node
-        if a.dtype not in FLOATS:
+        if a.dtype not in FLOATS or (parent and parent.name):
             return apply(op, input)
         value = quiet.copy().run(op.forward, a)
         if parent and parent.requires_grad and grad_enabled.get():
@@ -42,7 +42,7 @@ def binary(op: Op, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def run(x: Tensor, y: Any) -> Tensor:
         a, left, b, right = x._array, x._node, None, None
         dtype = a.dtype
-        if dtype in FLOATS and not (x._alias or active_trace.get()):
+        if dtype in FLOATS and not (x._alias or active_trace.get() or (left and left.name)):
             if type(y) in NUMBERS:
                 b = dtype.type(y)
             elif isinstance(y, Tensor) and y._array.dtype is dtype and not y._alias:

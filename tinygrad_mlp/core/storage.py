@@ -9,6 +9,7 @@ A tensor with no ``Alias`` is the only tensor on its array, and the array counts
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 
 Path: TypeAlias = "tuple[Path, Op, dict[str, Any]] | None"
 """The view ops that lead from a storage's whole array to one tensor, as a linked list."""
+
+# glibc hands freed memory back to the system once there is twice as much of it as the largest
+# block freed so far. Each step on a large batch would then fault all its pages in again, which
+# can triple its time. Freeing one large block, which is never touched, raises that limit.
+np.empty(16 << 20, np.uint8)
 
 
 class Storage:
@@ -134,6 +140,12 @@ def store(tensor: Tensor, array: Array) -> None:
     else:
         alias.storage.move(np.asarray(array))
         alias.storage.held = True
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A new array that starts on a cache line, so that no vector straddles two."""
+    block = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, block, -block.ctypes.data % 64)
 
 
 class _Loan:

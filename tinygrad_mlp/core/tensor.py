@@ -6,11 +6,13 @@ also made a method.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from tinygrad_mlp.core import advice
 from tinygrad_mlp.core.dtypes import get_default_dtype, to_array
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import active_trace, grad_enabled, no_grad
@@ -26,7 +28,8 @@ _new = object.__new__
 class Tensor:
     """An n-dimensional array that records the ops applied to it, so that they can be reversed.
 
-    ``Tensor(data)`` copies ``data``, as ``tg.tensor`` does.
+    As in PyTorch, ``Tensor([1, 2])`` holds floats and ``Tensor(2, 3)`` has that shape. Arrays are
+    copied, and keep their dtype. ``tg.tensor`` is the plainer way to make one.
     """
 
     __slots__ = ("__weakref__", "_alias", "_array", "_node")
@@ -37,8 +40,20 @@ class Tensor:
     _alias: Alias | None
 
     def __init__(
-        self, data: Any, dtype: Any = None, requires_grad: bool = False, name: str | None = None
+        self, *data: Any, dtype: Any = None, requires_grad: bool = False, name: str | None = None
     ) -> None:
+        values = data[0] if data else ()
+        if len(data) > 1 or (type(values) is int and not requires_grad):
+            if not all(isinstance(size, int | np.integer) for size in data):
+                raise TypeError(
+                    "Tensor takes sizes, or its values in one list: Tensor([1.0, 2.0])."
+                )
+            values = np.zeros(data, get_default_dtype())
+        elif dtype is None and isinstance(values, int | list | tuple):
+            dtype = get_default_dtype()
+        self._fill(values, dtype, requires_grad, name)
+
+    def _fill(self, data: Any, dtype: Any, requires_grad: bool, name: str | None) -> None:
         self._array = _copy_of(data, dtype)._array
         self._node = self._alias = None
         if requires_grad:
@@ -132,7 +147,14 @@ class Tensor:
         """The Tensor that backward passes have added up, or None. See also ``retain_grad``."""
         if trace := active_trace.get():
             trace.note_grad(self._leaf(), reads=True)
-        return self._node.grad if self._node else None
+        node = self._node
+        if node is not None and node.grad is None and not node.retains_grad:
+            advice.warn(
+                f"Only leaves get a .grad, and this tensor was made by {node}. Call retain_grad() "
+                "on it before backward(). To keep a weight a leaf, update it in place, with "
+                "`w -= ...` under no_grad(), and call requires_grad_() after any scaling."
+            )
+        return node and node.grad
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
@@ -257,6 +279,8 @@ class Tensor:
         return bool(self._number("A branch (if, while, and, or)"))
 
     def __float__(self) -> float:
+        if self.requires_grad and grad_enabled.get():
+            advice.check_conversion(sys._getframe().f_back)
         return float(self._number("float()"))
 
     def __int__(self) -> int:
@@ -287,7 +311,8 @@ class Tensor:
         """Pickles and deep copies are leaves, with the values, name and ``.grad``."""
         array = np.array(self._peek("Copying"))
         state = getattr(self, "__dict__", None)
-        return _rebuild, (type(self), array, self.requires_grad, self.name, self.grad), state
+        grad = self.grad if self._node and self._node.retains_grad else None
+        return _rebuild, (type(self), array, self.requires_grad, self.name, grad), state
 
     __hash__ = object.__hash__
 
@@ -402,7 +427,9 @@ def tensor(
     Arrays keep their dtype, and Python floats get the default one.
     """
     check_device(device)
-    return Tensor(data, dtype, requires_grad, name)
+    leaf = _new(Tensor)
+    leaf._fill(data, dtype, requires_grad, name)
+    return leaf
 
 
 def check_device(device: Any) -> None:
@@ -413,7 +440,7 @@ def check_device(device: Any) -> None:
 
 def _rebuild(cls: type[Tensor], array: Array, flag: bool, name: str | None, grad: Any) -> Tensor:
     rebuilt = _new(cls)
-    Tensor.__init__(rebuilt, array, None, flag, name)
+    rebuilt._fill(array, None, flag, name)
     if grad is not None:
         rebuilt.grad = grad
     return rebuilt

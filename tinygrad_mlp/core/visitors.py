@@ -80,6 +80,8 @@ class OnArrays:
         The rules make an array of the whole size, so n rows would take n squared steps.
         """
         whole = node.parents[0]
+        if node.op is getitem and whole not in self.gradients:  # the first read makes the array
+            return None
         if whole not in self.wanted or node.released or active_trace.get() is not None:
             return None
         arrays = args[2 if node.op is setitem else 1 :]
@@ -88,7 +90,7 @@ class OnArrays:
             return None
         place = fill(node.params["index"], arrays)
         small = 4 * math.prod(g.shape) <= math.prod(args[0].shape) > 1
-        if node.op is getitem and small and whole in self.gradients:
+        if node.op is getitem and small:
             if whole not in self.private:
                 self.gradients[whole] = _copy(self.gradients[whole])
                 self.private.add(whole)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from tinygrad_mlp.core.modes import current_scope, no_grad
+from tinygrad_mlp.core.passes import clear_gradients
 from tinygrad_mlp.core.tensor import Handle, Tensor, as_tensor, check_device
 from tinygrad_mlp.nn.arguments import suggestion
 from tinygrad_mlp.nn.loading import IncompatibleKeys, load_into
@@ -233,11 +234,7 @@ class Module:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients of the parameters."""
-        for parameter in self.parameters():
-            if set_to_none:
-                parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad = parameter.grad.detach().zero_()
+        clear_gradients(self.parameters(), set_to_none)
 
     def to(self, *args: Any, device: Any = None, dtype: Any = None) -> Self:
         """Convert floating parameters and buffers to a dtype, in place. The device is "cpu"."""

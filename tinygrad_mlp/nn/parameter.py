@@ -14,7 +14,7 @@ class Parameter(Tensor):
     """A leaf with a copy of ``data``, which ``Module.parameters()`` finds."""
 
     def __init__(self, data: Any = (), requires_grad: bool = True, name: str | None = None) -> None:
-        super().__init__(data, None, requires_grad, name)
+        self._fill(data, None, requires_grad, name)
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

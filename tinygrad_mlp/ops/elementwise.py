@@ -274,7 +274,7 @@ def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
 def _relu(x: Array) -> Array:
     # NumPy's maximum is vectorised between two arrays, and three times slower against a number.
     fits = x.nbytes <= len(_ZEROS) and x.flags.c_contiguous
-    return np.maximum(x, _zeros(x.shape, x.dtype) if fits else 0)
+    return np.maximum(x, _zeros(x.shape, x.dtype) if fits else x.dtype.type(0))
 
 
 relu = elementwise(
@@ -284,7 +284,7 @@ relu = elementwise(
     promotion="common",
     steep=False,
     kinks=lambda x: x,
-    expansion=lambda x: np.maximum(x, 0),
+    expansion=lambda x: np.maximum(x, x.dtype.type(0)),
 )
 
 

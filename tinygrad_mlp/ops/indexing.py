@@ -22,7 +22,7 @@ def fill(index: Index, arrays: Sequence[Array]) -> Index:
     if not arrays:
         return index
     remaining = iter(arrays)
-    return tuple(next(remaining) if part == ARRAY else part for part in index)
+    return tuple([next(remaining) if part == ARRAY else part for part in index])
 
 
 def _unsigned(indices: Array) -> Array:
@@ -32,7 +32,7 @@ def _unsigned(indices: Array) -> Array:
 
 def _flat_places(shape: tuple[int, ...], arrays: Sequence[Array], index: Index) -> Array | None:
     """Many picks of single elements as positions on one axis, where NumPy is much faster."""
-    if max(array.size for array in arrays) < 1024 or index != (*[ARRAY] * len(shape), ...):
+    if max([array.size for array in arrays]) < 1024 or index != (*[ARRAY] * len(shape), ...):
         return None
     flat, stride = None, 1
     for array, size in zip(arrays[::-1], shape[::-1], strict=True):
@@ -70,9 +70,11 @@ def _positions(shape: tuple[int, ...]) -> Array:
 def _scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]) -> Array:
     out = np.zeros(shape, values.dtype)
     place = fill(index, arrays)
-    if all(array.dtype == bool for array in arrays):
+    if not arrays or all([array.dtype.kind == "b" for array in arrays]):
         out[place] = values
-    else:  # Repeated indices add up. np.add.at is many times faster on one flat axis.
+    elif values.size <= 32 and out.size <= 1024:  # repeated indices add up
+        np.add.at(out, place, values)
+    else:  # np.add.at is many times faster on one flat axis
         flat = _flat_places(shape, arrays, index)
         flat = _positions(shape)[place] if flat is None else flat
         if values.shape != flat.shape:
@@ -120,9 +122,12 @@ setitem: Op = declare(
 
 
 def _check_range(indices: Array, size: int, what: str) -> Array:
-    if indices.size and _unsigned(indices).max() >= size:
+    if np.count_nonzero(_unsigned(indices) >= size):
         bad = indices[(indices < 0) | (indices >= size)].flat[0]
-        raise IndexError(f"{what} {bad} is out of range: it must be from 0 to {size - 1}")
+        message = f"{what} {bad} is out of range: it must be from 0 to {size - 1}"
+        if bad >= size:
+            message += f". Count from 0, or make the layer's size {int(indices.max()) + 1}"
+        raise IndexError(message)
     return indices.copy()
 
 

@@ -55,7 +55,7 @@ masked: Op = declare(
     promotion="common",
     promoted=slice(1),
     kinds="fb",
-    expansion=lambda x, keep: np.where(keep, x, 0),
+    expansion=lambda x, keep: np.where(keep, x, x.dtype.type(0)),
 )
 
 

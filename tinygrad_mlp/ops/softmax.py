@@ -15,12 +15,16 @@ _LOWEST = {np.dtype(code): np.finfo(code).min for code in "efd"}
 
 def _peak(x: Array, axis: Axes) -> Array:
     """The shift that keeps ``exp`` in range. It is finite even if the whole row is -inf."""
+    if type(x) is np.ndarray and x.size < 64:
+        return np.maximum.reduce(x, axis, keepdims=True, initial=_LOWEST[x.dtype])
     if 0 in x.shape:
         return sum_(x, axis=axis, keepdims=True)
     return np.maximum(amax(x, axis=axis, keepdims=True), _LOWEST[x.dtype])
 
 
 def _total(x: Array, axis: int) -> Array:
+    if type(x) is np.ndarray and x.size < 64:  # too small to repay choosing a way to add
+        return np.add.reduce(x, axis, keepdims=True)
     return sum_(x, axis=(axis,), keepdims=True)
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.core.storage import store
+from tinygrad_mlp.core.storage import aligned_empty, store
 from tinygrad_mlp.core.tensor import Tensor, from_numpy
 
 BLOCK = 1 << 16
@@ -52,7 +52,9 @@ class Cohort:
             (p, slice(*span), p.shape)
             for p, span in zip(params, itertools.pairwise(edges), strict=True)
         ]
-        self.buffers = {key: _aligned(self.size, self.dtype) for key in keys if key != "step"}
+        self.buffers = {
+            key: aligned_empty((self.size,), self.dtype) for key in keys if key != "step"
+        }
         for key, buffer in self.buffers.items():
             for p, place, shape in self.places:
                 _move(states[p][key], buffer[place].reshape(shape))
@@ -63,7 +65,7 @@ class Cohort:
         self.counted = "step" in keys
         if self.counted:
             _move(states[params[0]]["step"], self.count)
-        self.scratch = _aligned(min(self.size, BLOCK), self.dtype)
+        self.scratch = aligned_empty((min(self.size, BLOCK),), self.dtype)
         self.blocks = [self._block(start) for start in range(0, self.size, BLOCK)]
 
     def _block(self, start: int) -> _Block:
@@ -80,12 +82,13 @@ class Cohort:
         """Apply the rule, and give the parameters their new values."""
         count = self.count[()] = self.count.item() + 1
         values = list(map(_VALUES, self.params))
-        if not all(map(operator.is_, values, self.views)):  # something else has written to them
+        untouched = all(map(operator.is_, values, self.views))
+        if not untouched:
             self.values = np.concatenate(values, axis=None)
         grads = [grad.ravel() for grad in map(_GRADIENT, self.params)]
         whole = self.size <= BLOCK
         # The last graph still holds the old values.
-        new = np.empty(self.size, self.dtype) if whole else _aligned(self.size, self.dtype)
+        new = np.empty(self.size, self.dtype) if whole else aligned_empty((self.size,), self.dtype)
         for span, parts, state, grad in self.blocks:
             param = new[span]
             param[...] = self.values[span]
@@ -98,13 +101,10 @@ class Cohort:
         for p, place, shape in self.places:
             view = new[place] if len(shape) == 1 else new[place].reshape(shape)
             self.views.append(view)
-            store(p, view)
-
-
-def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
-    """A new array that starts on a cache line, where vector arithmetic is a third faster."""
-    spare = np.empty(size + 64, dtype)
-    return spare[-spare.ctypes.data % 64 // spare.itemsize :][:size]
+            if untouched and p._alias is None:  # what ``store`` would find out
+                p._array = view
+            else:
+                store(p, view)
 
 
 def _move(state: Tensor, memory: np.ndarray) -> None:

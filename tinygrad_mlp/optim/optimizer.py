@@ -7,10 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tinygrad_mlp.core import advice
 from tinygrad_mlp.core.modes import active_trace, enable_grad, no_grad, quiet
+from tinygrad_mlp.core.passes import clear_gradients
 from tinygrad_mlp.core.storage import store, writable
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, tensor
 from tinygrad_mlp.core.trace import live_setting, setting_up
@@ -19,6 +22,9 @@ from tinygrad_mlp.optim.flat import FlatBuffers
 
 Group = dict[str, Any]
 State = dict[str, Any]
+
+#: Eager steps so far, up to 2. It is no attribute, as compiled code would recompile on a change.
+_steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
 
 class Optimizer:
@@ -40,7 +46,8 @@ class Optimizer:
             cls.elementwise = vars(cls).get("elementwise", False)
 
     def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any]) -> None:
-        if isinstance(params, Tensor | Mapping) or hasattr(params, "parameters"):
+        listing = isinstance(params, Iterable) and not isinstance(params, Tensor | Mapping)
+        if not listing or (callable(params) and not all(isinstance(p, Tensor) for p in params)):
             raise TypeError(
                 f"An optimiser takes a list of tensors or groups, not a {type(params).__name__}. "
                 "Pass model.parameters(), or [tensor]."
@@ -51,7 +58,10 @@ class Optimizer:
         self._flat = FlatBuffers()
         given = _ordered(params)
         if not given:
-            raise ValueError("The optimiser got no parameters. Are they nn.Parameter objects?")
+            raise ValueError(
+                "The optimiser got no parameters. Wrap each weight in nn.Parameter, and call "
+                "model.parameters() afresh: its result can be read only once."
+            )
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
@@ -65,7 +75,10 @@ class Optimizer:
         taken = {id(p) for other in self.param_groups for p in other["params"]}
         for p in group["params"]:
             if not isinstance(p, Tensor):
-                raise TypeError(f"An optimiser changes Tensors, not {type(p).__name__}.")
+                raise TypeError(
+                    f"An optimiser changes Tensors, not {type(p).__name__}. To train several "
+                    "models, pass [*a.parameters(), *b.parameters()]."
+                )
             if not p.is_leaf:
                 raise ValueError(
                     f"Only a leaf can be optimised, but this tensor was made by {p.grad_fn}. "
@@ -105,20 +118,19 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients, which backward passes would otherwise add to."""
-        unwatched = set_to_none and active_trace.get() is None
+        if self not in _steps:  # a loop that only drives a scheduler never gets here
+            _steps[self] = 0
         for group in self.param_groups:
-            for p in group["params"]:
-                if unwatched and p._node:
-                    p._node.grad = None
-                elif set_to_none:
-                    p.grad = None
-                elif p.grad is not None:
-                    p.grad = p.grad.detach().zero_()
+            clear_gradients(group["params"], set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Return what ``closure`` gives, if any."""
         loss = None if closure is None else enable_grad(closure)()
         traced = active_trace.get() is not None
+        if not traced:
+            advice.note_step()
+            if (steps := _steps.get(self, 0)) < 2:
+                self._check_loop(steps)
         for index, group in enumerate(self.param_groups):
             if traced:  # a trace must see which gradients are looked at
                 params = [p for p in group["params"] if p.grad is not None]
@@ -141,6 +153,19 @@ class Optimizer:
                 self._prepare(params, fills)
                 quiet.copy().run(self._step_each, params, settings)
         return loss
+
+    def _check_loop(self, steps: int) -> None:
+        """Warn of a training loop whose calls are missing or out of order."""
+        params = self._all_params()
+        if any(p.grad is not None for p in params):
+            _steps[self] = steps + 1
+            advice.check_gradients(params, first=not steps)
+        elif not steps and self in _steps and any(p.requires_grad for p in params):
+            _steps[self] = 2
+            advice.warn(
+                "step() changed nothing, as no parameter has a gradient. The order is zero_grad(), "
+                "backward(), step(), with an optimiser made from this very model's parameters()."
+            )
 
     def _prepare(self, params: list[Tensor], fills: Mapping[str, float]) -> None:
         """Make the state that is missing, and follow a parameter that has changed its dtype."""

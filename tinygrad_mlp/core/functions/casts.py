@@ -96,6 +96,12 @@ def cpu(self: Tensor) -> Tensor:
 
 
 @method
+def cuda(self: Tensor, *_: Any, **__: Any) -> None:
+    """Raise, as there is only the CPU."""
+    check_device("cuda")
+
+
+@method
 def is_contiguous(self: Tensor) -> bool:
     """Whether the elements lie in memory row by row, without gaps."""
     return self._array.flags.c_contiguous

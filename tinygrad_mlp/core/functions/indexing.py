@@ -39,6 +39,11 @@ def places(index: Tensor, axis: int, shape: tuple[int, ...]) -> tuple[Tensor, ..
     )
 
 
+def picked(x: Tensor, key: tuple[Tensor, ...]) -> Tensor:
+    """``x[key]``, for a key that is known to be made of integer tensors."""
+    return apply(indexing.getitem, x, *key, index=(indexing.ARRAY,) * len(key) + (...,))
+
+
 def _key(x: Tensor, dim: int, index: Any, name: str) -> tuple[Tensor, ...]:
     axis = axis_of(dim, x.ndim)
     positions = atleast_1d(_checked(index, x.shape[axis], name))
@@ -56,7 +61,7 @@ def _key(x: Tensor, dim: int, index: Any, name: str) -> tuple[Tensor, ...]:
 def gather(input: Any, dim: int, index: Any) -> Tensor:
     """The elements that ``index`` picks along ``dim``, in the shape of ``index``."""
     x, index = atleast_1d(input), as_tensor(index)
-    return reshaped(x[_key(x, dim, index, "gather")], index.shape)
+    return reshaped(picked(x, _key(x, dim, index, "gather")), index.shape)
 
 
 @public()

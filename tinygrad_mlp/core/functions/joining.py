@@ -31,6 +31,8 @@ def _tensors(tensors: Iterable[Any], name: str) -> list[Tensor]:
 @public("concat", "concatenate", method=False)
 def cat(tensors: Iterable[Any], dim: int = 0) -> Tensor:
     """The tensors joined along a dimension that they have."""
+    if isinstance(tensors, Tensor):
+        raise TypeError("cat takes its tensors in one list: cat([a, b]).")
     xs = _tensors(tensors, "cat")
     if any(x.ndim > 1 for x in xs):  # as in PyTorch, tensor([]) can start a result of any shape
         xs = [x for x in xs if x.shape != (0,)]

@@ -39,8 +39,9 @@ def merged(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, int]:
 
 def run_along(op: Op, x: Tensor, dim: int, **settings: Any) -> Tensor:
     """Apply an op that works along one dimension. A 0-d tensor counts as one element."""
-    axis = axis_of(dim, x.ndim)
-    if x.ndim:
+    ndim = x._array.ndim
+    axis = axis_of(dim, ndim)
+    if ndim:
         return apply(op, x, axis=axis, **settings)
     return reshaped(apply(op, reshaped(x, (1,)), axis=axis, **settings), ())
 

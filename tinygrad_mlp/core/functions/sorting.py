@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.core.functions.indexing import places
+from tinygrad_mlp.core.functions.indexing import picked, places
 from tinygrad_mlp.core.functions.reductions import (
     check_not_empty,
     merged,
@@ -32,7 +32,7 @@ def _pick(x: Tensor, indices: Tensor, dim: int, keepdim: bool = True) -> Picked:
     if not x.ndim:
         return Picked(x.clone(), indices)
     axis = axis_of(dim, x.ndim)
-    values = x[places(indices, axis, x.shape)]
+    values = picked(x, places(indices, axis, x.shape))
     return (
         Picked(values, indices) if keepdim else Picked(values.squeeze(axis), indices.squeeze(axis))
     )

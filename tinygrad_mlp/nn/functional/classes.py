@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core.advice import is_result_of, warn
 from tinygrad_mlp.core.dtypes import int64
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import active_trace, composite
@@ -75,6 +76,11 @@ def _labels(
     """The labels with 0 for the ignored ones, and a mask of those that count (None for all)."""
     wanted = input.shape[:1] + input.shape[2:] if input.ndim > 1 else ()
     if target.shape != wanted:
+        if target.ndim > input.ndim and target.shape[:1] == input.shape[:1] != (1,):
+            raise ShapeError(
+                f"{loss} got input of shape {input.shape} and labels of shape {target.shape}. "
+                "The model's output comes first, as (batch, classes), and the labels second."
+            )
         if target.shape != (*wanted, 1):
             raise ShapeError(
                 f"{loss} got input of shape {input.shape}, so it needs labels of shape {wanted}, "
@@ -116,6 +122,11 @@ def cross_entropy(
     ``input`` is (batch, classes, ...). ``target`` holds labels from 0, or probabilities in the
     shape of ``input``. ``weight`` has one factor for each class.
     """
+    if isinstance(input, Tensor) and is_result_of(input, softmax.softmax):
+        warn(
+            "cross_entropy applies softmax itself, and a second one makes learning slow. Give it "
+            "the logits: remove the softmax from the end of the model."
+        )
     plain = weight is None and reduction == "mean" and not label_smoothing
     if plain and _ready(input, target, ignore_index):
         return apply(softmax.mean_cross_entropy, input, target)
@@ -165,6 +176,8 @@ def nll_loss(
 ) -> Tensor:
     """``cross_entropy`` for input that already holds log-probabilities."""
     input = floating(input)
+    if is_result_of(input, softmax.softmax):
+        warn("nll_loss needs log-probabilities. Use log_softmax in place of softmax.")
     logs = _classes_last("nll_loss", input)
     weights = _class_weights("nll_loss", weight, logs)
     labels, counted = _labels("nll_loss", input, as_tensor(target), ignore_index)

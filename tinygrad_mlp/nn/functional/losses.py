@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core.advice import is_result_of, warn
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn.arguments import check_choice, floating
-from tinygrad_mlp.ops.elementwise import exp, log, log1p, logit_cross_entropy, softplus
+from tinygrad_mlp.ops.elementwise import exp, log, log1p, logit_cross_entropy, sigmoid, softplus
 from tinygrad_mlp.ops.logic import checked, masked, where
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -130,6 +131,11 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """``binary_cross_entropy`` of ``sigmoid(input)``, exact for logits of any size."""
     x, y = _paired("binary_cross_entropy_with_logits", input, target)
+    if is_result_of(x, sigmoid):
+        warn(
+            "binary_cross_entropy_with_logits applies the sigmoid itself. Give it the logits: "
+            "remove the sigmoid from the end of the model."
+        )
     if pos_weight is None:
         losses = logit_cross_entropy(x, y)
     else:
