@@ -332,3 +332,20 @@ def test_bad_options_and_formats_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"\.svg, \.png"):
         tg.draw(y).save(tmp_path / "y.jpg")
     assert not list(tmp_path.iterdir()) and gc.isenabled()
+
+
+@pytest.mark.parametrize(
+    ("layer", "data", "shown"),
+    [
+        (lambda: nn.Conv2d(1, 2, 3), np.ones((2, 1, 5, 5)), "from x"),
+        (lambda: nn.LayerNorm(3), np.eye(3), "from x"),
+        (lambda: nn.Embedding(5, 2), np.array([1, 4], np.int32), "x"),
+        (lambda: nn.Linear(3, 2, bias=False), np.ones((4, 3)), "x"),
+        (lambda: nn.Linear(3, 2), np.ones((5, 4, 3)), "x"),
+    ],
+)
+def test_a_layer_is_one_op_and_its_input_keeps_its_name(layer, data, shown):
+    model = layer()
+    _, *operands = tg.draw(model(tg.tensor(data, name="x"))).text().splitlines()
+    names = {line[3:].split("  ")[0] for line in operands}
+    assert names == {shown, *dict(model.named_parameters())}
