@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tinygrad_mlp.compiler.capture.recording import Refusal, is_array
+from tinygrad_mlp.compiler.capture.arguments import is_array
+from tinygrad_mlp.compiler.capture.recording import Refusal
 from tinygrad_mlp.compiler.capture.state import PLAIN
 from tinygrad_mlp.compiler.effects import Effects, signature
 from tinygrad_mlp.compiler.gradients import GradientMemory

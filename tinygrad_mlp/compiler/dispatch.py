@@ -13,15 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.capture.recording import Recording, Refusal, as_leaf, is_array
-from tinygrad_mlp.compiler.capture.state import fingerprint
+from tinygrad_mlp.compiler.capture.arguments import as_leaf, key_of
+from tinygrad_mlp.compiler.capture.recording import Recording, Refusal
 from tinygrad_mlp.compiler.native import threads
 from tinygrad_mlp.compiler.native.runtime import Status
 from tinygrad_mlp.compiler.program import MISS, Program
 from tinygrad_mlp.core import tree
 from tinygrad_mlp.core.errors import Site, user_site
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
-from tinygrad_mlp.core.tensor import Tensor
 
 MAX_NUMBERS = 32  # each is a constant of the program, so more are surely data
 _HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
@@ -85,7 +84,7 @@ class Dispatcher:
                 raise Refusal("it was given a long list of numbers (pass an array or a tensor)")
             if not _HAS_GIL:
                 raise Refusal("this Python has no GIL")
-            key = grad_enabled.get(), threads.get_num_threads(), _key((args, kwargs))
+            key = grad_enabled.get(), threads.get_num_threads(), key_of((args, kwargs))
             candidates = [p for p in reversed(self.programs) if self.programs[p] == key]
             for attempt in (Program.quick, Program.run):
                 for program in candidates:
@@ -180,24 +179,6 @@ class Dispatcher:
             program = self.latest
             kept = isinstance(program, Program) and program in self.programs
             return program.repeat(leaves, count) if kept else (0, [])  # type: ignore[union-attr]
-
-
-def _key(thing: Any) -> Any:
-    """Equal for calls that the same program may serve."""
-    if isinstance(thing, Tensor):
-        return type(thing), thing.shape, thing.dtype, thing._node is None
-    if isinstance(thing, dict):
-        return _kind(thing), *[(fingerprint(name), _key(item)) for name, item in thing.items()]
-    if isinstance(thing, list | tuple):
-        return _kind(thing), *map(_key, thing)
-    thing = as_leaf(thing)
-    return (np.ndarray, thing.shape, thing.dtype) if is_array(thing) else fingerprint(thing)
-
-
-def _kind(container: Any) -> Any:
-    """A container that has attributes of its own is like no other."""
-    attributes = getattr(container, "__dict__", None)
-    return type(container), id(attributes) if attributes else None
 
 
 def _rehearsed(program: Program, recording: Recording) -> Any:

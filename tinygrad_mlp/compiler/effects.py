@@ -12,8 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.compiler.capture.arguments import is_array
 from tinygrad_mlp.compiler.capture.arrays import TracedArray
-from tinygrad_mlp.compiler.capture.recording import Recording, Refusal, is_array
+from tinygrad_mlp.compiler.capture.recording import Recording, Refusal
 from tinygrad_mlp.compiler.capture.state import PLAIN, TensorFacts
 from tinygrad_mlp.compiler.executable import Output
 from tinygrad_mlp.compiler.history import History

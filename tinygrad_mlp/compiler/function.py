@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.compiler.capture.recording import is_array
+from tinygrad_mlp.compiler.capture.arguments import is_array
 from tinygrad_mlp.compiler.dispatch import Dispatcher
 from tinygrad_mlp.compiler.report import Report
 from tinygrad_mlp.core import tree
@@ -24,9 +24,9 @@ class Compiled:
         "__call__",
         "__dict__",
         "__weakref__",
-        "_on_gathered_rows",
-        "_on_arguments",
         "_compile_settings",
+        "_on_arguments",
+        "_on_gathered_rows",
     )
     __call__: Callable[..., Any]
 

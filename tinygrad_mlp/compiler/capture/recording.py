@@ -11,9 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from tinygrad_mlp.compiler.capture.arguments import (
+    as_leaf,
+    exchange,
+    is_array,
+    layout_of,
+    real,
+    roots_in,
+    unwrap_items,
+)
 from tinygrad_mlp.compiler.capture.arrays import TracedArray
 from tinygrad_mlp.compiler.capture.spy import Spy
-from tinygrad_mlp.compiler.capture.state import Fact, State, TensorFacts, is_frame
+from tinygrad_mlp.compiler.capture.state import Fact, State, TensorFacts
 from tinygrad_mlp.core import dtypes, tree
 from tinygrad_mlp.core.errors import Site, is_ours, user_position
 from tinygrad_mlp.core.modes import grad_enabled
@@ -44,20 +53,6 @@ class Setting(NamedTuple):
     tensor: Tensor
 
 
-def is_array(leaf: Any) -> bool:
-    """Whether an argument is a NumPy array that native code can read."""
-    is_plain = type(leaf) in (np.ndarray, np.memmap)
-    return is_plain and leaf.dtype.kind in "biuf" and leaf.dtype.isnative
-
-
-def as_leaf(given: Any) -> Any:
-    """An argument as a program takes it: a DataFrame of numbers is its array."""
-    if is_frame(given):
-        with contextlib.suppress(TypeError, ValueError):
-            return dtypes.to_array(given)
-    return given
-
-
 class Recording(Tape):
     """Runs ``function`` for real. ``result`` is what it returned."""
 
@@ -84,16 +79,10 @@ class Recording(Tape):
         self.switches: list[Fact] = []
         self._lent_arrays: list[np.ndarray] = []
 
-        originals, layout = tree.leaves((args, kwargs)), _layout((args, kwargs))
+        originals, layout = tree.leaves((args, kwargs)), layout_of((args, kwargs))
         self.leaves = tuple(map(as_leaf, originals))
         self._roots = [("the function", function), ("", default_generator), ("", dtypes.settings)]
-        for leaf in self.leaves:
-            hooks = leaf._node and leaf._node.hooks if isinstance(leaf, Tensor) else None
-            self._roots.append(
-                ("an argument", hooks if isinstance(leaf, Tensor) or is_array(leaf) else leaf)
-            )
-        subclassed = (x for x in (*args, *kwargs.values()) if isinstance(x, dict | list | tuple))
-        self._roots += [("an argument", getattr(x, "__dict__", None)) for x in subclassed]
+        self._roots += roots_in((*args, *kwargs.values()))
         self.state = State(self._roots)
         #: The arguments' leaves, with a Tensor for each array.
         self.arguments = [as_tensor(leaf) if is_array(leaf) else leaf for leaf in self.leaves]
@@ -103,7 +92,7 @@ class Recording(Tape):
             TracedArray(original, tensor, self) if is_array(leaf) else leaf
             for original, leaf, tensor in zip(originals, self.leaves, self.arguments, strict=True)
         )
-        given = _exchange((args, kwargs), lambda _: next(stand_ins))
+        given = exchange((args, kwargs), lambda _: next(stand_ins))
         mode = grad_enabled.get()
         try:
             with self, Spy(self.state) as self.spy:
@@ -116,18 +105,18 @@ class Recording(Tape):
                 #: What each written input has become. Lent memory forgets that on leaving.
                 self.final = {old: self.value_of(x) for old, x in self.written.items()}
         finally:
-            _exchange(given, _real)
+            exchange(given, real)
             for change in self.state.changes():  # the function may have kept a stand-in
                 if isinstance(change, Fact) and isinstance(change.holder, dict | list):
-                    _unwrap_items(change.holder)
+                    unwrap_items(change.holder)
         self.flipped = {
             x: facts.requires_grad
             for x, facts in (*self.state.tensors.values(), *self.facts.items())
             if x.is_leaf and x.requires_grad != facts.requires_grad
         }
-        self._arguments_changed = _layout((args, kwargs)) != layout
+        self._arguments_changed = layout_of((args, kwargs)) != layout
         stood_in = any(type(leaf) is TracedArray for leaf in tree.leaves(self.traced_result))
-        self.result = tree.map_leaves(_real, self.traced_result) if stood_in else self.traced_result
+        self.result = tree.map_leaves(real, self.traced_result) if stood_in else self.traced_result
 
     # What the engine reports
 
@@ -224,7 +213,7 @@ class Recording(Tape):
     def judge(self) -> str | None:
         """Raise a Refusal if the call cannot be repeated. Else name any state that it changed.
 
-        Such a change may be a one-off, as when a step switches a model to training mode.
+        Such a change may be a one-off, as when a layer sets itself up on its first call.
         """
         if self.escapes:
             raise Refusal(self.escapes[0].reason, self.escapes[0].site)
@@ -352,10 +341,6 @@ class Recording(Tape):
         return result
 
 
-def _layout(arguments: Any) -> list[tuple[str, int]]:
-    return [(label, id(leaf)) for label, leaf in tree.labelled_leaves(arguments)]
-
-
 def _is_switch(change: Any) -> bool:
     """Whether an object's flag went from True to False or back. A program can repeat that."""
     if not (isinstance(change, Fact) and isinstance(change.holder, dict)):
@@ -375,29 +360,3 @@ def _is_returned_item() -> bool:
         return False
     following = (i for i in dis.get_instructions(user.f_code) if i.offset > user.f_lasti)
     return next(following).opname == "RETURN_VALUE"
-
-
-def _real(leaf: Any) -> Any:
-    return leaf.array if type(leaf) is TracedArray else leaf
-
-
-def _unwrap_items(holder: Any) -> None:
-    for key, item in list(dict.items(holder) if isinstance(holder, dict) else enumerate(holder)):
-        if type(item) is TracedArray:
-            holder[key] = item.array
-
-
-def _exchange(thing: Any, swap: Callable[[Any], Any]) -> Any:
-    """Swap the leaves of a tree. Lists and dicts stay the caller's own objects."""
-    if type(thing) is TracedArray:
-        return swap(thing)
-    if isinstance(thing, list | dict):
-        for key, item in list(thing.items() if isinstance(thing, dict) else enumerate(thing)):
-            if (new := _exchange(item, swap)) is not item:
-                thing[key] = new
-        return thing
-    if isinstance(thing, tuple):
-        items = [_exchange(item, swap) for item in thing]
-        same = all(new is old for new, old in zip(items, thing, strict=True))
-        return thing if same else type(thing)(*items) if hasattr(thing, "_fields") else tuple(items)
-    return swap(thing)

@@ -7,6 +7,7 @@ already. So one tile shape serves the whole product, and nothing outside an arra
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -36,22 +37,16 @@ class Tiling(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def best_tiling(m: int, n: int, k: int, inner: bool, lanes: int, registers: int) -> Tiling:
     """The tile that should be fastest, by a count of multiply-adds, loads and waiting."""
+    steps, finish = (-(-k // lanes), 3) if inner else (k, 1)
+    widths = [w for w in (1, 2, 4, 8) if w <= n] if inner else range(1, min(8, -(-n // lanes)) + 1)
     options = []
-    for rows in range(1, min(m, 12) + 1):
-        for across in range(1, 9):
+    for rows, across in itertools.product(range(1, min(m, 12) + 1), widths):
+        if rows * across + min(rows, across) < registers:
             columns = across if inner else min(across * lanes, n)
-            spare = registers - rows * across - min(rows, across) - 1
-            if spare < 0 or (
-                columns > n or across & (across - 1) if inner else (across - 1) * lanes >= n
-            ):
-                continue
             each_step = max(rows * across / 2, 4) + (rows + 2 * across) / 10
-            steps, finish = (-(-k // lanes), 3) if inner else (k, 1)
-            tiles = -(-m // rows) * -(-n // columns)
+            each_tile = steps * each_step + finish * rows * across + 15
             options.append(
-                Tiling(
-                    tiles * (steps * each_step + finish * rows * across + 15), inner, rows, columns
-                )
+                Tiling(-(-m // rows) * -(-n // columns) * each_tile, inner, rows, columns)
             )
     return min(options)
 
