@@ -110,3 +110,26 @@ def test_importing_leaves_numpys_heavy_parts_alone():
         "import sys, tinygrad_mlp; sys.exit(bool({'numpy.ma', 'numpy.random'} & {*sys.modules}))"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_strides_flatten_and_identity():
+    x = tg.ones(2, 3)
+    assert (x.stride(), x.T.stride(-1)) == ((3, 1), 3)
+    assert F.identity(x) is x and F.flatten(x).shape == (6,)
+
+
+def test_scipys_sigmoid_stays_on_the_graph():
+    special = pytest.importorskip("scipy.special")
+    assert tg.grad(special.expit)(0.0).item() == 0.25
+
+
+def test_compiled_state_does_not_linger_in_subnormals():
+    w = nn.Parameter([1.0, 1.0])
+    optimizer = optim.SGD([w], momentum=0.5)
+    w.grad = [1e-37, 1.0]
+    optimizer.step()
+    w.grad = [0.0, 0.0]
+    step = tg.compile(lambda: optimizer.step(), strict=True)
+    for _ in range(8):
+        step()
+    assert optimizer.state[w]["momentum_buffer"].tolist() == [0, 0.5**8]

@@ -68,9 +68,9 @@ def user_position(depth: int = 2) -> tuple[CodeType, int]:
         frame = sys._getframe(depth)
     except ValueError:  # the stack is not that deep
         frame = sys._getframe(1)
-    while is_ours[frame.f_code.co_filename] and frame.f_back:
-        frame = frame.f_back
-    return frame.f_code, frame.f_lasti
+    while is_ours[(code := frame.f_code).co_filename] and (caller := frame.f_back):
+        frame = caller
+    return code, frame.f_lasti
 
 
 def user_site() -> Site:

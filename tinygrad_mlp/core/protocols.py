@@ -37,6 +37,9 @@ UFUNCS: dict[Any, Function] = {
     np.vecdot: lambda x, y: tg.einsum("...i,...i->...", x, y),
 }
 
+# SciPy's ufuncs are known by name, so that it need not be imported.
+_SCIPY = {"expit": tg.sigmoid, "logit": tg.logit, "erf": tg.erf, "erfc": tg.erfc}
+
 _REDUCTIONS: dict[Any, Function] = {
     np.add: FUNCTIONS[np.sum],
     np.multiply: FUNCTIONS[np.prod],
@@ -92,7 +95,7 @@ def _call(
 
 
 def _ufunc(self: Tensor, ufunc: np.ufunc, how: str, *inputs: Any, **kwargs: Any) -> Any:
-    function = UFUNCS.get(ufunc)
+    function = UFUNCS.get(ufunc) or _SCIPY.get(ufunc.__name__)
     if function is not None and how == "__call__" and not kwargs:
         return function(*inputs)
     name = f"np.{ufunc.__name__}" + ("" if how == "__call__" else f".{how}")

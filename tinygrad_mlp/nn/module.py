@@ -23,6 +23,8 @@ stand_ins: ContextVar[frozenset[int]] = ContextVar("stand_ins", default=frozense
 ITEMS = "_items"
 """The attribute in which a container keeps its contents. It is left out of their names."""
 
+_BRANCHES = (dict, list, tuple)
+
 
 class Module:
     """The base of all layers and networks. Set attributes in ``__init__``; define ``forward``.
@@ -110,11 +112,15 @@ class Module:
 
     # Finding things
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
+    def _members(self) -> list[tuple[str, Any]]:
         """The tensors and modules that this module holds itself, by name."""
+        found = []
         for name, value in list(vars(self).items()):
-            if name not in ("_hooks", "_pre_hooks"):
-                yield from members_of(value, "" if name == ITEMS else name)
+            if isinstance(value, (Tensor, Module)):
+                found.append(("" if name == ITEMS else name, value))
+            elif isinstance(value, _BRANCHES) and name not in ("_hooks", "_pre_hooks"):
+                found += members_of(value, "" if name == ITEMS else name)
+        return found
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The modules directly inside this one, with their names."""
@@ -132,9 +138,9 @@ class Module:
                 continue
             seen.add(id(module))
             yield name, module
-            above = (*above, id(module))
-            inside = [(key, m) for key, m in module._members() if isinstance(m, Module)]
-            stack += [(dotted(name, key), m, above) for key, m in reversed(inside)]
+            for key, member in reversed(module._members()):
+                if isinstance(member, Module):
+                    stack.append((dotted(name, key), member, (*above, id(module))))
 
     def _own_parameters(self) -> list[tuple[str, Tensor]]:
         swapped = stand_ins.get()
@@ -310,11 +316,13 @@ def dotted(prefix: str, name: object) -> str:
 
 def members_of(value: Any, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """The tensors and modules in ``value``, looking through lists, tuples and dicts."""
-    if isinstance(value, Tensor | Module):
+    if isinstance(value, (Tensor, Module)):
         yield name, value
-    elif isinstance(value, dict | list | tuple) and id(value) not in above:
+    elif isinstance(value, _BRANCHES) and id(value) not in above:
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            if not isinstance(item, int | float | str):
+            if isinstance(item, (Tensor, Module)):
+                yield dotted(name, key), item
+            elif isinstance(item, _BRANCHES):
                 yield from members_of(item, dotted(name, key), (*above, id(value)))
 
 

@@ -21,8 +21,9 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def _matmul(a: Array, b: Array) -> Array:
-    outer = (a.ndim > 2 or b.ndim > 2) and a.shape[-1] == 1 == b.shape[-2]
-    return a * b if outer else _product(a, b)  # NumPy's loop is slow on stacks of outer products
+    if (a.ndim > 2 or b.ndim > 2) and a.shape[-1] == 1 == b.shape[-2]:
+        return np.einsum("...ik,...kj->...ij", a, b)  # matmul is slow on stacks of outer products
+    return _product(a, b)
 
 
 matmul: Op = declare(

@@ -69,7 +69,7 @@ def ones(count: int, dtype: np.dtype) -> Array:
 def _sum(x: Array, axis: Axes, keepdims: Any) -> Array:
     plan = None if x.size < 64 else _as_matrix(x.shape, axis)
     if plan is None or x.dtype.char not in "fd" or not x.flags.c_contiguous:
-        return np.add.reduce(x, axis, None, None, keepdims)
+        return np.add.reduce(x, axis, keepdims=keepdims)
     matrix, weights = x.reshape(plan[0]), ones(plan[0][plan[1]], x.dtype)
     return (matrix.dot(weights) if plan[1] else weights.dot(matrix)).reshape(plan[2 + keepdims])
 

@@ -112,7 +112,7 @@ def _slopes(logits: Array, labels: Array) -> Array:
 
 
 # Those two are the definitions. An eager step on a small network spends most of its time in them,
-# so a plain matrix of logits takes a route with half the NumPy calls.
+# so rows of logits with one label each take a route with half the NumPy calls.
 
 
 _row_numbers = functools.lru_cache(maxsize=64)(np.arange)
@@ -120,8 +120,10 @@ _row_numbers = functools.lru_cache(maxsize=64)(np.arange)
 
 def _shifted_rows(logits: Array, labels: Array) -> tuple[Array, Array, Array] | None:
     """Each row less its peak, a flat view of that, and the labels' places in the view."""
-    if logits.ndim != 2 or labels.shape != logits.shape[:1]:
+    if labels.shape != logits.shape[:-1] or not logits.size:
         return None
+    if logits.ndim != 2:
+        logits, labels = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1)
     count, classes = shape = logits.shape
     order: Any = "F" if classes <= SHORT_ROW else "C"
     rows = _row_numbers(count) if count <= 4096 else np.arange(count)
@@ -141,7 +143,8 @@ def _quick_losses(logits: Array, labels: Array) -> Array:
     picked = flat[places]
     np.exp(flat, flat)
     flat[places] = np.expm1(picked)
-    return np.log1p(rows.dot(ones(rows.shape[1], rows.dtype))) - picked
+    losses = np.log1p(rows.dot(ones(rows.shape[1], rows.dtype))) - picked
+    return losses if logits.ndim == 2 else losses.reshape(labels.shape)[()]
 
 
 def _quick_slopes(logits: Array, labels: Array) -> Array:
@@ -153,7 +156,7 @@ def _quick_slopes(logits: Array, labels: Array) -> Array:
     rows /= np.maximum(rows.dot(weights), 1)[:, None]
     flat[places] = 0
     flat[places] = -rows.dot(weights)
-    return rows
+    return rows if logits.ndim == 2 else rows.reshape(logits.shape)
 
 
 def _slopes_rule(g: Array, out: Array, logits: Array, labels: Array) -> Array:

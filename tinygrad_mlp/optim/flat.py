@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,7 +96,7 @@ class Cohort:
             if rule(param, grad, {**state, "step": count} if self.counted else state, settings):
                 raise ValueError("An elementwise rule must name all its state in initial_state().")
             if count % FLUSH_EVERY == 0:
-                _flush_subnormals(state)
+                flush_subnormals(state.values())
         self.values, self.views = new, []
         for p, place, shape in self.places:
             view = new[place] if len(shape) == 1 else new[place].reshape(shape)
@@ -112,9 +112,9 @@ def _move(state: Tensor, memory: np.ndarray) -> None:
     state.data = from_numpy(memory)
 
 
-def _flush_subnormals(state: dict[str, np.ndarray]) -> None:
+def flush_subnormals(arrays: Iterable[Any]) -> None:
     """A dead neuron's averages decay into subnormal numbers, which are slow, and stay there."""
-    for array in state.values():
+    for array in arrays:
         array *= np.abs(array) >= np.finfo(array.dtype).tiny
 
 

@@ -18,7 +18,7 @@ from tinygrad_mlp.core.storage import store, writable
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, tensor
 from tinygrad_mlp.core.trace import live_setting, setting_up
 from tinygrad_mlp.core.tree import map_leaves
-from tinygrad_mlp.optim.flat import FlatBuffers
+from tinygrad_mlp.optim.flat import FlatBuffers, flush_subnormals
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -220,6 +220,8 @@ class Optimizer:
             count += 1
         for p in params:
             self._keep(p, self._run_rule(p, p.grad.clone(), self.state.get(p, {}), settings))
+            if self.elementwise:  # in compiled code this joins the rule's own loop
+                flush_subnormals(x for key, x in self.state.get(p, {}).items() if key != "step")
 
     def _step_each(self, params: list[Tensor], settings: Group) -> None:
         for count in self._counts(params):

@@ -62,6 +62,8 @@ def _reshaped(x: Any, sizes: tuple[int, ...]) -> Any:
 
 def _padded(x: Array, ndim: int) -> Array:
     """A batch whose examples have ``ndim`` axes, so that broadcasting leaves the batch first."""
+    if x.ndim == ndim + 1:
+        return x
     sizes = (1,) * ndim + x.shape[1:]
     return _reshaped(x, (len(x), *sizes[len(sizes) - ndim :]))
 
@@ -104,7 +106,8 @@ def _stacked(step: Step, args: list[Any], batched: Flags, size: int) -> Array:
         _padded(x, leading + core) if has else x
         for x, core, has in zip(args, cores, batched, strict=True)
     ]
-    outer_product = op is linalg.matmul and args[0].shape[-1] == 1
+    on_tensors = not isinstance(args[0], np.ndarray)  # compiled code fuses a plain product
+    outer_product = op is linalg.matmul and args[0].shape[-1] == 1 and on_tensors
     return (elementwise.mul if outer_product else op)(*args, **step.params)
 
 

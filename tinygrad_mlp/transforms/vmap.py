@@ -143,6 +143,10 @@ class _Example(Tape):
         self._batches[value] = batch
         self.varying.add(value)
 
+    def value_of(self, x: Tensor | np.generic) -> Value:
+        known = self.known(x._array) if isinstance(x, Tensor) else None
+        return known or super().value_of(x)  # which also looks for a name, and vmap needs none
+
     def run(
         self, op: Op, operands: Sequence[Any], params: dict[str, Any], recorded: bool
     ) -> tuple[list[Array], np.ndarray]:

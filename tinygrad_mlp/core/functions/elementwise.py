@@ -251,7 +251,12 @@ def where(condition: Any, input: Any = None, other: Any = None) -> Any:
     return apply(logic.where, _mask(condition, "where"), input, other)
 
 
-Tensor.where = lambda self, condition, other: where(condition, self, other)  # type: ignore[attr-defined]
+def _where(self: Tensor, condition: Any, other: Any) -> Tensor:
+    """This tensor where ``condition`` is true, and ``other`` elsewhere."""
+    return where(condition, self, other)
+
+
+Tensor.where = _where  # type: ignore[attr-defined]
 
 
 @arithmetic

@@ -17,9 +17,10 @@ from tinygrad_mlp.ops import elementwise, linalg
 def matmul(input: Any, other: Any) -> Tensor:
     """The matrix product. Vectors count as a row or a column; leading axes broadcast."""
     a, b = as_tensor(input), as_tensor(other)
-    if not (a.ndim and b.ndim and a.shape[-1] == b.shape[max(b.ndim - 2, 0)]):
+    left, right = a._array.shape, b._array.shape
+    if not (left and right and left[-1] == right[-2:][0]):
         raise ShapeError(f"matmul of {a.shape} and {b.shape}: {linalg.matmul.hint}")
-    if a.ndim == 2 == b.ndim or (a.ndim > 1 and b.ndim > 2):
+    if len(left) == 2 == len(right) or (len(left) > 1 and len(right) > 2):
         return apply(linalg.matmul, a, b)
     return _as_matrices(a, b)
 

@@ -37,6 +37,7 @@ class Size(int):
 
 
 def _size(x: Tensor) -> Size:
+    """``x.size()`` is the shape, as in PyTorch; ``x.size`` counts the elements, as in NumPy."""
     size = Size(math.prod(x.shape))
     size.shape_ = x.shape
     return size
@@ -189,7 +190,8 @@ def t(input: Any) -> Tensor:
 
 
 def _matrix_transpose(x: Tensor) -> Tensor:
-    n = x.ndim
+    """With the last two dimensions exchanged."""
+    n = x._array.ndim
     if n < 2:
         raise ShapeError(f".mT needs at least 2 dimensions, but the shape is {x.shape}.")
     return apply(ops.transpose, x, axes=(*range(n - 2), n - 1, n - 2))
@@ -314,6 +316,13 @@ def diagonal(input: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tenso
     start = offset if offset >= 0 else -offset * columns
     flat = _view_or_read_only(flatten(movedim(x, (first, second), (-2, -1)), -2), x)
     return flat[..., start : start + length * (columns + 1) : columns + 1]
+
+
+@only_method
+def stride(input: Tensor, dim: int | None = None) -> Any:
+    """How many elements apart neighbours lie in memory, along each dimension or along ``dim``."""
+    steps = tuple([n // input.dtype.itemsize for n in input._array.strides])
+    return steps if dim is None else steps[dim]
 
 
 for _name, _getter in {"size": _size, "T": transpose, "mT": _matrix_transpose}.items():

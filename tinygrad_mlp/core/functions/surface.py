@@ -120,7 +120,7 @@ def axes_of(dims: Dims, ndim: int) -> tuple[int, ...]:
 
 def listed(value: Any) -> tuple[Any, ...]:
     """The items of a sequence, or the one value that stands in for it."""
-    several = isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) > 0
+    several = isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
     return tuple(value) if several else (value,)
 
 

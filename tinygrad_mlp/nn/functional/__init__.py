@@ -1,6 +1,7 @@
 """Layers and losses as plain functions: ``import tinygrad_mlp.nn.functional as F``."""
 
 from tinygrad_mlp.core.functions.joining import pad
+from tinygrad_mlp.core.functions.shape import flatten
 from tinygrad_mlp.nn.functional.activations import (
     elu,
     gelu,
@@ -21,6 +22,7 @@ from tinygrad_mlp.nn.functional.classes import cross_entropy, nll_loss, one_hot
 from tinygrad_mlp.nn.functional.layers import (
     dropout,
     embedding,
+    identity,
     linear,
     scaled_dot_product_attention,
 )
@@ -65,9 +67,11 @@ __all__ = [
     "dropout",
     "elu",
     "embedding",
+    "flatten",
     "gelu",
     "group_norm",
     "huber_loss",
+    "identity",
     "kl_div",
     "l1_loss",
     "layer_norm",

@@ -20,6 +20,11 @@ from tinygrad_mlp.ops.indexing import check_range
 from tinygrad_mlp.ops.logic import masked, where
 
 
+def identity(input: Any) -> Any:
+    """``input`` itself."""
+    return input
+
+
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """``input @ weight.T + bias``: each row of ``weight`` belongs to one neuron."""
     if (result := dense(input, weight, bias)) is not None:
