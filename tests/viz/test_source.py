@@ -236,3 +236,14 @@ def test_what_cannot_be_exported_is_refused():
     ]:
         with pytest.raises(ExportError, match=words):
             tg.to_numpy_source(fn, x)
+
+
+def test_a_classifiers_loss_is_short_and_exact_in_the_tails():
+    logits = np.array([[40.0, 0, 0], [1000, 0, -np.inf], [1, 2, 3]])
+    labels = np.array([0, 1, 2])
+    function = exported(F.cross_entropy, logits, labels)
+    assert_agrees(function, F.cross_entropy, logits, labels)
+    assert function(logits, labels)[1][0][0, 0] == pytest.approx(-2 * math.exp(-40) / 3, abs=0)
+    with pytest.raises(IndexError, match="from 0 to 2"):
+        function(logits, -labels)
+    assert len(tg.to_numpy_source(F.cross_entropy, logits, labels).splitlines()) < 70

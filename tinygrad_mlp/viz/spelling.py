@@ -11,6 +11,7 @@ from tinygrad_mlp.core.trace import Step
 from tinygrad_mlp.ops.indexing import ARRAY
 from tinygrad_mlp.viz.standalone import Namespace
 from tinygrad_mlp.viz.syntax import substitute
+from tinygrad_mlp.viz.textbook import FORWARDS
 
 # Where people write an op more briefly than its forward does. All others use the op's own record.
 _IDIOMS = {
@@ -45,11 +46,6 @@ _IDIOMS = {
 }
 
 
-def keep_zeros(gradient: np.ndarray, incoming: np.ndarray) -> np.ndarray:
-    """The engine's op of this name, without the tricks that make it fast and long."""
-    return np.where(np.isnan(gradient) & (incoming == 0), 0, gradient)
-
-
 def spell(step: Step, operands: list[str], namespace: Namespace) -> str:
     """An expression for the result of ``step``, from expressions for its operands."""
     op = step.op
@@ -69,7 +65,7 @@ def spell(step: Step, operands: list[str], namespace: Namespace) -> str:
         if op.family == "reduction" and len(step.params["axis"]) == 1:
             settings["axis"] = str(step.params["axis"][0])
         return _fill(template, settings | dict(zip("abc", operands, strict=False)))
-    function = namespace.refer(keep_zeros if op.name == "keep_zeros" else op.ufunc or op, op.name)
+    function = namespace.refer(FORWARDS.get(op.name) or op.ufunc or op, op.name)
     return f"{function}({', '.join([*operands, *map('='.join, settings.items())])})"
 
 
