@@ -18,6 +18,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+            show_bases: false
             separate_signature: true
             extensions: [docs/make_field_docs.py]
             members_order: source

@@ -97,6 +97,7 @@ WARNINGS = {
     ),
     "a weight rebound by its update": ("w = w - 0.1\nw.sum().backward()\nw.grad", "in place"),
     "softmax before cross-entropy": ("F.cross_entropy(model(X).softmax(1), y)", "the logits"),
+    "a tensor written into an array": ("np.zeros(2)[0] = loss()", "Write into a tensor"),
     "softmax before nll_loss": ("nn.NLLLoss()(model(X).softmax(1), y)", "Use log_softmax"),
     "sigmoid before the logit loss": (
         "nn.BCEWithLogitsLoss()(model(X).sigmoid()[:, 0], y > 0)",
@@ -122,6 +123,8 @@ INNOCENT = {
     "a schedule on its own": "s = optim.lr_scheduler.StepLR(opt, 1); opt.step(); s.step()",
     "a frozen model": "model.requires_grad_(False); opt.zero_grad(); opt.step()",
     "a retained gradient": "h = w * 2; h.retain_grad(); assert h.grad is None",
+    "a layer of one's own that is made from a tensor": "class Scaled(nn.Tanh):\n"
+    " def __init__(self, scale): self.scale = scale\nScaled(X)",
     "a softmax further in": "F.cross_entropy(model(X.requires_grad_().softmax(1)), y)",
     "the log of a softmax": "F.nll_loss(model(X).softmax(1).log(), y)",
 }
@@ -162,3 +165,11 @@ def test_right_code_gets_no_warning(run, script):
     with warnings.catch_warnings(record=True, action="always") as caught:
         run(script)
     assert [str(w.message) for w in caught] == []
+
+
+def test_fit_keeps_the_frames_of_a_users_own_forward(run):
+    script = "net = nn.Sequential(model, nn.Lambda(lambda h: h @ h))\ntg.fit(net, X, y, **job)"
+    with pytest.raises(tg.ShapeError) as caught:
+        run(script)
+    frames = traceback.extract_tb(caught.value.__traceback__)
+    assert [frame.lineno for frame in frames if frame.filename == SCRIPT] == [2, 1]
