@@ -15,6 +15,7 @@ from tinygrad_mlp.compiler.effects import Effects, signature
 from tinygrad_mlp.compiler.gradients import GradientMemory
 from tinygrad_mlp.compiler.guards import Guards, Like, Same, slots
 from tinygrad_mlp.compiler.memory import aligned_empty
+from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.storage import alias_of, store
 from tinygrad_mlp.core.tensor import Tensor, wrap
 
@@ -27,6 +28,11 @@ class Binding:
         #: The tensor at each place, but for the plain arguments.
         self.tensors: list[Any] = []
         self.grads: dict[int, GradientMemory] = {}
+        #: The memory of each place that is a gradient which only its leaf refers to. It is used as
+        #: it is, and we take no hold of its tensor, so that it stays free for other programs.
+        self._own: dict[int, GradientMemory] = {}
+        #: What ``.grad`` becomes after each quick run, where that is not what it was before.
+        self.handovers: list[tuple[Node, GradientMemory | None]] = []
         #: Copies that stand in for tensors whose memory native code cannot use.
         self._staged: dict[int, np.ndarray] = {}
         #: The tensors that are only read. Native code finds their arrays as it does an argument's,
@@ -50,7 +56,10 @@ class Binding:
         """Point the table at the tensors."""
         effects, table = self.effects, self.table
         staged = self._staged = {}
+        self._own, self.handovers = self._own_gradients(tensors), []
         for place, rebinds in effects.writes.items():
+            if place in self._own:
+                continue
             if rebinds or not _make_writable(tensors[place]):
                 staged[place] = np.array(tensors[place]._array, order="C")
         stretches, self._floating = [], {}
@@ -59,7 +68,7 @@ class Binding:
             if place in effects.plain:
                 stretches += [] if array.flags.c_contiguous else [(*byte_bounds(array), False)]
                 continue
-            if place not in effects.writes and array.flags.c_contiguous:
+            if place not in effects.writes and place not in self._own and array.flags.c_contiguous:
                 self._floating[place] = slot
             if place in staged or not array.flags.c_contiguous:
                 stretches.append((*byte_bounds(array), place in effects.writes))
@@ -77,7 +86,21 @@ class Binding:
         self._written = [(start, stop) for start, stop, written in stretches if written]
         self.guards.protect(self._written)
         self.floating = tuple(tensors[place] for place in self._floating)
-        self.tensors = [None if i in effects.plain else x for i, x in enumerate(tensors)]
+        unheld = {*effects.plain, *self._own}
+        self.tensors = [None if i in unheld else x for i, x in enumerate(tensors)]
+
+    def _own_gradients(self, tensors: list[Any]) -> dict[int, GradientMemory]:
+        effects = self.effects
+        own: dict[int, Any] = {}
+        for place, owner in enumerate(
+            effects.grad_readers, len(tensors) - len(effects.grad_readers)
+        ):
+            usable = place not in effects.needed_as_tensors and effects.new_grads.get(owner) is None
+            if usable and tensors[place] is not None:
+                tensors[place] = None  # for the moment, so that it does not count as a holder
+                own[place] = GradientMemory.behind(tensors[owner]._node)
+                tensors[place] = tensors[owner]._node.grad
+        return {place: memory for place, memory in own.items() if memory}
 
     def tidied(self, leaves: Sequence[Any]) -> tuple[Any, ...] | None:
         """The leaves as native code wants them, unless one may share memory that is written."""
@@ -133,11 +156,27 @@ class Binding:
     def settle(self) -> None:
         """Let the guards pass for as long as the tensors stay as they are now."""
         effects = self.effects
-        if self._staged or effects.flags or effects.new_grads.keys() & effects.grad_readers:
-            return  # Python has a part in every call
-        words = [word for memory in self.grads.values() for word in memory.words()]
-        for place in (*effects.grad_readers, *effects.new_grads):
-            words += slots(self.tensors[place]._leaf(), "grad")
+        first = len(self.tensors) - len(effects.grad_readers)
+        # For each leaf whose old gradient matters: its place, unless there was none.
+        read: dict[int, Any] = {
+            o: effects.signature[p] and p for p, o in enumerate(effects.grad_readers, first)
+        }
+        replaced = [owner for owner in effects.new_grads if owner in read]
+        if (
+            self._staged
+            or effects.flags
+            or any(read[o] and read[o] not in self._own for o in replaced)
+        ):
+            return  # Python has to look at the tensors on every call
+        self.handovers = [(self.tensors[owner]._node, self.grads.get(owner)) for owner in replaced]
+        words = [word for memory in self._own.values() for word in memory.words()]
+        for owner, memory in self.grads.items():
+            words += memory.words(published=owner not in read)
+        for owner in {*read, *effects.new_grads}:
+            ((address, grad),) = slots(self.tensors[owner]._leaf(), "grad")
+            if owner in replaced:  # what it must be is what it was before the run
+                grad = id(self._own[read[owner]].tensor if read[owner] else None)
+            words.append((address, grad))
         alive: list[Any] = []
         for place, x in enumerate(self.tensors):
             if isinstance(x, Tensor):

@@ -88,6 +88,13 @@ class Effects:
         leaves = tree.leaves(recording.traced_result)
         self.results = list(itertools.starmap(self._result, enumerate(leaves)))
         self._add_histories(leaves)
+        #: The places that Python needs after a run, to make a result or to rebind ``.data``.
+        self.needed_as_tensors = {
+            *(which for kind, which in self.results if kind == "place"),
+            *(which[0] for kind, which in self.results if kind == "view"),
+            *(place for history in self.histories.values() for place in history.places),
+            *(place for place, rebinds in self.writes.items() if rebinds),
+        }
         self.form = tree.map_leaves(lambda _: None, recording.traced_result)
 
         self.inputs = list(recording.inputs)

@@ -29,14 +29,20 @@ class GradientMemory:
     def of(cls, leaf: Node, shape: tuple[int, ...], dtype: np.dtype) -> GradientMemory:
         """The leaf's memory if it is free, or else new memory."""
         memory = _latest.get(id(leaf))
-        if memory is None or (memory.array.shape, memory.array.dtype) != (shape, dtype):
-            free = False
-        else:
-            words = memory.words(published=leaf.grad is memory.tensor)
-            free = all(word_at(address) == word for address, word in words)
-        if memory is None or not free:
+        fits = memory and (memory.array.shape, memory.array.dtype) == (shape, dtype)
+        if memory is None or not fits or not memory._is_free(leaf):
             memory = _latest[id(leaf)] = cls(shape, dtype)
         return memory
+
+    @staticmethod
+    def behind(leaf: Node) -> GradientMemory | None:
+        """The memory of the leaf's present gradient, if it has such and it is free."""
+        memory = _latest.get(id(leaf))
+        return memory if memory and leaf.grad is memory.tensor and memory._is_free(leaf) else None
+
+    def _is_free(self, leaf: Node) -> bool:
+        words = self.words(published=leaf.grad is self.tensor)
+        return all(word_at(address) == word for address, word in words)
 
     def words(self, published: bool = True) -> list[tuple[int, int]]:
         """What memory must hold if only this object, and perhaps the leaf, refer to it."""

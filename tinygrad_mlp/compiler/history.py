@@ -49,7 +49,7 @@ class History:
         )
         joint = _Replay(script, [*inputs, *results]) if self._replayable else _overwritten
         self._op = Op(recording.name, "custom", _overwritten, joint=joint, promotion=None)
-        self._places = [places[x] for x in inputs.values() if self._replayable or x.requires_grad]
+        self.places = [places[x] for x in inputs.values() if self._replayable or x.requires_grad]
         self._results = list(results.values())
         self._tensors: Sequence[Any] = ()
         #: The function itself differentiates the result, which releases that of the last call.
@@ -73,7 +73,7 @@ class History:
     ) -> Node:
         """The node for a call that is about to run, and to fill ``arrays``."""
         parents, args = [], []
-        for place in self._places:
+        for place in self.places:
             x = self._tensors[place]
             parents.append(None if x is None else x._node)
             x = arguments[place] if x is None else x

@@ -65,6 +65,8 @@ class Program:
                 nodes[which] = history.node or history.start(leaves, arrays, nodes, arrays[which])
         if not self._finished(self._enter(*leaves, *self.binding.floating, *arrays)):
             return MISS
+        for leaf, memory in self.binding.handovers:
+            leaf.grad = memory.tensor if memory else None
         for holder, key, value, _ in self.effects.switches:
             holder[key] = value
         for action in self.effects.actions:
@@ -145,7 +147,9 @@ class Program:
         return result
 
     def _has_python_effects(self) -> bool:
-        return bool(self.effects.actions or self.effects.switches or self.state.contents)
+        effects = self.effects
+        handovers = effects.new_grads.keys() & effects.grad_readers
+        return bool(effects.actions or effects.switches or handovers or self.state.contents)
 
     def _simple_result(self) -> tuple[Any, ...] | None:
         effects, history = self.effects, self._histories.get(0)
