@@ -65,6 +65,7 @@ def local_gradients(
         if type(part) is type(arg) in _SCALARS and part == part:
             parts.append((i, part))  # an ordinary number needs nothing more
         elif part is not None:
+            # A trace must be right for other values too; otherwise only a NaN needs a look.
             if op.steep and (active_trace.get() or has_nan(getattr(part, "_array", part))):
                 part = keep_zeros(part, g)
             if part.shape != arg.shape:

@@ -40,7 +40,7 @@ matmul: Op = declare(
 
 def _linear(x: Array, weight: Array, bias: Array) -> Array:
     product = _product(x, weight.mT)
-    if bias.ndim == 1 and type(product) is np.ndarray:
+    if type(product) is np.ndarray and bias.ndim == 1 and bias.dtype is product.dtype:
         product += bias  # the product is ours alone
         return product
     return product + (bias if bias.ndim == 1 else bias[..., None, :])
