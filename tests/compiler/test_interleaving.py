@@ -55,7 +55,8 @@ ACTIONS = [
 ]
 
 
-@settings(max_examples=25)
+@pytest.mark.filterwarnings("ignore:step.. changed nothing", "ignore:These gradients include")
+@settings(max_examples=40)
 @given(st.lists(st.sampled_from(ACTIONS), min_size=2, max_size=6))
 def test_any_cycle_of_pieces(cycle):
     def looping(prepare):

@@ -65,6 +65,7 @@ class Recording(Tape):
         self.settings: list[Setting] = []
         self.actions: list[Callable[[], object]] = []
         self._set_up: set[int] = set()  # the facts that setting up has changed
+        self._twins: dict[int, Tensor] = {}  # kept alive, as their ids are in use
         self.rebound: set[Tensor] = set()
         #: The inputs that ``derive_views`` took out, and the steps that stand for them.
         self.views: dict[Value, Tensor] = {}
@@ -159,6 +160,12 @@ class Recording(Tape):
 
     def note_write(self, x: Tensor) -> None:
         """See ``Trace.note_write``."""
+        if not self.known(x._array) and id(x) not in self._stand_ins and x._alias:
+            # Of several tensors that show the same memory, the one in use is the one to follow.
+            twins = (t for t, alias in x._alias.storage.tensors() if alias.path is None)
+            if (used := next((t for t in twins if id(t) in self._stand_ins), None)) is not None:
+                self._stand_ins[id(x)], self._twins[id(x)] = self._stand_ins[id(used)], x
+                x = used
         if not self.known(x._array):
             lent = x._alias is not None and x._alias.storage.loans
             self._other_values[x] = np.array(x._array, copy=bool(lent) or None)
