@@ -6,6 +6,8 @@ made only once, so common subexpressions are shared as the graph is built.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -60,9 +62,7 @@ class View(NamedTuple):
     def of(cls, node: Node, shape: Shape | None = None) -> View:
         """The whole node. ``shape`` may add axes of size 1."""
         shape = node.shape if shape is None else shape
-        counter = iter(range(len(shape)))
-        axes = tuple([None if n == 1 else (next(counter), 1) for n in shape])
-        return cls(node, shape, axes, (0,) * len(node.shape))
+        return cls(node, shape, *_whole(shape)[1:])
 
     @property
     def dtype(self) -> np.dtype:
@@ -72,7 +72,7 @@ class View(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether this is the node itself, apart from axes of size 1."""
-        return squeezed(self.shape) == self.node.shape and self == View.of(self.node, self.shape)
+        return (self.node.shape, self.axes, self.starts) == _whole(self.shape)
 
     @property
     def literal(self) -> Any:
@@ -110,6 +110,14 @@ class View(NamedTuple):
             starts[source[0]] += taken.start * source[1]
             axes[axis] = (source[0], source[1] * taken.step) if len(taken) > 1 else None
         return View(self.node, tuple(shape), tuple(axes), tuple(starts))
+
+
+@functools.lru_cache(maxsize=256)
+def _whole(shape: Shape) -> tuple[Shape, Any, Shape]:
+    """For a view of ``shape`` that shows a whole node: that node's shape, its axes and starts."""
+    counter = itertools.count()
+    axes = tuple([None if n == 1 else (next(counter), 1) for n in shape])
+    return squeezed(shape), axes, (0,) * next(counter)
 
 
 def squeezed(shape: Shape) -> Shape:
