@@ -29,16 +29,19 @@ def _total(x: Array, axis: int) -> Array:
 
 
 def _softmax(x: Array, axis: Axes) -> Array:
-    weights = np.exp(x - _peak(x, axis))
+    shifted = x - _peak(x, axis)
+    weights = np.exp(shifted, out=shifted) if type(shifted) is np.ndarray else np.exp(shifted)
     # The sum is at least 1 unless the row is fully masked, which then gives zeros.
-    return weights / np.maximum(sum_(weights, axis=axis, keepdims=True), 1)
+    weights /= np.maximum(sum_(weights, axis=axis, keepdims=True), 1)
+    return weights
 
 
 def _softmax_rule(g: Array, out: Array, x: Array, axis: int) -> Array:
     g = masked(g, out != 0)  # a masked logit has no say, even if its log sent back infinity
     first = out * (g - _total(g * out, axis))
     # These add up to zero. Where one probability has rounded to 1, that recovers its share.
-    return first - out * _total(first, axis)
+    first -= out * _total(first, axis)
+    return first
 
 
 softmax = declare(
