@@ -30,7 +30,7 @@ PROGRAMS = [
     "np.any(k, 1), np.all(k), np.any(k, ()), np.count_nonzero(i, axis=0), np.cumsum(a), np.cumprod(a, 1)",
     "np.median(a), np.median(c, (0, 2)), np.quantile(a, [0.2, 0.9], 1), np.percentile(a, 30)",
     "np.average(a), np.average(a, 0, p[:, 0]), np.average(a, weights=p), np.sort(a, None), np.argsort(a)",
-    "np.where(i, a, 0), np.where(a > 0, 1.0, b), *np.where(k), np.clip(a, -1, 0.5), np.clip(a, None, None)",
+    "np.where(i, a, 0), np.where(a > 0, 1.0, b), *np.where(k), np.clip(a, -1, 0.5), np.clip(a, None, 0.5)",
     "np.reshape(a, (2, 6)), np.reshape(a, (2, 6), order='F'), np.ravel(a, 'F'), np.ravel(e), np.copy(a)",
     "np.transpose(c), np.transpose(c, (1, 0, 2)), np.matrix_transpose(c), np.swapaxes(c, 0, 1)",
     "np.moveaxis(c, 0, 2), np.squeeze(a[None], 0), np.squeeze(a[None]), np.expand_dims(a, (0, -1))",
