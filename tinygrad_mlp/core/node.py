@@ -119,6 +119,18 @@ _ARRAY = np.ndarray
 _spec = functools.lru_cache(maxsize=1024)(Spec)  # each step of a loop lets go of the same shapes
 
 
+class Handle:
+    """A registered hook. ``remove()`` takes it out again."""
+
+    def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
+        self._hooks, self._key = hooks, next(clock)
+        hooks[self._key] = hook
+
+    def remove(self) -> None:
+        """Stop calling the hook."""
+        self._hooks.pop(self._key, None)
+
+
 def spec_of(array: Array) -> Spec:
     """The shape and dtype of an array."""
     return _spec(array.shape, array.dtype)

@@ -16,7 +16,7 @@ from tinygrad_mlp.core import advice
 from tinygrad_mlp.core.dtypes import get_default_dtype, to_array
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import active_trace, grad_enabled, no_grad
-from tinygrad_mlp.core.node import Node, clock
+from tinygrad_mlp.core.node import Handle, Node
 from tinygrad_mlp.core.storage import Alias, Storage, keep, lend
 from tinygrad_mlp.ops import elementwise, indexing, shape
 from tinygrad_mlp.ops.op import Array
@@ -328,18 +328,6 @@ class Tensor:
         __rpow__ = __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = _binary
         __xor__ = __rxor__ = __rshift__ = __lt__ = __le__ = __gt__ = __ge__ = _binary
         __eq__ = __ne__ = _binary  # type: ignore[assignment]
-
-
-class Handle:
-    """A registered hook. ``remove()`` takes it out again."""
-
-    def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
-        self._hooks, self._key = hooks, next(clock)
-        hooks[self._key] = hook
-
-    def remove(self) -> None:
-        """Stop calling the hook."""
-        self._hooks.pop(self._key, None)
 
 
 def method(function: Function) -> Function:
