@@ -35,10 +35,9 @@ class Binding:
         self.handovers: list[tuple[Node, GradientMemory | None]] = []
         #: Copies that stand in for tensors whose memory native code cannot use.
         self._staged: dict[int, np.ndarray] = {}
-        #: The tensors that are only read. Native code finds their arrays as it does an argument's,
-        #: so an eager optimiser may replace those between calls.
-        self.floating: tuple[Tensor, ...] = ()
-        self._floating: dict[int, int] = {}  # their places, and slots
+        #: The slots of the tensors that are only read. Native code finds their arrays as it does an
+        #: argument's, so an eager optimiser may replace those between calls.
+        self._floating: dict[int, int] = {}
         self._written: list[tuple[int, int]] = []
         self._constants: dict[int, Any] = {}  # the objects that stand for equal numbers and text
         self._expected: list[Any] | None = None
@@ -85,7 +84,6 @@ class Binding:
         _refuse_overlaps(stretches)
         self._written = [(start, stop) for start, stop, written in stretches if written]
         self.guards.protect(self._written)
-        self.floating = tuple(tensors[place] for place in self._floating)
         unheld = {*effects.plain, *self._own}
         self.tensors = [None if i in unheld else x for i, x in enumerate(tensors)]
 
@@ -128,13 +126,17 @@ class Binding:
         for place in effects.plain:
             (_, shape, dtype, *_), first = effects.signature[place]
             expected[place] = Like(type(given[place]), shape, dtype, effects.reads[first], first)
-        for x, slot in zip(self.floating, self._floating.values(), strict=True):
-            expected.append(Like(type(x), x.shape, x.dtype, slot, len(expected), x._node))
         for output in effects.returned:
             value, slot = effects.outputs[output].value, len(effects.inputs) + output
             expected.append(Like(np.ndarray, value.shape, value.dtype, slot, len(expected)))
-        # A Same is compared by identity, as ``==`` means something else to a tensor.
-        described = [id(x.thing) if isinstance(x, Same) else (*x, id(x.dtype)) for x in expected]
+        for place, slot in self._floating.items():
+            x = self.tensors[place]
+            expected.append(Like(type(x), x.shape, x.dtype, slot, 0, x._node, x))
+        # Objects are compared by identity, as ``==`` means something else to a tensor.
+        described = [
+            id(x.thing) if isinstance(x, Same) else (*x[:-1], id(x.dtype), id(x.fixed))
+            for x in expected
+        ]
         if described != self._expected:
             self.guards.expect_arguments(expected)
             self._expected = described

@@ -129,13 +129,13 @@ class Guards:
         rows = [[0] * Argument.SIZE for _ in expected]
         spare, table = self.address + 8 * Header.SPARE, self._executable.table.ctypes.data
         shapes = []
-        for row, wanted in zip(rows, expected, strict=True):
-            row[Argument.SLOT] = spare
+        for position, (row, wanted) in enumerate(zip(rows, expected, strict=True)):
+            row[Argument.SLOT], row[Argument.TWIN] = spare, position
             if isinstance(wanted, Same):
                 row[Argument.SAME] = id(wanted.thing)
                 continue
             shapes.append(np.array(wanted.shape, np.int64))
-            row[Argument.TWIN] = wanted.twin
+            row[Argument.TWIN], row[Argument.FIXED] = wanted.twin, id(wanted.fixed)
             row[Argument.TYPE], row[Argument.DTYPE] = id(wanted.kind), id(wanted.dtype)
             row[Argument.NDIM], row[Argument.SHAPE] = len(wanted.shape), shapes[-1].ctypes.data
             row[Argument.NBYTES] = math.prod(wanted.shape) * wanted.dtype.itemsize
@@ -144,6 +144,7 @@ class Guards:
                 row[Argument.HOLDER] = slot_offset(Tensor, "_array") // 8
                 row[Argument.NODE_AT] = slot_offset(Tensor, "_node") // 8
                 row[Argument.NODE] = id(wanted.node)
+        self.header[Header.ARITY] = sum(getattr(x, "fixed", None) is None for x in expected)
         self.arguments = self._list(Header.ARGUMENTS, rows, expected, shapes)
 
 
@@ -163,3 +164,5 @@ class Like(NamedTuple):
     #: The argument that it must be the same object as: itself, or an earlier one.
     twin: int
     node: Node | None = None
+    #: The tensor to look at, if it is not passed.
+    fixed: Tensor | None = None

@@ -17,7 +17,7 @@ from tinygrad_mlp.compiler.native.loops import LoopKernel
 from tinygrad_mlp.compiler.native.products import ProductKernel
 from tinygrad_mlp.compiler.native.transpose import TransposeKernel
 
-CYCLES_PER_PART = 6000  # with less work than this, handing it to a thread costs more than it saves
+CYCLES_PER_PART = 2500  # with less work than this, handing it to a thread costs more than it saves
 PICKING = 2.5  # cycles for an element that is read or written on its own
 
 

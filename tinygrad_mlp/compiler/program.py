@@ -50,9 +50,9 @@ class Program:
         If ``leaves`` are tidied copies, a result that is an argument comes from ``originals``.
         """
         if self._simple is not None:
-            shape, dtype, node, floating = self._simple
+            shape, dtype, node = self._simple
             array = np.empty(shape, dtype)
-            status = self._enter(*(leaves + floating + (array,)))
+            status = self._enter(*leaves, array)
             return wrap(array, node) if status == _DONE or self._finished(status) else MISS
         if any(entry.read() != entry.value for entry in self.state.contents):
             self.status = Status.STATE_CHANGED
@@ -63,7 +63,7 @@ class Program:
         if len(leaves) == self.arity and self.binding.tensors:
             for which, history in self._histories.items():
                 nodes[which] = history.node or history.start(leaves, arrays, nodes, arrays[which])
-        if not self._finished(self._enter(*leaves, *self.binding.floating, *arrays)):
+        if not self._finished(self._enter(*leaves, *arrays)):
             return MISS
         for leaf, memory in self.binding.handovers:
             leaf.grad = memory.tensor if memory else None
@@ -156,7 +156,7 @@ class Program:
         is_one_tensor = effects.form is None and effects.results[0].kind == "tensor"
         if not is_one_tensor or self._has_python_effects() or (history and history.node is None):
             return None
-        return *self._new[0], history and history.node, self.binding.floating
+        return *self._new[0], history and history.node
 
     def repeat(self, leaves: tuple[Any, ...], count: int) -> tuple[int, list[np.ndarray]]:
         """Run up to ``count`` times in one native call, on successive rows from ``leaves[0]`` on.
@@ -168,13 +168,11 @@ class Program:
             return 0, []
         stacks = [np.empty((count, *shape), dtype) for shape, dtype in self._new]
         header, rows = self.guards.header, self.guards.arguments
-        moving = [0, *range(len(rows) - len(stacks), len(rows))]
+        moving = [0, *range(len(leaves), len(leaves) + len(stacks))]
         rows[moving, Argument.ADVANCE] = rows[moving, Argument.NBYTES]
         header[Header.REPEATS] = count
         try:
-            status = self._enter(
-                *leaves, *self.binding.floating, *[stack[0, ...] for stack in stacks]
-            )
+            status = self._enter(*leaves, *[stack[0, ...] for stack in stacks])
             done = count if status == _DONE else count - int(header[Header.REPEATS])
         finally:
             header[Header.REPEATS] = 1

@@ -47,7 +47,9 @@ class Header(IntEnum):
     REPEATS = 15
     #: Takes writes that have nowhere to go.
     SPARE = 16
-    SIZE = 17
+    #: How many arguments the caller passes.
+    ARITY = 17
+    SIZE = 18
 
 
 class Argument(IntEnum):
@@ -69,7 +71,9 @@ class Argument(IntEnum):
     #: The position of an argument that must be the same object.
     TWIN = 10
     NODE = 11
-    SIZE = 12
+    #: If not 0, the object to look at, which the caller then does not pass. Such rows come last.
+    FIXED = 12
+    SIZE = 13
 
 
 class Step(IntEnum):
@@ -153,13 +157,17 @@ def _guards() -> Function:
     f = Function(POINTER, POINTER, I64, returns="i64")
     header, arguments, count = f.args
     rows = header.at(Header.ARGUMENTS).load()
-    expected = (header.at(Header.ARGUMENTS + 1).load() - rows) // (8 * Argument.SIZE)
-    _stop_if(count.ne(expected), Status.OTHER_ARGUMENTS)
+    total = (header.at(Header.ARGUMENTS + 1).load() - rows) // (8 * Argument.SIZE)
+    _stop_if(count.ne(header.at(Header.ARITY).load()), Status.OTHER_ARGUMENTS)
     with _rows(header, Header.LOOKUPS, 4) as word:
         _stop_if(f.call(word(0), [word(1), word(2)], I64).ne(word(3)), Status.STATE_CHANGED)
-    with f.loop(0, count) as loop:
+    with f.loop(0, total) as loop:
         row = f.pointer(rows).at(loop.index * Argument.SIZE)
-        _bind(header, row, arguments.at(loop.index).load(), arguments)
+        passed = loop.index < count
+        argument = passed.select(arguments.at(loop.index), row.at(Argument.FIXED))
+        twin = passed.select(arguments.at(row.at(Argument.TWIN).load()), argument)
+        _stop_if(twin.load().ne(argument.load()), Status.OTHER_ARGUMENTS)
+        _bind(header, row, argument.load())
     with _rows(header, Header.WORDS, 2) as word:
         _stop_if(word(0, POINTER).load().ne(word(1)), Status.TENSORS_CHANGED)
     with _rows(header, Header.SETTINGS, 3) as word:
@@ -172,7 +180,7 @@ def _guards() -> Function:
     return f
 
 
-def _bind(header: Var, row: Var, argument: Var, arguments: Var) -> None:
+def _bind(header: Var, row: Var, argument: Var) -> None:
     f = header.f
 
     def demand(found: Any, word: Argument) -> None:
@@ -182,8 +190,6 @@ def _bind(header: Var, row: Var, argument: Var, arguments: Var) -> None:
     _stop_if(same.ne(0) & same.ne(argument), Status.OTHER_ARGUMENTS)
     with f.when(same.eq(0)):
         given, holder = f.pointer(argument), row.at(Argument.HOLDER).load()
-        twin = arguments.at(row.at(Argument.TWIN).load()).load()
-        _stop_if(twin.ne(argument), Status.OTHER_ARGUMENTS)
         demand(given.at(HEAD - 1).load(), Argument.TYPE)
         history = given.at(row.at(Argument.NODE_AT).load()).load()
         array = f.pointer(holder.eq(0).select(argument, given.at(holder).load()))
@@ -243,7 +249,7 @@ class Runtime:
         peek.give(peek.args[0].load())
         functions = {"steps": _steps(), "guards": _guards(), "repeat": _repeat()}
         functions |= {"enter": _enter(), "peek": peek, "digest": _digest()}
-        self._library = Library(functions, host(), optimise=False)
+        self._library = Library(functions, host())
         word = ctypes.c_int64
         #: ``resume(address of header, first step)``, after a pause.
         self.resume = ctypes.CFUNCTYPE(word, word, word)(self._library.addresses["steps"])

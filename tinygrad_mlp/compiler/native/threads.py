@@ -11,6 +11,7 @@ import ctypes
 import functools
 import operator
 import os
+import sys
 import threading
 
 import numpy as np
@@ -22,7 +23,7 @@ from tinygrad_mlp.compiler.native.runtime import api, immortal
 MAX_THREADS = 64
 _ROW = 16  # words: the pool's own row, then a mailbox for each worker, on cache lines of their own
 _FORK, _BUSY, _WORKERS, _REST = range(4)
-_STATE, _KERNEL, _POINTERS, _PART, _ASLEEP, _LOCK = range(6)
+_STATE, _KERNEL, _POINTERS, _PART, _ASLEEP, _LOCK, _THREAD = range(7)
 _IDLE, _POSTED, _RUNNING = range(3)
 _SPINS = 8000  # about 0.1 to 0.3 ms
 _FOREVER = 2**62
@@ -93,6 +94,7 @@ def _fork() -> Function:
         _write(mailbox.at(_STATE), _POSTED)
         asleep = mailbox.at(_ASLEEP)
         with f.when(_read(asleep).ne(0)), f.when(_swapped(asleep, 1, 0)):
+            _keep_off_this_cpu(f, mailbox.at(_THREAD).load())
             f.call(api("PyThread_release_lock"), [mailbox.at(_LOCK).load()])
     started = _now(f)
     f.call(kernel, [pointers, 0])
@@ -108,6 +110,21 @@ def _fork() -> Function:
         rest.store((lost * 2 // (own + 1)).intrinsic("smin", 10_000))
     _write(pool.at(_BUSY), 0)
     return f
+
+
+def _keep_off_this_cpu(f: Function, thread: Var) -> None:
+    """Linux often wakes a thread on its waker's CPU, and leaves it there for many milliseconds."""
+    if sys.platform != "linux":
+        return
+    system, words = ctypes.CDLL(None), 16
+    allowed = f.scratch(I64, words)
+    failed = f.call(api("sched_getaffinity", system), [0, 8 * words, allowed], I32)
+    cpu = f.call(api("sched_getcpu", system), [], I32).astype(I64)
+    with f.when(failed.eq(0) & (cpu >= 0) & (cpu < 64 * words)):
+        word = allowed.at(cpu >> 6)
+        word.store(word.load() & ~(f.number(1) << (cpu & 63)))
+        # If that leaves no CPU, this fails and changes nothing.
+        f.call(api("sched_setaffinity", system), [thread, 8 * words, allowed], I32)
 
 
 def _now(f: Function) -> Var:
@@ -127,8 +144,8 @@ def _await_idle() -> Function:
 
 
 def _serve() -> Function:
-    """``serve(mailbox)`` does one job, or sleeps if none comes soon."""
-    f = Function(POINTER)
+    """``serve(mailbox)`` does one job, if one comes soon, and says whether it did."""
+    f = Function(POINTER, returns="i64")
     (mailbox,) = f.args
     state = mailbox.at(_STATE)
     with f.loop(0, _SPINS) as spins:
@@ -136,19 +153,29 @@ def _serve() -> Function:
             kernel, *args = (mailbox.at(word).load() for word in (_KERNEL, _POINTERS, _PART))
             f.call(kernel, args)
             _write(state, _IDLE)
-            f.give()
+            f.give(1)
         _relax(f, spins.index)
-    _write(mailbox.at(_ASLEEP), 1)
-    f.call(api("PyThread_acquire_lock"), [mailbox.at(_LOCK).load(), f.number(1, I32)])
+    f.give(0)
+    return f
+
+
+def _work() -> Function:
+    """``work(mailbox)`` is a worker's whole life."""
+    f = Function(POINTER)
+    (mailbox,) = f.args
+    if sys.platform == "linux":
+        mailbox.at(_THREAD).store(f.call(api("PyThread_get_thread_native_id"), [], I64))
+    with f.loop(0, _FOREVER, carried=[f.number(0)]) as loop:
+        with f.when(loop.carried[0].eq(0)):
+            _write(mailbox.at(_ASLEEP), 1)
+            f.call(api("PyThread_acquire_lock"), [mailbox.at(_LOCK).load(), f.number(1, I32)])
+        loop.carried = [f.call(f.include("serve", _serve()), [mailbox], I64)]
     return f
 
 
 @functools.cache
 def _library() -> Library:
-    work = Function(POINTER)
-    with work.loop(0, _FOREVER):
-        work.call(work.include("serve", _serve()), work.args)
-    return immortal(Library({"fork": _fork(), "work": work}, host(), optimise=False))
+    return immortal(Library({"fork": _fork(), "work": _work()}, host(), optimise=False))
 
 
 _pool = immortal(np.zeros(_ROW * MAX_THREADS, np.int64))
