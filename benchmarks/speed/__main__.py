@@ -92,10 +92,7 @@ def fit(options):
     table("A step within an epoch, µs", "Workload", "lax.scan", "tg.fit", "Ratio (target)")
     for work in options.workloads:
         if work.name in TARGETS["fit"]:
-            # Each shuffles in its own way, so their losses agree only roughly.
-            scan, ours = contest.race(
-                ["jax.scan", "tinygrad_mlp.fit"], work, count=1, tolerance=0.05, rounds=5
-            )
+            scan, ours = contest.race(["jax.scan", "tinygrad_mlp.fit"], work, count=1)
             row(work.name, *micro(scan, ours), against(scan / ours, TARGETS["fit"][work.name]))
 
 
@@ -206,7 +203,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default, all")
     parser.add_argument("--only", nargs="+", choices=NAMED, default=list(NAMED))
-    parser.add_argument("--seed", type=int, default=0, help="of the random networks")
+    parser.add_argument("--seed", type=int, default=1, help="of the random networks")
     parser.add_argument("--chart", type=Path, help="draw the first table to this file")
     options = parser.parse_args()
     options.workloads = [NAMED[name] for name in options.only]

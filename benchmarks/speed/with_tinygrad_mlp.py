@@ -84,6 +84,7 @@ def fit(work):
     def run(count):
         ends = []
         settings = dict(epochs=count + 1, batch_size=work.batch, compile=True, progress=False)
+        settings["shuffle"] = hasattr(run, "seconds")  # the first run must agree with JAX's
         settings["callbacks"] = lambda *_: ends.append(time.perf_counter())
         history = tg.fit(model, x, y, loss=F.cross_entropy, optimizer=optimizer, **settings)
         run.seconds = (ends[-1] - ends[0]) / steps
