@@ -47,6 +47,7 @@ def test_hidden_reads(prepare):
 
     for change in [
         lambda: setattr(config, "scale", 2.0),
+        lambda: setattr(config, "__dict__", {"scale": 2.5}),
         lambda: setattr(Derived, "shift", 3.0),
         lambda: steps.update(add=steps.pop("add")),
         lambda: numbers.insert(0, 4),
@@ -198,6 +199,12 @@ def test_a_change_of_grad_mode_that_outlasts_the_call(prepare):
     for _ in range(3):
         with tg.enable_grad():
             yield f(tg.ones(1)), tg.is_grad_enabled()
+
+
+@story(falls_back="name of a tensor")
+def test_a_branch_on_a_name(prepare):
+    f = prepare(lambda x: x * len(x.name))
+    yield [f(tg.tensor(1.0, name=name)) for name in ("a", "bc", "def")]
 
 
 # Shared memory

@@ -62,6 +62,8 @@ def _lookup(fact: Fact) -> tuple[int, int, int, int]:
         return _DICT_ITEM, id(holder), id(key), expected
     if isinstance(holder, list):
         return _LIST_ITEM, id(holder), key, expected
+    if key == "__dict__":
+        return runtime().attributes, id(holder), 0, expected
     if key in _FUNCTION_PARTS:
         return _FUNCTION_PARTS[key], id(holder), 0, expected
     return runtime().peek, id(holder) + 8 * HEAD, 0, expected  # a cell

@@ -15,10 +15,12 @@ import numpy as np
 
 from tinygrad_mlp.compiler.capture.state import State, frozen, is_trusted
 from tinygrad_mlp.core.errors import Site, is_ours
+from tinygrad_mlp.core.tensor import Tensor
 
 _IMPURE_BUILTINS = {"print", "input", "open", "now", "today", "utcnow"}
 _IMPURE_MODULES = {"time", "posix", "nt", "io", "random", "socket", "queue", "sqlite3", "select"}
 _IMPURE_PYTHON = {"os", "logging"}
+_NAME_OF_TENSOR = vars(Tensor)["name"].fget.__code__
 _OUR_INPUT_AND_OUTPUT = ("tinygrad_mlp.training", "tinygrad_mlp.viz")
 
 
@@ -90,6 +92,8 @@ class Spy:
                 self._importing = None
         elif event == "call":
             code = frame.f_code
+            if code is _NAME_OF_TENSOR:  # which no program is keyed by
+                self._blame(frame.f_back, "it reads the name of a tensor")
             if id(code) in self.state.entered:
                 return
             if code.co_filename.startswith("<frozen importlib"):

@@ -36,7 +36,7 @@ _REFLECTIVE_MODULES = ("dataclasses", "copy", "inspect")
 
 
 class Fact(NamedTuple):
-    """What one place held: a key of a dict, an index of a list, or part of a cell or function.
+    """What one place held: a key of a dict, an index of a list, or a part of some other object.
 
     With no key, it is a length, or the keys of a dict whose order matters.
     """
@@ -196,7 +196,8 @@ class State:
         elif (place := (id(fact.holder), fingerprint(fact.key))) not in self._seen:
             self._seen[place] = None
             self.facts.append(fact)
-            self._queue.append((fact.label, fact.value))
+            if fact.value is not getattr(fact.holder, "__dict__", None):  # that goes by names
+                self._queue.append((fact.label, fact.value))
 
     def _drain(self) -> None:
         while self._queue and not self.problem:
@@ -320,6 +321,8 @@ class State:
         self._queue.append((label, type(thing)))
         attributes = vars(thing) if type(thing).__dictoffset__ else None
         if type(attributes) is dict:
+            if not is_trusted(type(thing).__module__) and not isinstance(thing, dict | list):
+                self._note(Fact(thing, "__dict__", attributes, f"the attributes of {label}"))
             self._namespace(label, attributes, *triggers)
         if any(vars(kind).get("__slots__") and not is_trusted(kind.__module__) for kind in kinds):
             self._queue += [(label, held) for held in gc.get_referents(thing)]

@@ -152,6 +152,14 @@ def _digest() -> Function:
     return f
 
 
+def _attributes() -> Function:
+    f = Function(I64, returns="i64")
+    found = f.call(api("PyObject_GenericGetDict"), [f.args[0], 0], I64)
+    f.call(api("Py_DecRef"), [found])
+    f.give(found)
+    return f
+
+
 def _guards() -> Function:
     """``guards(header, arguments, count)`` checks everything, and binds the arguments."""
     f = Function(POINTER, POINTER, I64, returns="i64")
@@ -249,6 +257,7 @@ class Runtime:
         peek.give(peek.args[0].load())
         functions = {"steps": _steps(), "guards": _guards(), "repeat": _repeat()}
         functions |= {"enter": _enter(), "peek": peek, "digest": _digest()}
+        functions["attributes"] = _attributes()
         self._library = Library(functions, host())
         word = ctypes.c_int64
         #: ``resume(address of header, first step)``, after a pause.
@@ -257,6 +266,8 @@ class Runtime:
         self.peek = self._library.addresses["peek"]
         #: Another, that gives the ``digest`` of a dict's keys.
         self.digest = self._library.addresses["digest"]
+        #: And one that gives an object's ``__dict__``.
+        self.attributes = self._library.addresses["attributes"]
         self._name = ctypes.create_string_buffer(b"run_program")
         fast_call = 0x80  # METH_FASTCALL
         self._definition = (word * 4)(
