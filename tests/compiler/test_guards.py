@@ -351,3 +351,10 @@ def test_kept_losses_do_not_keep_old_parameters():
 
     losses = [(gradients(), optimizer.step())[0] for _ in range(5)]
     assert [loss.grad_fn.released for loss in losses] == [True] * 4 + [False]
+
+
+@story()
+def test_a_list_where_the_last_call_had_a_tensor(prepare):
+    w = tg.ones(2, requires_grad=True)
+    f = prepare(lambda x: (tg.cat(x) if isinstance(x, list) else x).sum() * w)
+    yield f(tg.ones(2)), f(tg.ones(2)), f([w * 2, w[:1] * 3])

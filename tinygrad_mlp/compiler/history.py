@@ -93,7 +93,7 @@ class History:
 def _kept(x: Any) -> Array:
     """The values of ``x`` for good. Memory that programs write in place is copied, not held."""
     if not isinstance(x, Tensor):
-        return np.array(x)
+        return np.array(x) if isinstance(x, np.ndarray) else x  # anything else fails the guards
     return keep(x) if x._alias is None or x._alias.storage.held else np.array(x._array)
 
 
