@@ -105,14 +105,12 @@ class Effects:
         self.settings = [(live[x].settings, live[x].key, slot) for slot, x in slots if x in live]
         special = {*self.writes, *grads, *self.flags}
         special |= {entry[1] for entry in self.signature[len(recording.leaves) :] if entry}
-        #: The arguments that are no more than their values, and the type of each.
-        self.plain = {
-            place: type(leaf)
-            for place, leaf in enumerate(recording.leaves)
-            if (entry := self.signature[place])
-            and entry[1] not in special
-            and tensors[place]._node is None
-        }
+        #: The arguments that are no more than their values.
+        self.plain = [
+            place
+            for place, entry in enumerate(self.signature[: len(recording.leaves)])
+            if entry and entry[1] not in special and tensors[place]._node is None
+        ]
         del self._recording, self._places, self._grad_owners
 
     def _grads_used(self, tensors: list[Any]) -> dict[int, tuple[Tensor | None, bool]]:

@@ -40,7 +40,6 @@ class Program:
         self._enter = self.guards.enter
         values = [effects.outputs[output].value for output in effects.returned]
         self._new = [(value.shape, value.dtype) for value in values]
-        self._histories = effects.histories
         #: The shape, dtype and node of the result, if it is one tensor and all there is to do.
         self._simple: tuple[Any, ...] | None = None
 
@@ -61,7 +60,7 @@ class Program:
         # A node keeps the inputs as they are before the run. If it cannot, the guards will fail.
         nodes: dict[int, Any] = {}
         if len(leaves) == self.arity and self.binding.tensors:
-            for which, history in self._histories.items():
+            for which, history in self.effects.histories.items():
                 nodes[which] = history.node or history.start(leaves, arrays, nodes, arrays[which])
         if not self._finished(self._enter(*leaves, *arrays)):
             return MISS
@@ -131,7 +130,7 @@ class Program:
         self.guards.distrust()
         self.guards.hire()
         self.binding.bind(tensors)
-        for history in self._histories.values():
+        for history in self.effects.histories.values():
             history.bind(self.binding.tensors)
         given = self.binding.arguments(leaves)
         self._simple = self._simple_result()
@@ -152,7 +151,7 @@ class Program:
         return bool(effects.actions or effects.switches or handovers or self.state.contents)
 
     def _simple_result(self) -> tuple[Any, ...] | None:
-        effects, history = self.effects, self._histories.get(0)
+        effects, history = self.effects, self.effects.histories.get(0)
         is_one_tensor = effects.form is None and effects.results[0].kind == "tensor"
         if not is_one_tensor or self._has_python_effects() or (history and history.node is None):
             return None

@@ -6,8 +6,6 @@ nothing that happens later changes the picture.
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -80,18 +78,6 @@ def result_of(item: Item) -> Vertex:
     while isinstance(item, Call):
         item = item.children[-1]
     return item
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A huge graph makes many objects and no garbage. Searching them takes a third of the time."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
 
 
 class Graph:

@@ -24,6 +24,7 @@ from tinygrad_mlp.compiler.capture.arrays import TracedArray
 from tinygrad_mlp.compiler.capture.spy import Spy
 from tinygrad_mlp.compiler.capture.state import Fact, State, TensorFacts
 from tinygrad_mlp.core import dtypes, tree
+from tinygrad_mlp.core.collector import collector_paused
 from tinygrad_mlp.core.errors import Site, is_ours, user_position
 from tinygrad_mlp.core.modes import grad_enabled
 from tinygrad_mlp.core.node import Node
@@ -96,7 +97,8 @@ class Recording(Tape):
         given = exchange((args, kwargs), lambda _: next(stand_ins))
         mode = grad_enabled.get()
         try:
-            with self, Spy(self.state) as self.spy:
+            # The collector's callbacks, and finalisers, would be taken for the function's work.
+            with collector_paused(), self, Spy(self.state) as self.spy:
                 for argument in self.facts:
                     self.read(argument)
                 self.traced_result = function(*given[0], **given[1])

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import random
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -24,28 +22,6 @@ _NAME_OF_TENSOR = vars(Tensor)["name"].fget.__code__
 _OUR_INPUT_AND_OUTPUT = ("tinygrad_mlp.training", "tinygrad_mlp.viz")
 
 
-class _Collector:
-    """Stops the garbage collector while any thread is watched: its callbacks and other objects'
-    finalisers would be taken for the function's work."""
-
-    def __init__(self) -> None:
-        self._pauses: list[bool] = []
-        self._lock = threading.Lock()
-
-    def pause(self) -> None:
-        with self._lock:
-            self._pauses.append(gc.isenabled())
-            gc.disable()
-
-    def resume(self) -> None:
-        with self._lock:
-            if self._pauses.pop():
-                gc.enable()
-
-
-_collector = _Collector()
-
-
 class Spy:
     """A profiler that reports to a State, inside ``with Spy(state) as spy:``."""
 
@@ -58,7 +34,6 @@ class Spy:
     def __enter__(self) -> Spy:
         self._numpy_before = _numpy_random_state()
         self._previous: Any = sys.getprofile()
-        _collector.pause()
         sys.setprofile(self._event)
         return self
 
@@ -66,7 +41,6 @@ class Spy:
         sys.setprofile(self._previous if callable(self._previous) else None)
         if hasattr(self._previous, "enable"):  # cProfile, which is no function
             self._previous.enable()
-        _collector.resume()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
