@@ -20,8 +20,6 @@ def _softplus(x):
 
 
 def _power(x, y):
-    if x < 0 and abs(y) > 2**24:  # y - 1 rounds to an even number, here and in PyTorch
-        return mp.nan
     return x**y if abs(y * mp.log(abs(x) or 1)) < 1e4 else mp.nan  # far beyond any dtype
 
 

@@ -180,6 +180,16 @@ def test_slopes_against_exact_arithmetic(op):
             check_exactly(op, args, rng, number)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("factor", [1, -1, 2, -2, 1 + 2**-9])
+def test_a_negative_base_to_a_power_too_large_to_be_odd(dtype, factor):
+    y = factor * 2.0 ** (np.finfo(dtype).nmant + 1)
+    for exponent in y, tg.tensor([y, y], dtype=dtype):
+        x = tg.tensor([-1, 1], dtype=dtype, requires_grad=True)
+        (x**exponent).sum().backward()
+        assert x.grad.tolist() == [-y, y]
+
+
 @for_ops(lambda op: op.kinks)
 def test_kinks_have_their_stated_slopes(op):
     reached = []

@@ -232,7 +232,8 @@ def addcdiv(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor
     return add(input, div(_scaled(tensor1, value), tensor2))
 
 
-def _mask(condition: Any, name: str) -> Tensor:
+def as_mask(condition: Any, name: str) -> Tensor:
+    """``condition`` as a Tensor, which the function ``name`` needs to be of booleans."""
     mask = as_tensor(condition)
     if mask.dtype.kind != "b":
         raise TypeError(f"{name} needs a boolean mask, not {mask.dtype}. Compare, or use .bool().")
@@ -246,7 +247,7 @@ def where(condition: Any, input: Any = None, other: Any = None) -> Any:
         return as_tensor(condition).nonzero(as_tuple=True)
     if input is None or other is None:
         raise TypeError("where needs both input and other, or neither.")
-    return apply(logic.where, _mask(condition, "where"), input, other)
+    return apply(logic.where, as_mask(condition, "where"), input, other)
 
 
 def _where(self: Tensor, condition: Any, other: Any) -> Tensor:
@@ -262,7 +263,7 @@ Tensor.where = _where  # type: ignore[assignment]
 def masked_fill(input: Any, mask: Any, value: Any) -> Tensor:
     """``input``, with ``value`` where ``mask`` is true."""
     x = as_tensor(input)
-    return where(_mask(mask, "masked_fill"), as_tensor(value, x.dtype), x)
+    return where(as_mask(mask, "masked_fill"), as_tensor(value, x.dtype), x)
 
 
 @public()
@@ -330,29 +331,25 @@ def equal(input: Any, other: Any) -> bool:
     return x.shape == y.shape and bool((x == y).all())
 
 
-def _truth(x: Any) -> Tensor:
-    return as_tensor(x).astype(np.dtype(bool))
-
-
 @arithmetic
 def logical_not(input: Any) -> Tensor:
     """True where ``input`` is zero."""
-    return ~_truth(input)
+    return ~as_tensor(input, bool)
 
 
 @arithmetic
 def logical_and(input: Any, other: Any) -> Tensor:
     """True where both are nonzero."""
-    return _truth(input) & _truth(other)
+    return as_tensor(input, bool) & as_tensor(other, bool)
 
 
 @arithmetic
 def logical_or(input: Any, other: Any) -> Tensor:
     """True where at least one is nonzero."""
-    return _truth(input) | _truth(other)
+    return as_tensor(input, bool) | as_tensor(other, bool)
 
 
 @arithmetic
 def logical_xor(input: Any, other: Any) -> Tensor:
     """True where exactly one is nonzero."""
-    return _truth(input) ^ _truth(other)
+    return as_tensor(input, bool) ^ as_tensor(other, bool)

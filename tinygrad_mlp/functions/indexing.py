@@ -12,6 +12,7 @@ from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, method
 from tinygrad_mlp.functions.arguments import axis_of
+from tinygrad_mlp.functions.elementwise import as_mask
 from tinygrad_mlp.functions.registry import public
 from tinygrad_mlp.functions.shape import along, atleast_1d, broadcast_tensors, reshaped
 from tinygrad_mlp.ops import indexing, logic
@@ -30,7 +31,7 @@ def _checked(index: Any, size: int, name: str) -> Tensor:
 
 
 def places(index: Tensor, axis: int, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
-    """The key that follows ``index`` on one axis, and counts through ``shape`` on the others."""
+    """The key of ``take_along_axis``: ``index`` on ``axis``, and a range on each other axis."""
     last = len(shape) - 1
     return tuple(
         [
@@ -107,9 +108,7 @@ def take(input: Any, index: Any, axis: int | None = None) -> Tensor:
 @public()
 def masked_select(input: Any, mask: Any) -> Tensor:
     """A vector of the elements where ``mask`` is true."""
-    x, keep = broadcast_tensors(input, mask)
-    if keep.dtype.kind != "b":
-        raise TypeError(f"masked_select needs a boolean mask, not {keep.dtype}.")
+    x, keep = broadcast_tensors(input, as_mask(mask, "masked_select"))
     return x[keep]
 
 

@@ -22,9 +22,9 @@ from tinygrad_mlp.ops.reductions import widened
 
 
 def _reduce(op: Op, x: Tensor, dim: Dims, keepdim: bool, **settings: Any) -> Tensor:
-    if x._array.dtype.char == "e" and op is not reductions.sum_:  # which widens by itself
+    if x.dtype.char == "e" and op is not reductions.sum_:  # which widens by itself
         return _reduce(op, widened(x), dim, keepdim, **settings).astype(x.dtype)
-    return apply(op, x, axis=axes_of(dim, x._array.ndim), keepdims=bool(keepdim), **settings)
+    return apply(op, x, axis=axes_of(dim, x.ndim), keepdims=bool(keepdim), **settings)
 
 
 def reduced_shape(x: Tensor, axes: tuple[int, ...], keepdim: bool) -> tuple[int, ...]:
@@ -43,9 +43,8 @@ def merged(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, int]:
 
 def run_along(op: Op, x: Tensor, dim: int, **settings: Any) -> Tensor:
     """Apply an op that works along one dimension. A 0-d tensor counts as one element."""
-    ndim = x._array.ndim
-    axis = axis_of(dim, ndim)
-    if ndim:
+    axis = axis_of(dim, x.ndim)
+    if x.ndim:
         return apply(op, x, axis=axis, **settings)
     return reshaped(apply(op, reshaped(x, (1,)), axis=axis, **settings), ())
 
@@ -56,20 +55,16 @@ def _summable(input: Any, dtype: Any) -> Tensor:
     return x if x.dtype.kind == "f" else x.astype(int64)
 
 
-def _as_asked(result: Tensor, dtype: Any) -> Tensor:
-    return result if dtype is None else result.astype(dtype)
-
-
 @public()
 def sum(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The sum over ``dim``, or over everything."""
-    return _as_asked(_reduce(reductions.sum_, _summable(input, dtype), dim, keepdim), dtype)
+    return as_tensor(_reduce(reductions.sum_, _summable(input, dtype), dim, keepdim), dtype)
 
 
 @public()
 def mean(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The mean over ``dim``, or over everything. That of booleans is the share that is true."""
-    return _as_asked(_reduce(reductions.mean, as_tensor(input, dtype), dim, keepdim), dtype)
+    return as_tensor(_reduce(reductions.mean, as_tensor(input, dtype), dim, keepdim), dtype)
 
 
 @public()
@@ -95,7 +90,7 @@ def prod(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = No
     x = _summable(input, dtype)
     axes = axes_of(dim, x.ndim)
     product = run_along(scans.prod, *merged(widened(x), axes)).astype(x.dtype)
-    return _as_asked(reshaped(product, reduced_shape(x, axes, keepdim)), dtype)
+    return as_tensor(reshaped(product, reduced_shape(x, axes, keepdim)), dtype)
 
 
 def _running(op: Op, input: Any, dim: int | None, dtype: Any) -> Tensor:

@@ -10,14 +10,13 @@ import numpy as np
 from tinygrad_mlp.core.dtypes import common_dtype, float32, float64, int64
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.mutation import assign
-from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
 from tinygrad_mlp.functions.arguments import floating, operand
 from tinygrad_mlp.functions.creation import add_like, dtype_or_default, factory, leaf, new_shape
 from tinygrad_mlp.functions.generator import Generator, default_generator
 from tinygrad_mlp.functions.registry import public
-from tinygrad_mlp.ops import logic
+from tinygrad_mlp.ops.logic import checked
 
 
 def _uniform(shape: tuple[int, ...], dtype: Any, generator: Generator | None) -> Tensor:
@@ -29,11 +28,6 @@ def _float_dtype(dtype: Any) -> np.dtype:
     if dtype.kind != "f":
         raise TypeError(f"This draws floats, not {dtype}. For whole numbers use randint.")
     return dtype
-
-
-def _valid(x: Tensor, holds: Tensor, demand: str) -> Tensor:
-    """``x``, checked by an op, so that compiled code checks it too."""
-    return apply(logic.checked, x, holds, demand=demand)
 
 
 @factory
@@ -136,14 +130,14 @@ def normal(
     both = [operand(mean), operand(std)]
     dtype = common_dtype(both, floating=True) if dtype is None else _float_dtype(dtype)
     mean, std = (as_tensor(x, dtype).detach() for x in both)
-    std = _valid(std, std >= 0, "The standard deviation must be at least 0")
+    std = checked(std, std >= 0, demand="The standard deviation must be at least 0")
     shape = np.broadcast_shapes(mean.shape, std.shape) if size is None else size
     return leaf(randn(shape, generator=generator, dtype=dtype) * std + mean, **options)
 
 
 def _flips(p: Any, shape: tuple[int, ...], generator: Generator | None) -> Tensor:
     p = floating(p).detach()
-    p = _valid(p, (p >= 0) & (p <= 1), "Probabilities must be from 0 to 1")
+    p = checked(p, (p >= 0) & (p <= 1), demand="Probabilities must be from 0 to 1")
     return _uniform(shape, np.promote_types(p.dtype, float32), generator) < p
 
 
@@ -167,19 +161,14 @@ def multinomial(
             f"multinomial needs a vector or matrix of weights and at least one sample, but got "
             f"the shape {weights.shape} and {num_samples}."
         )
-    weights = _valid(
-        weights, (weights >= 0) & weights.isfinite(), "Weights must be finite and at least 0"
-    )
+    valid = (weights >= 0) & weights.isfinite()
+    weights = checked(weights, valid, demand="Weights must be finite and at least 0")
     enough = (weights > 0).sum(-1, True) >= (1 if replacement else num_samples)
-    weights = _valid(weights, enough, "There are too few positive weights to draw from")
+    weights = checked(weights, enough, demand="There are too few positive weights to draw from")
     if not replacement:  # a race of exponential waiting times
         waits = -(1 - _uniform(weights.shape, float64, generator)).log()
-        return (
-            (weights.log() - waits.log())
-            .masked_fill(weights == 0, -math.inf)
-            .topk(num_samples)
-            .indices
-        )
+        speeds = (weights.log() - waits.log()).masked_fill(weights == 0, -math.inf)
+        return speeds.topk(num_samples).indices
     edges = (weights / weights.amax(-1, True)).cumsum(-1)
     draws = _uniform((*weights.shape[:-1], num_samples), float64, generator) * edges[..., -1:]
     found, last = draws.new_zeros(draws.shape, dtype=int64), weights.shape[-1] - 1
@@ -205,9 +194,8 @@ def normal_(
     self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
     """Fill with normal draws."""
-    return assign(
-        self, normal(mean, std, self.shape, generator=generator, dtype=self.dtype), "normal_"
-    )
+    draws = normal(mean, std, self.shape, generator=generator, dtype=self.dtype)
+    return assign(self, draws, "normal_")
 
 
 @method

@@ -29,9 +29,7 @@ def _pick(x: Tensor, indices: Tensor, dim: int, keepdim: bool = True) -> Picked:
         return Picked(x.clone(), indices)
     axis = axis_of(dim, x.ndim)
     values = picked(x, places(indices, axis, x.shape))
-    return (
-        Picked(values, indices) if keepdim else Picked(values.squeeze(axis), indices.squeeze(axis))
-    )
+    return Picked(*[each if keepdim else each.squeeze(axis) for each in (values, indices)])
 
 
 def _position(op: Op, input: Any, dim: int | None, keepdim: bool) -> Tensor:

@@ -12,17 +12,3 @@ from tinygrad_mlp.ops import (
     softmax,
 )
 from tinygrad_mlp.ops.op import TABLE, Op
-
-__all__ = [
-    "TABLE",
-    "Op",
-    "elementwise",
-    "indexing",
-    "linalg",
-    "logic",
-    "random",
-    "reductions",
-    "scans",
-    "shape",
-    "softmax",
-]

@@ -18,12 +18,17 @@ UNIT = (-1.0, 1.0)
 
 
 def elementwise(name: str, forward: Any, *rules: Rule | None, **facts: Any) -> Op:
-    """Declare an op that treats each element on its own, public under its name and ``aliases``."""
-    facts.setdefault("public", (name, *facts.pop("aliases", ())))
-    facts.setdefault("ufunc", forward if isinstance(forward, np.ufunc) else None)
+    """Declare an op that treats each element on its own, public under its name and NumPy's."""
+    ufunc = facts.setdefault("ufunc", forward if isinstance(forward, np.ufunc) else None)
+    facts.setdefault("public", tuple(dict.fromkeys([name, ufunc.__name__ if ufunc else name])))
     facts.setdefault("steep", True)
     facts.setdefault("hint", "Sizes must match from the right, or be 1; try reshape or unsqueeze.")
     return declare(name, "elementwise", forward, *rules, **facts)
+
+
+# These keep integers as integers. The slopes of the second kind are never infinite or NaN.
+_on_any_dtype = functools.partial(elementwise, promotion="common")
+_piecewise_linear = functools.partial(_on_any_dtype, steep=False)
 
 
 def _same(g: Array, *_: Array, **__: Any) -> Array:
@@ -39,33 +44,11 @@ def _to_integer(x: Array) -> Array:
 
 
 # The operators are as fast as the ufuncs on arrays, and ten times faster on NumPy scalars.
-add = elementwise("add", operator.add, _same, _same, ufunc=np.add, promotion="common", steep=False)
-sub = elementwise(
-    "sub",
-    operator.sub,
-    _same,
-    lambda g, out, x, y: -g,
-    ufunc=np.subtract,
-    promotion="common",
-    steep=False,
-)
-neg = elementwise(
-    "neg",
-    operator.neg,
-    lambda g, out, x: -g,
-    ufunc=np.negative,
-    promotion="common",
-    steep=False,
-    aliases=["negative"],
-)
-mul = elementwise(
-    "mul",
-    operator.mul,
-    lambda g, out, x, y: g * y,
-    lambda g, out, x, y: g * x,
-    ufunc=np.multiply,
-    aliases=["multiply"],
-    promotion="common",
+add = _piecewise_linear("add", operator.add, _same, _same, ufunc=np.add)
+sub = _piecewise_linear("sub", operator.sub, _same, lambda g, out, x, y: -g, ufunc=np.subtract)
+neg = _piecewise_linear("neg", operator.neg, lambda g, out, x: -g, ufunc=np.negative)
+mul = _on_any_dtype(
+    "mul", operator.mul, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, ufunc=np.multiply
 )
 div = elementwise(
     "div",
@@ -73,7 +56,7 @@ div = elementwise(
     lambda g, out, x, y: g / y,
     lambda g, out, x, y: -g * out / y,
     ufunc=np.divide,
-    aliases=["true_divide"],
+    public=("div", "true_divide"),
     domain=(ANY, NONZERO),
 )
 
@@ -85,46 +68,35 @@ def _power(x: Array, y: Array) -> Array:
     return x ** y.item() if y.ndim == 0 and x.ndim and x.dtype.kind == "f" else x**y
 
 
-pow_ = elementwise(
+def at_limits(slope: Array, x: Array, y: Array) -> Array:
+    """The power rule's ``slope``, put right for ``y`` of 0, and for a ``y`` too large to be odd."""
+    if np.isscalar(y) and 0 < abs(y) < 2048:  # which even float16 counts up to
+        return slope
+    rounded_to_even = (np.abs(y) > 1) & (y - (y - 1) != 1)
+    return keep_zeros(np.where(rounded_to_even & (x < 0), -slope, slope), y)
+
+
+pow_ = _on_any_dtype(
     "pow",
     _power,
-    lambda g, out, x, y: g * keep_zeros(y * x ** (y - 1), y),  # x ** 0 is flat, also at x = 0
+    lambda g, out, x, y: g * at_limits(y * x ** (y - 1), x, y),
     lambda g, out, x, y: g * out * np.log(x + ((x == 0) & (y >= 0))),  # 0 ** y is flat
     ufunc=np.power,
-    promotion="common",
+    public=("pow",),
     prepare=lambda x, y: (x, np.rint(y) if (x < 0).any() else y),  # or the power is not real
 )
-remainder = elementwise(
-    "remainder",
-    np.remainder,
-    _same,
-    lambda g, out, x, y: -g * (x // y),
-    promotion="common",
-    domain=(ANY, NONZERO),
-    kinks=lambda x, y: _to_integer(x / y),
+_DIVISION: dict[str, Any] = {"domain": (ANY, NONZERO), "kinks": lambda x, y: _to_integer(x / y)}
+remainder = _on_any_dtype(
+    "remainder", np.remainder, _same, lambda g, out, x, y: -g * (x // y), **_DIVISION
 )
-floor_divide = elementwise(
-    "floor_divide",
-    np.floor_divide,
-    _flat,
-    _flat,
-    promotion="common",
-    steep=False,
-    domain=(ANY, NONZERO),
-    kinks=lambda x, y: _to_integer(x / y),
-)
+floor_divide = _piecewise_linear("floor_divide", np.floor_divide, _flat, _flat, **_DIVISION)
 
-abs_ = elementwise(
-    "abs",
-    np.absolute,
-    lambda g, out, x: g * np.sign(x),
-    promotion="common",
-    kinks=lambda x: x,
-    aliases=["absolute"],
-)
-sign = elementwise("sign", np.sign, _flat, promotion="common", steep=False, kinks=lambda x: x)
+abs_ = _on_any_dtype("abs", np.absolute, lambda g, out, x: g * np.sign(x), kinks=lambda x: x)
+sign = _piecewise_linear("sign", np.sign, _flat, kinks=lambda x: x)
 floor = elementwise("floor", np.floor, _flat, steep=False, kinks=_to_integer)
-round_ = elementwise("round", np.rint, _flat, steep=False, kinks=lambda x: _to_integer(x + 0.5))
+round_ = elementwise(
+    "round", np.rint, _flat, steep=False, kinks=lambda x: _to_integer(x + 0.5), public=("round",)
+)
 
 exp = elementwise("exp", np.exp, lambda g, out, x: g * out)
 expm1 = elementwise("expm1", np.expm1, lambda g, out, x: g * np.exp(x))
@@ -141,37 +113,20 @@ sinh = elementwise("sinh", np.sinh, lambda g, out, x: g * np.cosh(x))
 cosh = elementwise("cosh", np.cosh, lambda g, out, x: g * np.sinh(x))
 tanh = elementwise("tanh", np.tanh, lambda g, out, x: g * (1 - out * out))
 asin = elementwise(
-    "asin",
-    np.arcsin,
-    lambda g, out, x: g / np.sqrt((1 - x) * (1 + x)),
-    domain=(UNIT,),
-    aliases=["arcsin"],
+    "asin", np.arcsin, lambda g, out, x: g / np.sqrt((1 - x) * (1 + x)), domain=(UNIT,)
 )
 acos = elementwise(
-    "acos",
-    np.arccos,
-    lambda g, out, x: -g / np.sqrt((1 - x) * (1 + x)),
-    domain=(UNIT,),
-    aliases=["arccos"],
+    "acos", np.arccos, lambda g, out, x: -g / np.sqrt((1 - x) * (1 + x)), domain=(UNIT,)
 )
-atan = elementwise("atan", np.arctan, lambda g, out, x: g / (1 + x * x), aliases=["arctan"])
-asinh = elementwise(
-    "asinh", np.arcsinh, lambda g, out, x: g / hypot(x, x.dtype.type(1)), aliases=["arcsinh"]
-)
+atan = elementwise("atan", np.arctan, lambda g, out, x: g / (1 + x * x))
+asinh = elementwise("asinh", np.arcsinh, lambda g, out, x: g / hypot(x, x.dtype.type(1)))
 acosh = elementwise(
     "acosh",
     np.arccosh,
     lambda g, out, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)),
     domain=((1.0, math.inf),),
-    aliases=["arccosh"],
 )
-atanh = elementwise(
-    "atanh",
-    np.arctanh,
-    lambda g, out, x: g / ((1 - x) * (1 + x)),
-    domain=(UNIT,),
-    aliases=["arctanh"],
-)
+atanh = elementwise("atanh", np.arctanh, lambda g, out, x: g / ((1 - x) * (1 + x)), domain=(UNIT,))
 
 
 def nonzero_divisor(x: Array) -> Array:
@@ -200,7 +155,6 @@ atan2 = elementwise(
     lambda g, out, y, x: g * over_squared_radius(x, y),
     lambda g, out, y, x: -g * over_squared_radius(y, x),
     kinks=lambda y, x: np.hypot(y, np.maximum(x, 0)),
-    aliases=["arctan2"],
 )
 
 
@@ -275,12 +229,10 @@ def _relu(x: Array) -> Array:
     return np.maximum(x, zeros, out=zeros)
 
 
-relu = elementwise(
+relu = _piecewise_linear(
     "relu",
     _relu,
     lambda g, out, x: masked(g, out != 0),
-    promotion="common",
-    steep=False,
     kinks=lambda x: x,
     expansion=lambda x: np.maximum(x, x.dtype.type(0)),
 )
@@ -291,41 +243,35 @@ def winners_share(g: Array, beaten: Array, tied: Array) -> Array:
     return masked(g, ~beaten) - masked(g, tied) / 2
 
 
-maximum = elementwise(
+maximum = _on_any_dtype(
     "maximum",
     np.maximum,
     lambda g, out, x, y: winners_share(g, beaten=x < y, tied=x == y),
     lambda g, out, x, y: winners_share(g, beaten=y < x, tied=x == y),
-    promotion="common",
     kinks=operator.sub,
 )
-minimum = elementwise(
+minimum = _on_any_dtype(
     "minimum",
     np.minimum,
     lambda g, out, x, y: winners_share(g, beaten=x > y, tied=x == y),
     lambda g, out, x, y: winners_share(g, beaten=y > x, tied=x == y),
-    promotion="common",
     kinks=operator.sub,
 )
 
 # The same values as maximum and minimum, but on the bound itself ``x`` keeps the whole gradient.
-clamp_min = elementwise(
+clamp_min = _piecewise_linear(
     "clamp_min",
     lambda x, low: np.maximum(x, low),
     lambda g, out, x, low: masked(g, ~(x < low)),
     lambda g, out, x, low: masked(g, x < low),
-    promotion="common",
-    steep=False,
     kinks=operator.sub,
     composed=True,
 )
-clamp_max = elementwise(
+clamp_max = _piecewise_linear(
     "clamp_max",
     lambda x, high: np.minimum(x, high),
     lambda g, out, x, high: masked(g, ~(x > high)),
     lambda g, out, x, high: masked(g, x > high),
-    promotion="common",
-    steep=False,
     kinks=operator.sub,
     composed=True,
 )

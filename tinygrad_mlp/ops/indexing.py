@@ -82,14 +82,11 @@ def _flat_indices(shape: tuple[int, ...], arrays: Sequence[Array], index: Index)
 
 
 def _getitem(x: Array, *arrays: Array, index: Index) -> Array:
-    if (
-        len(arrays) > 1
-        and (flat := _flat_indices(x.shape, arrays, index)) is not None
-        and x.flags.c_contiguous
-    ):
-        return x.take(flat)
     if not arrays:
         return x[index]
+    is_many = len(arrays) > 1 and x.flags.c_contiguous
+    if is_many and (flat := _flat_indices(x.shape, arrays, index)) is not None:
+        return x.take(flat)
     if not (arrays[0].ndim or any([array.ndim for array in arrays])):
         return x[fill(index, [array[()] for array in arrays])]  # scalars select a view
     # NumPy lays ``x[:, array]`` out by columns, and then a reshape of it would be no view.

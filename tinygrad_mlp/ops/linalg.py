@@ -169,9 +169,7 @@ def _cofactors_slope_rule(g: Array, out: Array, a: Array, h: Array) -> Array:
     if a.shape[-1] < 3:  # a polynomial of so low a degree is flat at third order
         return np.zeros_like(a)
     row = np.eye(a.shape[-1], dtype=bool)[:, :, None]
-    scale = nonzero_norm(a) / nonzero_norm(
-        g
-    )  # or the SVD would lose the smaller of the two in the larger
+    scale = nonzero_norm(a) / nonzero_norm(g)  # or the SVD would lose the smaller in the larger
     replaced = np.where(row, (g * scale)[..., None, :, :], a[..., None, :, :])
     terms = masked(cofactors_slope(replaced, masked(h[..., None, :, :], ~row)), ~row)
     return sum_along(terms, -3) / scale

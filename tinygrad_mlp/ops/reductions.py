@@ -53,19 +53,16 @@ def times_slopes(g: Array, slopes: Array, axis: Axes, factor: float = 1) -> Arra
 
 @functools.lru_cache(maxsize=256)
 def _as_matrix(shape: Axes, axis: Axes) -> tuple[Axes, int, Axes, Axes] | None:
-    """For a reduction that NumPy does slowly, a row at a time: the same one on a tall matrix.
+    """Restate a reduction that NumPy would do slowly, a row at a time, as one on a tall matrix.
 
-    That is its shape, the axis to reduce, and the result's shape without and with ``keepdims``.
+    Return the matrix's shape and axis, and the result's shape without and with ``keepdims``.
     """
     leading = axis == tuple(range(len(axis)))
     edge = len(axis) if leading else len(shape) - len(axis)
     rows, columns = math.prod(shape[:edge]), math.prod(shape[edge:])
-    if (
-        not axis
-        or rows < 32
-        or columns < 2
-        or not (leading or (axis[0] == edge and columns <= 128))
-    ):
+    if not axis or rows < 32 or columns < 2:
+        return None
+    if not leading and (axis[0] != edge or columns > 128):
         return None
     kept = tuple(1 if i in axis else n for i, n in enumerate(shape))
     return (rows, columns), 0 if leading else 1, shape[edge:] if leading else shape[:edge], kept
@@ -154,8 +151,7 @@ def _mean(x: Array, axis: Axes, keepdims: bool) -> Array:
 
 
 def _mean_rule(g: Array, out: Array, x: Array, axis: Axes, keepdims: bool) -> Array:
-    n = count(x, axis) or 1
-    return broadcast_to(unreduced(g, x, axis) / n, shape=x.shape)
+    return broadcast_to(unreduced(g, x, axis) / (count(x, axis) or 1), shape=x.shape)
 
 
 mean = declare("mean", "reduction", _mean, _mean_rule, expansion=_scaled_mean)
@@ -172,12 +168,9 @@ def _extreme_rule(g: Array, out: Array, x: Array, axis: Axes, keepdims: bool) ->
 
 def _margin(x: Array, axis: Axes, keepdims: bool) -> Array:
     """How far the largest element is ahead of the second largest."""
-    ranked = np.sort(np.moveaxis(x, axis, range(len(axis))).reshape(-1, *_others(x, axis)), axis=0)
+    others = [n for i, n in enumerate(x.shape) if i not in axis]
+    ranked = np.sort(np.moveaxis(x, axis, range(len(axis))).reshape(-1, *others), axis=0)
     return ranked[-1] - ranked[-2] if len(ranked) > 1 else np.inf
-
-
-def _others(x: Array, axis: Axes) -> list[int]:
-    return [n for i, n in enumerate(x.shape) if i not in axis]
 
 
 def _extreme(choose: Any) -> Any:
@@ -203,12 +196,8 @@ amin = declare(
 )
 
 
-def _position(find: Any) -> Any:
-    return lambda x, axis: find(x, axis, keepdims=True)
-
-
-argmax = declare("argmax", "along", _position(np.argmax), promotion=None)
-argmin = declare("argmin", "along", _position(np.argmin), promotion=None)
+argmax = declare("argmax", "along", lambda x, axis: x.argmax(axis, keepdims=True), promotion=None)
+argmin = declare("argmin", "along", lambda x, axis: x.argmin(axis, keepdims=True), promotion=None)
 
 
 def _scaled_norm(x: Array, axis: Axes, keepdims: bool) -> Array:

@@ -145,10 +145,10 @@ def _argsort(x: Array, axis: int, descending: bool, count: int | None) -> Array:
         order = _argsort(np.take_along_axis(x, best, axis), axis, descending, None)
         return np.take_along_axis(best, order, axis)
     if descending:  # flipping twice keeps equal elements in their order, and NaN the largest
-        return _part(
-            size - 1 - flip(np.argsort(flip(x, axis), axis, stable=True), axis), axis, count
-        )
-    return _part(np.argsort(x, axis, stable=True), axis, count)
+        order = size - 1 - flip(np.argsort(flip(x, axis), axis, stable=True), axis)
+    else:
+        order = np.argsort(x, axis, stable=True)
+    return _part(order, axis, count)
 
 
 # The positions of the first ``count`` elements in sorted order, or of all.
