@@ -82,6 +82,8 @@ class Trainer:
             self.state.start()
         else:
             self._resume(resume)
+        if self.compile is not None:
+            self.state.position.compiled = bool(self.compile)
         with in_mode(self.model, True), self._progress(progress), self.interrupt.installed():
             while not self._is_over():
                 self._close_epoch(self._train_epoch())
@@ -90,6 +92,7 @@ class Trainer:
                 with self.interrupt:
                     self.model.load_state_dict(self.state.best_weights)
         self.history.stopped_early = self.history.epochs < self.epochs
+        self.history.compiled = bool(self.state.position.compiled)
         return self.history
 
     def _prepare(self, known: list[tuple[Arrays, str]]) -> None:
@@ -121,13 +124,12 @@ class Trainer:
 
     def _prepare_by_first_batch(self) -> None:
         """Prepare from an iterable's first batch, which is known only once training has begun."""
-        with self.state.keeping_random_state():
-            self._prepare([(self.batches.first, " of training batch 0")])  # type: ignore
+        if not self._is_prepared:
+            with self.state.keeping_random_state():
+                self._prepare([(self.batches.first, " of training batch 0")])  # type: ignore
 
     def _resume(self, path: FilePath) -> None:
         self.state.resume(path)
-        if (compiled := self.state.position.compiled) is not None:
-            self._use_compiler(compiled if self.compile is None else self.compile)
         if self.monitor:
             for epoch, value in enumerate(self.history[self.monitor.name]):
                 if self.monitor.is_best(value):
@@ -143,8 +145,7 @@ class Trainer:
         for group in self.batches.groups(self.history.epochs, at.batches, lambda: stepper.most):
             native = self._is_native(group)
             with self.interrupt:
-                if not self._is_prepared:
-                    self._prepare_by_first_batch()
+                self._prepare_by_first_batch()
                 self._check_targets(self.batches, group)
                 results = stepper.run(group, native)
                 if (failure := totals.add(self.objective, group, results)) is not None:
@@ -154,8 +155,7 @@ class Trainer:
                     self._save()
             if self._bar is not None:
                 self._bar.update(len(group.rows))
-        if not self._is_prepared:  # the run was resumed after this epoch's last batch
-            self._prepare_by_first_batch()
+        self._prepare_by_first_batch()  # in case the run was resumed after this epoch's last batch
         if self._measured_after is not None:
             with self.state.keeping_random_state():
                 return self._evaluate(self._measured_after)
@@ -173,9 +173,7 @@ class Trainer:
     def _is_native(self, group: BatchGroup) -> bool:
         at = self.state.position
         if at.compiled is None:
-            self._use_compiler(
-                self._should_compile(group) if self.compile is None else self.compile
-            )
+            at.compiled = self._should_compile(group)
         return bool(at.compiled) and (at.only_shapes is None or at.only_shapes == group.shapes)
 
     def _should_compile(self, first: BatchGroup) -> bool:
@@ -189,9 +187,6 @@ class Trainer:
             steps=self.epochs * (self.batches.steps or 100),  # a guess, for data with no length
             programs=2 if isinstance(self.batches, ArrayBatches) and self.batches.last else 1,
         )
-
-    def _use_compiler(self, use: bool) -> None:
-        self.state.position.compiled = self.history.compiled = bool(use)
 
     def _evaluate(self, batches: Batches) -> list[float]:
         """The loss and metrics of the weights as they are, in eval mode."""

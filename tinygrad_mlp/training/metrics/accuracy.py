@@ -122,10 +122,8 @@ class Accuracy:
         places = np.indices(tuple(shape))
         for pattern in places[0], places.sum(0):  # the same label all along a row, and not
             labels = pattern % min(classes, 2 if self._target.dtype == bool else 100)
-            hot = (
-                np.moveaxis(labels[..., None] == np.arange(classes), -1, axis) if one_hot else None
-            )
-            slope = self._slope(1 / classes, labels if hot is None else hot)
+            hot = labels[..., None] == np.arange(classes) if one_hot else None
+            slope = self._slope(1 / classes, labels if hot is None else np.moveaxis(hot, -1, axis))
             if slope is None:
                 return False
             # Extreme class weights with label smoothing can outweigh a label, hence a vote.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -55,15 +56,15 @@ def plan(objective: Objective, arrays: Arrays, batch_size: int, one_batch: bool)
     if not names:
         return False
     with preserved(objective.model, *functions.values()):
-        return (
-            _choose_aggregations(objective, names, arrays, batch_size, one_batch) and not by_batch
-        )
+        any_size = _choose_aggregations(objective, names, arrays, batch_size, one_batch)
+    return any_size and not by_batch
 
 
 def _choose_aggregations(
     objective: Objective, names: list[str], arrays: Arrays, batch_size: int, one_batch: bool
 ) -> bool:
-    probes, runs = [], []
+    probes: list[Probe] = []
+    runs: list[dict[str, Any]] = []
     with contextlib.suppress(Exception):  # a real batch will show it, unless its size is needed
         for rows in PROBE_ROWS:
             probes.append(_probe(objective, arrays, rows))
@@ -72,10 +73,8 @@ def _choose_aggregations(
     obstacle = _find_batch_axes(objective, probes) if is_probed else None
     any_size = True
     for name in names:
-        computations = list(filter(None, [run[name] for run in runs]))
-        analysis = (
-            Additivity(probes, computations) if len(computations) == len(PROBE_ROWS) else None
-        )
+        computations = [run[name] for run in runs]
+        analysis = Additivity(probes, computations) if is_probed and all(computations) else None
         aggregation = analysis.aggregation() if analysis else "whole"
         any_size &= analysis is not None
         if name == "loss" and aggregation == "terms":
@@ -130,17 +129,14 @@ def _computation_of(objective: Objective, name: str, probe: Probe) -> Computatio
         loss = objective.loss_of(probe.output, probe.target)
         return [loss, *tree.leaves(terms_of(loss, len(probe.target), mend=False))]
 
-    @no_grad()
-    def metric() -> list[Tensor]:
-        return objective.metric_of(name, probe.output, probe.target)
-
-    try:
-        # The loss runs to its end, so that nothing that it takes from the model goes unseen.
-        return (
-            probe.record(loss_and_terms) if name == "loss" else probe.record(metric, to_end=False)
-        )
-    except Exception:
-        return None
+    with contextlib.suppress(Exception):
+        if name == "loss":  # it runs to its end, so nothing that it takes from the model is missed
+            return probe.record(loss_and_terms)
+        with no_grad():
+            return probe.record(
+                lambda: objective.metric_of(name, probe.output, probe.target), to_end=False
+            )
+    return None
 
 
 def _find_batch_axes(objective: Objective, probes: list[Probe]) -> str | None:

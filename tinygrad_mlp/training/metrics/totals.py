@@ -83,9 +83,8 @@ class RunningTotals:
     def _joined(self, objective: Objective) -> tuple[Any, Any]:
         outputs, targets = zip(*self.kept, strict=True)
         leaves = list(zip(*map(tree.leaves, outputs), strict=True))
-        axes = (
-            objective.batch_axes if len(objective.batch_axes) == len(leaves) else [0] * len(leaves)
-        )
+        known = objective.batch_axes
+        axes = known if len(known) == len(leaves) else [0] * len(leaves)
         try:
             joined = [constant(_join(*pair)) for pair in zip(leaves, axes, strict=True)]
         except ValueError:
@@ -122,6 +121,4 @@ def _join(stacks: Sequence[np.ndarray], axis: int | None) -> np.ndarray:
     """One array from stacks of batches. One with no batch axis is a parameter: take the latest."""
     if axis is None:
         return np.asarray(stacks[-1][-1])
-    if axis:
-        return np.concatenate([batch for stack in stacks for batch in stack], axis)
-    return np.concatenate([stack.reshape(-1, *stack.shape[2:]) for stack in stacks])
+    return np.concatenate([batch for stack in stacks for batch in stack], axis)
