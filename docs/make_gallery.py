@@ -66,7 +66,7 @@ def rnn():
 
 def second_derivative():
     x = tg.tensor(0.5, requires_grad=True, name="x")
-    y = (x**2).sin().named("y")
+    y = (x * x).sin().named("y")
     (slope,) = tg.autograd.grad(y, x, create_graph=True)
     (bend,) = tg.autograd.grad(slope, x, create_graph=True)
     return tg.draw([y, slope.named("dy/dx"), bend.named("d²y/dx²")])
