@@ -13,6 +13,7 @@ import re
 import tinygrad_mlp as tg
 from tinygrad_mlp.core import tensor
 from tinygrad_mlp.functions.registry import FUNCTIONS
+from tinygrad_mlp.nn.layers.configured import Configured
 from tinygrad_mlp.ops import TABLE
 from tinygrad_mlp.support.publishing import defining_module
 from tinygrad_mlp.viz.export.syntax import formula
@@ -22,10 +23,16 @@ def entry(name, thing):
     """mkdocstrings reads the source, so what is made at run time is described from the object."""
     path = defining_module(thing, thing.__module__)
     source = inspect.getsource(importlib.import_module(path))
-    if name == thing.__name__ and re.search(rf"^(def|class) {name}\b", source, re.MULTILINE):
+    is_written = re.search(rf"^(def|class) {name}\b", source, re.MULTILINE)
+    if name == thing.__name__ and is_written and not is_configured(thing):
         options = f"options: {{inherited_members: {inherited(thing)}}}"
         return f"::: {path}.{name}\n    {options}\n"
     return described(name, thing)
+
+
+def is_configured(thing):
+    """Such a layer has its ``__init__`` made at run time."""
+    return inspect.isclass(thing) and issubclass(thing, Configured)
 
 
 def inherited(thing):
@@ -42,7 +49,7 @@ def inherited(thing):
 def described(name, thing):
     shown = name
     if callable(thing):
-        signature = inspect.signature(thing)
+        signature = inspect.signature(thing.__init__ if is_configured(thing) else thing)
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         shown += str(inspect.Signature([p for p in bare if p.name != "self"]))
     return f"## `{name}`\n\n```py\n{shown}\n```\n\n{inspect.getdoc(thing)}\n"

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Self
 from tinygrad_mlp.nn.module import ITEMS, Module
 from tinygrad_mlp.nn.parameter import Parameter
 
+__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
+
 
 class _Container(Module):
     """Named items in order. Each is also an attribute, under its name."""

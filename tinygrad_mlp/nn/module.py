@@ -116,7 +116,7 @@ class Module:
     def _register(self, name: str, value: Any, kind: type) -> None:
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{name!r} must be a {kind.__name__}, not {type(value).__name__}.")
-        if not name or "." in name or hasattr(type(self), name):
+        if not name or "." in name or getattr(type(self), name, None) is not None:
             raise KeyError(f"The name {name!r} is empty, has a dot, or is taken by a method.")
         setattr(self, name, value)
 
@@ -127,7 +127,7 @@ class Module:
         found: list[tuple[str, Any]] = []
         for name, value in list(vars(self).items()):
             if isinstance(value, kind):
-                found.append(("" if name == ITEMS else name, value))
+                found.append((name, value))
             elif isinstance(value, tree.CONTAINERS) and name not in ("_hooks", "_pre_hooks"):
                 found += members_of(value, "" if name == ITEMS else name, kind)
         return found

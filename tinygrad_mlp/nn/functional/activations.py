@@ -17,6 +17,23 @@ from tinygrad_mlp.nn.functional.precision import in_float32
 from tinygrad_mlp.ops import elementwise
 from tinygrad_mlp.ops.logic import masked, where
 
+__all__ = [
+    "elu",
+    "gelu",
+    "leaky_relu",
+    "log_softmax",
+    "logsigmoid",
+    "mish",
+    "prelu",
+    "relu",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "tanh",
+]
+
 
 def delivered(result: Tensor, input: Any, inplace: bool) -> Tensor:
     """``result``, written over ``input`` if ``inplace`` asks for that."""

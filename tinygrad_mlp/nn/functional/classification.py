@@ -22,6 +22,8 @@ from tinygrad_mlp.ops.reductions import mean
 from tinygrad_mlp.ops.shape import transpose
 from tinygrad_mlp.support.callsite import warn
 
+__all__ = ["cross_entropy", "nll_loss", "one_hot"]
+
 
 def _hits(labels: Tensor, classes: int) -> Tensor:
     return softmax.one_hot(check_range(labels, size=classes, what="class label"), classes)
@@ -118,9 +120,9 @@ def cross_entropy(
         )
     plain = weight is None and reduction == "mean" and not label_smoothing
     if plain and isinstance(input, Tensor) and isinstance(target, Tensor):
-        rows, given = input._array, target._array  # the commonest case needs no sorting out
-        fits = rows.ndim == 2 and given.shape == rows.shape[:1] and given.dtype is int64
-        if fits and rows.dtype in FLOATS and _all_count(target, ignore_index):
+        shape = input.shape  # the commonest case needs no sorting out
+        fits = len(shape) == 2 and target.shape == shape[:1] and target.dtype is int64
+        if fits and input.dtype in FLOATS and _all_count(target, ignore_index):
             losses = apply(softmax.cross_entropy, input, target)
             return apply(mean, losses, axis=(0,), keepdims=False)
     check_fraction("label_smoothing", label_smoothing)

@@ -17,6 +17,16 @@ from tinygrad_mlp.nn.arguments import check_choice, floating
 from tinygrad_mlp.nn.functional.precision import in_float32
 from tinygrad_mlp.ops.logic import masked, where
 
+__all__ = [
+    "adaptive_avg_pool2d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "conv1d",
+    "conv2d",
+    "max_pool1d",
+    "max_pool2d",
+]
+
 Sizes: TypeAlias = int | Sequence[int]
 """One number for all the spatial axes, or one for each."""
 

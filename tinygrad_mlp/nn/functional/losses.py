@@ -15,6 +15,16 @@ from tinygrad_mlp.ops.elementwise import exp, log, logit_cross_entropy, sigmoid,
 from tinygrad_mlp.ops.logic import checked, masked, where
 from tinygrad_mlp.support.callsite import warn
 
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "mse_loss",
+    "smooth_l1_loss",
+]
+
 REDUCTIONS = ("mean", "sum", "none")
 
 

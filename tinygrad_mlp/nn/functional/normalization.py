@@ -19,6 +19,8 @@ from tinygrad_mlp.nn.functional.precision import in_float32
 from tinygrad_mlp.ops.logic import where
 from tinygrad_mlp.ops.reductions import deviations, widened
 
+__all__ = ["batch_norm", "cosine_similarity", "group_norm", "layer_norm", "normalize", "rms_norm"]
+
 
 def as_shape(sizes: int | Sequence[int]) -> tuple[int, ...]:
     """One size or several, as a tuple."""

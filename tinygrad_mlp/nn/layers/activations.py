@@ -10,10 +10,26 @@ from tinygrad_mlp.nn.layers.configured import Configured
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.parameter import Parameter, filled
 
+__all__ = [
+    "ELU",
+    "GELU",
+    "SELU",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "Mish",
+    "PReLU",
+    "ReLU",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+]
+
 
 class _MaybeInPlace(Configured):
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
+    inplace: bool = False
 
     def forward(self, input: Any) -> Tensor:
         """Apply the function."""
@@ -24,109 +40,71 @@ class _MaybeInPlace(Configured):
         return "inplace=True" if self.inplace else ""
 
 
-class ReLU(_MaybeInPlace):
+class ReLU(_MaybeInPlace, function=F.relu):
     """``max(x, 0)``."""
 
-    _function = F.relu
 
-
-class Sigmoid(Configured):
+class Sigmoid(Configured, function=F.sigmoid):
     """``1 / (1 + exp(-x))``."""
 
-    _function = F.sigmoid
 
-
-class Tanh(Configured):
+class Tanh(Configured, function=F.tanh):
     """The hyperbolic tangent."""
 
-    _function = F.tanh
 
-
-class LeakyReLU(Configured):
+class LeakyReLU(Configured, function=F.leaky_relu):
     """``x`` where it is positive, and ``negative_slope * x`` elsewhere."""
 
-    _function = F.leaky_relu
-    _shown = ("negative_slope", "inplace")
-
-    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        self.negative_slope = negative_slope
-        self.inplace = inplace
+    negative_slope: float = 0.01
+    inplace: bool = False
 
 
-class ELU(Configured):
+class ELU(Configured, function=F.elu):
     """``x`` where it is positive, and ``alpha * (exp(x) - 1)`` elsewhere."""
 
-    _function = F.elu
-    _shown = ("alpha", "inplace")
-
-    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha = alpha
-        self.inplace = inplace
+    alpha: float = 1.0
+    inplace: bool = False
 
 
-class SELU(_MaybeInPlace):
+class SELU(_MaybeInPlace, function=F.selu):
     """The ELU scaled to keep mean 0 and variance 1."""
 
-    _function = F.selu
 
-
-class GELU(Configured):
+class GELU(Configured, function=F.gelu):
     """``x`` times the normal distribution function of ``x``, or its "tanh" approximation."""
 
-    _function = F.gelu
-    _shown = ("approximate",)
-
-    def __init__(self, approximate: str = "none") -> None:
-        self.approximate = approximate
+    approximate: str = "none"
 
 
-class SiLU(_MaybeInPlace):
+class SiLU(_MaybeInPlace, function=F.silu):
     """``x * sigmoid(x)``, also called swish."""
 
-    _function = F.silu
 
-
-class Mish(_MaybeInPlace):
+class Mish(_MaybeInPlace, function=F.mish):
     """``x * tanh(softplus(x))``."""
 
-    _function = F.mish
 
-
-class Softplus(Configured):
+class Softplus(Configured, function=F.softplus):
     """``log(1 + exp(beta * x)) / beta``: a smooth ReLU."""
 
-    _function = F.softplus
-    _shown = ("beta", "threshold")
-
-    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
-        self.beta = beta
-        self.threshold = threshold
+    beta: float = 1.0
+    threshold: float = 20.0
 
 
-class LogSigmoid(Configured):
+class LogSigmoid(Configured, function=F.logsigmoid):
     """``log(sigmoid(x))``, exact in both tails."""
 
-    _function = F.logsigmoid
 
-
-class Softmax(Configured):
+class Softmax(Configured, function=F.softmax):
     """Probabilities from logits, along ``dim``."""
 
-    _function = F.softmax
-    _shown = ("dim",)
-
-    def __init__(self, dim: int | None = None) -> None:
-        self.dim = dim
+    dim: int | None = None
 
 
-class LogSoftmax(Configured):
+class LogSoftmax(Configured, function=F.log_softmax):
     """Log-probabilities from logits, along ``dim``."""
 
-    _function = F.log_softmax
-    _shown = ("dim",)
-
-    def __init__(self, dim: int | None = None) -> None:
-        self.dim = dim
+    dim: int | None = None
 
 
 class PReLU(Module):

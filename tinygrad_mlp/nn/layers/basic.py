@@ -17,6 +17,8 @@ from tinygrad_mlp.nn.layers.configured import Configured
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.parameter import Parameter, filled
 
+__all__ = ["Dropout", "Embedding", "Flatten", "Identity", "Lambda", "Linear", "Unflatten"]
+
 
 class Weighted(Module):
     """A layer with a weight whose first axis is its outputs, and perhaps a bias for each."""
@@ -141,21 +143,19 @@ class Lambda(Module):
         return getattr(self.function, "__name__", type(self.function).__name__)
 
 
-class Flatten(Configured):
+class Flatten(Configured, function=flatten):
     """Merge the axes from ``start_dim`` to ``end_dim``: by default, all but the batch."""
 
-    _function = flatten
-    _shown = ("start_dim", "end_dim")
-
-    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self.start_dim, self.end_dim = start_dim, end_dim
+    start_dim: int = 1
+    end_dim: int = -1
 
 
 class Unflatten(Configured):
     """Split the axis ``dim`` into several."""
 
-    _function = unflatten
-    _shown = ("dim", "unflattened_size")
+    dim: int
+    unflattened_size: Sequence[int]
 
-    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
-        self.dim, self.unflattened_size = dim, tuple(unflattened_size)
+    def forward(self, input: Any) -> Tensor:
+        """Split the axis."""
+        return unflatten(input, self.dim, self.unflattened_size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 from tinygrad_mlp.core.tensor import Tensor
@@ -10,6 +11,16 @@ from tinygrad_mlp.nn.arguments import check_choice
 from tinygrad_mlp.nn.functional.convolution import Sizes, conv_margins, per_axis
 from tinygrad_mlp.nn.layers.basic import Weighted
 from tinygrad_mlp.nn.layers.configured import Configured
+
+__all__ = [
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "Conv1d",
+    "Conv2d",
+    "MaxPool1d",
+    "MaxPool2d",
+]
 
 
 class _Conv(Weighted):
@@ -71,66 +82,46 @@ class Conv2d(_Conv):
     _axes, _function = 2, F.conv2d
 
 
-class _MaxPool(Configured):
-    _shown = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
-
-    def __init__(
-        self,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Sizes = 0,
-        dilation: Sizes = 1,
-        *,
-        ceil_mode: bool = False,
-    ) -> None:
-        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
-        self.padding, self.dilation, self.ceil_mode = padding, dilation, ceil_mode
+class _Pool(Configured):
+    def __post_init__(self: Any) -> None:
+        if self.stride is None:
+            self.stride = self.kernel_size
 
 
-class MaxPool1d(_MaxPool):
+class _MaxPool(_Pool):
+    kernel_size: Sizes
+    stride: Sizes | None = None
+    padding: Sizes = 0
+    dilation: Sizes = 1
+    _: KW_ONLY
+    ceil_mode: bool = False
+
+
+class MaxPool1d(_MaxPool, function=F.max_pool1d):
     """The largest value in each window of the last axis."""
 
-    _function = F.max_pool1d
 
-
-class MaxPool2d(_MaxPool):
+class MaxPool2d(_MaxPool, function=F.max_pool2d):
     """The largest value in each window of the last two axes."""
 
-    _function = F.max_pool2d
+
+class _AvgPool(_Pool):
+    kernel_size: Sizes
+    stride: Sizes | None = None
+    padding: Sizes = 0
+    ceil_mode: bool = False
+    count_include_pad: bool = True
 
 
-class _AvgPool(Configured):
-    _shown = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad")
-
-    def __init__(
-        self,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Sizes = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-    ) -> None:
-        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
-        self.padding, self.ceil_mode, self.count_include_pad = padding, ceil_mode, count_include_pad
-
-
-class AvgPool1d(_AvgPool):
+class AvgPool1d(_AvgPool, function=F.avg_pool1d):
     """The mean of each window of the last axis."""
 
-    _function = F.avg_pool1d
 
-
-class AvgPool2d(_AvgPool):
+class AvgPool2d(_AvgPool, function=F.avg_pool2d):
     """The mean of each window of the last two axes."""
 
-    _function = F.avg_pool2d
 
-
-class AdaptiveAvgPool2d(Configured):
+class AdaptiveAvgPool2d(Configured, function=F.adaptive_avg_pool2d):
     """Average the last two axes down to ``output_size``, whatever their sizes."""
 
-    _function = F.adaptive_avg_pool2d
-    _shown = ("output_size",)
-
-    def __init__(self, output_size: Sizes) -> None:
-        self.output_size = output_size
+    output_size: Sizes

@@ -18,6 +18,8 @@ from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.parameter import Parameter, filled
 from tinygrad_mlp.ops.reductions import widened
 
+__all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm", "RMSNorm"]
+
 
 class _Norm(Module):
     """A layer that may scale and shift what it has normalised."""
