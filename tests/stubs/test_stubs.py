@@ -51,10 +51,11 @@ def test_the_users_script_runs():
 
 def test_strict_mypy_passes_the_script_and_finds_each_misspelling(tmp_path):
     wrong = ["X.summ()", "tg.zeroes(2)", "model(X).rellu()", "w.grad.zero()", "X.sum(dims=0)"]
+    wrong += ["tg.autograd.gard(w, w)", "tg.grad(model.forward)(X, y)"]
     text = SCRIPT.read_text("utf-8")
     (tmp_path / "script.py").write_text(text + "\n".join(wrong), "utf-8")
     options = ["--strict", "--follow-imports=silent", "--config-file=", f"--cache-dir={tmp_path}"]
     command = [sys.executable, "-m", "mypy", *options, str(tmp_path / "script.py")]
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     lines = [int(n) - text.count("\n") for n in re.findall(r":(\d+): error", report)]
-    assert lines == [1, 2, 3, 4, 5], report
+    assert lines == [1, 2, 3, 4, 5, 6, 7], report

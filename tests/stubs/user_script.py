@@ -1,6 +1,6 @@
 """A user's script, for ``mypy --strict``. It also runs."""
 
-from typing import assert_type
+from typing import Any, assert_type
 
 import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
@@ -54,4 +54,6 @@ history = tg.fit(model, X, y, loss=F.cross_entropy, epochs=1, progress=False)
 assert history.epochs == 1
 assert tg.gradcheck(model, (X[:2],)).verdict == "ok"
 assert tg.draw(model(X).sum()).svg()
+assert tg.autograd.gradcheck(tg.sin, (w,)).verdict == "ok"
+assert_type(tg.value_and_grad(Tensor.sum)(X), tuple[Any, Any])
 assert tg.vmap(tg.grad(tg.sum))(X).shape == X.shape

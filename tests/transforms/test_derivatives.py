@@ -1,5 +1,6 @@
 """grad, vjp, jvp, jacobian, hessian and hvp: their values, and how they nest."""
 
+import math
 from collections import namedtuple
 
 import numpy as np
@@ -147,6 +148,37 @@ def test_a_pullback_is_differentiable_in_its_cotangent_alone():
 def test_the_function_may_write_to_its_argument():
     x = tg.tensor(X)
     assert tg.grad(lambda x: x.mul_(x).sum())(x).tolist() == [2, 4] and x.tolist() == [1, 2]
+
+
+def through_a_buffer(x):
+    buffer = np.zeros(1)
+    buffer[0] = x
+    return x * buffer[0]
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "function", [through_a_buffer, lambda x: math.exp(2 * x) * x, lambda x: float(x) * x]
+)
+def test_a_variable_never_becomes_a_float(name, function):
+    with pytest.raises(TypeError, match=r"gradient would be lost.*np\.exp"):
+        TRANSFORMS[name](function, tg.tensor(2.0))
+
+
+def test_other_values_may_become_floats():
+    w, log = tg.tensor(3.0, requires_grad=True), []
+
+    def function(x):
+        log.extend([x.item(), float(x.detach()), float(w * 2)])
+        return x * x
+
+    assert tg.grad(function)(2.0).item() == 4 and log == [2, 2, 6]
+    with pytest.raises(TypeError, match="gradient would be lost"):
+        tg.grad(lambda x: tg.grad(lambda y: y * math.exp(x))(1.0))(1.0)
+    losses = np.zeros(1)
+    with pytest.warns(UserWarning, match="drops its gradient"):
+        losses[0] = w * 2
+    assert losses[0] == 6
 
 
 def test_forward_mode_at_the_edges():

@@ -1,6 +1,6 @@
 """Differentiation as ``torch.autograd`` spells it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tinygrad_mlp.autograd.function import Function, FunctionCtx
 from tinygrad_mlp.autograd.passes import backward, grad
@@ -8,8 +8,11 @@ from tinygrad_mlp.support.locks import load
 
 __all__ = ["Function", "FunctionCtx", "backward", "grad"]
 
+if TYPE_CHECKING:
+    from tinygrad_mlp.check import gradcheck as gradcheck
+else:  # to a type checker, this would make every name valid
 
-def __getattr__(name: str) -> Any:
-    if name != "gradcheck":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return load("tinygrad_mlp.check").gradcheck  # which loads on first use
+    def __getattr__(name: str) -> Any:
+        if name != "gradcheck":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return load("tinygrad_mlp.check").gradcheck  # which loads on first use

@@ -58,9 +58,7 @@ def _paired(tensors: Tensor | Sequence[Tensor], gradients: Any) -> tuple[list[Te
     outputs = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if gradients is None:
         return outputs, [None] * len(outputs)
-    listed = isinstance(gradients, list | tuple) and all(
-        g is None or isinstance(g, Tensor | np.ndarray) for g in gradients
-    )
-    if listed or (isinstance(gradients, list | tuple) and not isinstance(tensors, Tensor)):
-        return outputs, list(gradients)
-    return outputs, [gradients]
+    is_list = isinstance(gradients, list | tuple)
+    if is_list and isinstance(tensors, Tensor):  # a list of numbers is that tensor's one gradient
+        is_list = all(isinstance(g, Tensor | np.ndarray | None) for g in gradients)
+    return outputs, list(gradients) if is_list else [gradients]

@@ -70,4 +70,4 @@ def operand(value: Any) -> Any:
 def floating(input: Any, dtype: Any = None) -> Tensor:
     """``input`` as a Tensor of floats. Integers get the default dtype."""
     x = as_tensor(input, dtype)
-    return x if x._array.dtype.kind == "f" else x.astype(get_default_dtype())
+    return x if x.dtype.kind == "f" else x.astype(get_default_dtype())

@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.dtypes import get_default_dtype
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
+from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.storage import lend
 from tinygrad_mlp.core.tensor import Tensor, method
 from tinygrad_mlp.support.callsite import user_position, warn
 
+#: The nodes that the running transforms differentiate with respect to.
+_variables: ContextVar[tuple[Node, ...]] = ContextVar("variables", default=())
+
+
+class DroppedGradient(TypeError):
+    """A value that a transform is differentiating was about to become a Python float."""
+
+
+@contextlib.contextmanager
+def differentiating(variables: Iterable[Tensor | None]) -> Iterator[None]:
+    """Within the block, nothing that depends on ``variables`` may become a float unasked."""
+    token = _variables.set((*_variables.get(), *[x._leaf() for x in variables if x is not None]))
+    try:
+        yield
+    except ValueError as error:  # in ``array[i] = x``, NumPy hides our error behind its own
+        if isinstance(error.__cause__, DroppedGradient):
+            raise error.__cause__.with_traceback(error.__traceback__) from None
+        raise
+    finally:
+        _variables.reset(token)
+
 
 def _number(self: Tensor, how: str, kind: str = "values") -> Any:
-    if self._array.size != 1:
+    if self.numel() != 1:
         raise ShapeError(
             f"{how} needs a tensor with one element, but this one has shape {self.shape}. "
             "Reduce it first, with .sum(), .mean(), .any() or .all(), or use .tolist()."
@@ -61,7 +87,7 @@ def __bool__(self: Tensor) -> bool:
 @method
 def __float__(self: Tensor) -> float:
     if self.requires_grad and grad_enabled.get():
-        _warn_if_stored()
+        _check_dropped_gradient(self)
     return float(_number(self, "float()"))
 
 
@@ -97,12 +123,19 @@ def __repr__(self: Tensor) -> str:
     return f"tensor({', '.join(parts)})"
 
 
-def _warn_if_stored() -> None:
-    """A tensor with a history is becoming a float. In ``array[i] = tensor``, nobody asked for it.
+def _check_dropped_gradient(x: Tensor) -> None:
+    """A tensor with a history is becoming a float. Under a transform, that is a wrong result.
 
-    NumPy tells the tensor nothing more, so the user's instruction has to. It is no error, as
-    ``losses[epoch] = loss`` is a fair way to keep a log.
+    Elsewhere it is PyTorch's way to keep a log, as in ``losses[epoch] = loss``. NumPy does not tell
+    the tensor that it is being stored, so the user's instruction has to.
     """
+    variables = _variables.get()
+    if variables and not set(variables).isdisjoint(ancestors([x._leaf()], variables[0].order)):
+        raise DroppedGradient(
+            "A value that is being differentiated cannot become a Python float, as in float(x), "
+            "math.exp(x) or array[i] = x: its gradient would be lost. Use np.exp for math.exp, "
+            "np.zeros_like(x) for a buffer, or x.item() if only the number is wanted."
+        )
     code, offset = user_position()
     if dis.opname[code.co_code[offset]] == "STORE_SUBSCR":
         warn(

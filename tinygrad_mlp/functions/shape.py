@@ -193,7 +193,7 @@ def _reversed_axes(x: Tensor) -> Tensor:
 
 def _matrix_transpose(x: Tensor) -> Tensor:
     """With the last two dimensions exchanged."""
-    n = x._array.ndim
+    n = x.ndim
     if n < 2:
         raise ShapeError(f".mT needs at least 2 dimensions, but the shape is {x.shape}.")
     return apply(ops.transpose, x, axes=(*range(n - 2), n - 1, n - 2))
@@ -298,11 +298,15 @@ def narrow(input: Any, dim: int, start: int, length: int) -> Tensor:
 @composite
 def flip(input: Any, *several: Any, dims: Dims = None) -> Tensor:
     """A copy, with the order reversed along ``dims``."""
-    x = as_tensor(input)
     if not several and dims is None:
         raise TypeError("flip needs the dims to reverse.")
-    axes = axes_of(integers(several, dims), x.ndim)
-    return x[tuple(slice(None, None, -1 if i in axes else None) for i in range(x.ndim))].clone()
+    return flipped(as_tensor(input), integers(several, dims)).clone()
+
+
+def flipped(x: Tensor, dims: Dims) -> Tensor:
+    """A view, with the order reversed along ``dims``, or along all dimensions."""
+    axes = axes_of(dims, x.ndim)
+    return x[tuple(slice(None, None, -1 if i in axes else None) for i in range(x.ndim))]
 
 
 @public()

@@ -15,22 +15,19 @@ from tinygrad_mlp.functions import matrices
 from tinygrad_mlp.functions.arguments import axes_in_order, axes_of, listed
 from tinygrad_mlp.functions.joining import pad_from_within
 from tinygrad_mlp.functions.registry import Function
+from tinygrad_mlp.functions.shape import flipped
 
 FUNCTIONS: dict[Any, Function] = {}
 """What each NumPy function does when it is handed a Tensor."""
 
 
-def same_name(names: str) -> dict[Any, Function]:
-    """NumPy's functions of these names, each with ours."""
-    return {getattr(np, name): getattr(tg, name) for name in names.split()}
+def _same_name(names: str) -> dict[str, Function]:
+    """Our functions of these names."""
+    return {name: getattr(tg, name) for name in names.split()}
 
 
-def _means(*numpy_functions: Any) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        FUNCTIONS.update(dict.fromkeys(numpy_functions, function))
-        return function
-
-    return register
+def _means(numpy_function: Any) -> Callable[[Function], Function]:
+    return lambda ours: FUNCTIONS.setdefault(numpy_function, ours)
 
 
 def _flat_if_none(a: Any, axis: int | None) -> tuple[Tensor, int]:
@@ -113,12 +110,6 @@ def _expand_dims(a: Tensor, axis: Any) -> Tensor:
     return a
 
 
-@_means(np.flip)
-def _flip(m: Tensor, axis: Any = None) -> Tensor:
-    axes = axes_of(axis, m.ndim)  # a view, where ours is a copy
-    return m[tuple(slice(None, None, -1 if i in axes else None) for i in range(m.ndim))]
-
-
 @_means(np.concatenate)
 def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
     return as_tensor(tg.cat([_flat_if_none(a, axis)[0] for a in arrays], axis or 0), dtype)
@@ -199,11 +190,7 @@ def _sort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: Any
 
 @_means(np.unique)
 def _unique(
-    ar: Tensor,
-    *,
-    return_inverse: bool = False,
-    return_counts: bool = False,
-    axis: int | None = None,
+    ar: Tensor, *, return_inverse: bool = False, return_counts: bool = False, axis: Any = None
 ) -> Any:
     return tg.unique(ar, True, return_inverse, return_counts, axis)
 
@@ -225,18 +212,14 @@ _QUESTIONS = (
     "shares_memory may_share_memory"
 )
 
-FUNCTIONS |= {
-    **same_name("atleast_1d atleast_2d atleast_3d hstack vstack column_stack isclose bincount"),
-    **{getattr(np, name): _on_values(getattr(np, name)) for name in _QUESTIONS.split()},
-    **{f: _total(ours) for f, ours in same_name("sum mean prod nansum nanmean").items()},
-    **{
-        f: _choice(ours)
-        for f, ours in same_name("amax amin argmax argmin any all count_nonzero").items()
-    },
-}
+_CHOICES = "amax amin argmax argmin any all count_nonzero"
 
 # By name, since a type checker takes minutes over a table with NumPy's functions as its keys.
 _BY_NAME: dict[str, Function] = {
+    **_same_name("atleast_1d atleast_2d atleast_3d hstack vstack column_stack isclose bincount"),
+    **{name: _on_values(getattr(np, name)) for name in _QUESTIONS.split()},
+    **{name: _total(ours) for name, ours in _same_name("sum mean prod nansum nanmean").items()},
+    **{name: _choice(ours) for name, ours in _same_name(_CHOICES).items()},
     "max": _choice(tg.amax),
     "min": _choice(tg.amin),
     "var": _spread(tg.var),
@@ -280,8 +263,9 @@ _BY_NAME: dict[str, Function] = {
     "meshgrid": lambda *xi, indexing="xy": tuple(
         grid.clone() for grid in tg.meshgrid(xi, indexing=indexing)
     ),
-    "fliplr": lambda m: _flip(m, 1),
-    "flipud": lambda m: _flip(m, 0),
+    "flip": lambda m, axis=None: flipped(m, axis),
+    "fliplr": lambda m: flipped(m, 1),
+    "flipud": lambda m: flipped(m, 0),
     "stack": lambda arrays, axis=0, *, dtype=None: as_tensor(tg.stack(arrays, axis), dtype),
     "dstack": lambda tup: tg.cat([tg.atleast_3d(a) for a in tup], 2),
     "append": lambda arr, values, axis=None: _concatenate([arr, values], axis),

@@ -18,15 +18,14 @@ from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
 from tinygrad_mlp.functions.arguments import floating
 from tinygrad_mlp.functions.indexing import added
 from tinygrad_mlp.functions.registry import Function, write_out
-from tinygrad_mlp.interop.array_functions import FUNCTIONS, same_name
+from tinygrad_mlp.interop.array_functions import FUNCTIONS
 from tinygrad_mlp.ops import TABLE
 
+_SAME_NAME = """matmul square reciprocal exp2 floor ceil trunc fmod deg2rad rad2deg isnan isinf
+    isfinite logical_and logical_or logical_xor logical_not"""
 UFUNCS: dict[Any, Function] = {
     **{op.ufunc: functools.partial(apply, op) for op in TABLE.values() if op.ufunc},
-    **same_name(
-        "matmul square reciprocal exp2 floor ceil trunc fmod deg2rad rad2deg isnan isinf isfinite "
-        "logical_and logical_or logical_xor logical_not"
-    ),
+    **{getattr(np, name): getattr(tg, name) for name in _SAME_NAME.split()},
     np.positive: tg.clone,
     np.conjugate: tg.clone,
     np.radians: tg.deg2rad,
@@ -126,24 +125,19 @@ def __array_ufunc__(self: Tensor, ufunc: np.ufunc, how: str, *inputs: Any, **kwa
 def __array_function__(
     self: Tensor, function: Any, types: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    ours = FUNCTIONS.get(function)
-    if ours is not None and not kwargs and function is np.where:
-        return ours(*args)
-    name = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
+    ours, out = FUNCTIONS.get(function), kwargs.pop("out", None)
     if ours is None:
-        raise _unsupported(name)
-    out = kwargs.pop("out", None)
+        raise _unsupported(_name(function))
     try:
         result = ours(*args, **kwargs)
     except TypeError:
-        _check_arguments(ours, args, kwargs, name)
+        try:  # an argument that NumPy's function takes and ours does not
+            inspect.signature(ours, follow_wrapped=False).bind(*args, **kwargs)
+        except TypeError as error:
+            raise _unsupported(f"{_name(function)} with these arguments ({error})") from None
         raise
-    return result if out is None else _deliver(result, out, name)
+    return result if out is None else _deliver(result, out, _name(function))
 
 
-def _check_arguments(ours: Function, args: Any, kwargs: dict[str, Any], name: str) -> None:
-    """Refuse arguments that NumPy's function takes and ours does not."""
-    try:
-        inspect.signature(ours, follow_wrapped=False).bind(*args, **kwargs)
-    except TypeError as error:
-        raise _unsupported(f"{name} with these arguments ({error})") from None
+def _name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -16,9 +16,11 @@ from tinygrad_mlp.core.node import Node, clock
 from tinygrad_mlp.core.passes import run_pass
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot
+from tinygrad_mlp.functions.conversion import differentiating
 from tinygrad_mlp.ops.elementwise import clone
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, matching, rebuild
 
+P = ParamSpec("P")
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 
@@ -34,7 +36,7 @@ class Linearization:
         self.primals = tuple(primals)
         variables = [_variable(*pair) for pair in labelled_leaves(self.primals)]
         self.inputs = [None if x is None else snapshot(x) for x in variables]
-        with enable_grad():
+        with enable_grad(), differentiating(self.inputs):
             result = function(*rebuild(self.primals, variables))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("With has_aux=True the function must return a pair: (result, aux).")
@@ -121,7 +123,7 @@ def _vectors(tree: Any, tensors: Sequence[Any], vectors: Any, what: str) -> list
 def of_arguments(
     fun: Function, argnums: Argnums, args: Sequence[Any], kwargs: dict[str, Any], has_aux: bool
 ) -> tuple[Linearization, Callable[[Sequence[Any]], Any]]:
-    """Record ``fun`` in its chosen arguments. Also return what nests leaves as those are nested."""
+    """Record ``fun`` in the arguments ``argnums``. The second result nests a list as they are."""
     several = isinstance(argnums, Sequence)
     chosen = [operator.index(i) for i in (argnums if isinstance(argnums, Sequence) else [argnums])]
     if not all(-len(args) <= i < len(args) for i in chosen):
@@ -142,7 +144,9 @@ def of_arguments(
     return call, functools.partial(rebuild, call.primals if several else call.primals[0])
 
 
-def value_and_grad(fun: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def value_and_grad(
+    fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[P, tuple[Any, Any]]:
     """As ``grad``, but gives ``(value, gradient)``, or ``((value, aux), gradient)``."""
 
     @functools.wraps(fun, updated=())
@@ -160,7 +164,7 @@ def value_and_grad(fun: Function, argnums: Argnums = 0, has_aux: bool = False) -
     return both
 
 
-def grad(fun: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def grad(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """The function that gives the gradient of the scalar ``fun`` in the arguments ``argnums``.
 
     With ``has_aux``, ``fun`` returns ``(value, aux)`` and the result is ``(gradient, aux)``.

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.support.tree import rebuild
-from tinygrad_mlp.transforms.derivatives import Argnums, Function, Linearization, of_arguments
+from tinygrad_mlp.transforms.derivatives import Argnums, Linearization, P, of_arguments
 from tinygrad_mlp.transforms.vmap import BatchingError, vmap
 
 
-def jacobian(fun: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def jacobian(
+    fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[P, Any]:
     """The function that gives every derivative of ``fun``, shaped as its output, then its input.
 
     Nested outputs hold nested inputs in turn. With ``has_aux`` the result is ``(jacobian, aux)``.
@@ -29,7 +32,7 @@ def jacobian(fun: Function, argnums: Argnums = 0, has_aux: bool = False) -> Func
     return matrix
 
 
-def hessian(fun: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def hessian(fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """The function that gives every second derivative of ``fun``: its Jacobian's Jacobian."""
     return jacobian(jacobian(fun, argnums, has_aux), argnums, has_aux)
 
@@ -42,7 +45,7 @@ def _rows(call: Linearization, y: Tensor) -> list[Any]:
     def row(unit: Tensor) -> list[Any]:
         return call.pull([unit if output is y else None for output in call.outputs])
 
-    size = y._array.size
+    size = y.numel()
     units = constant(np.eye(size, dtype=y.dtype).reshape(size, *y.shape))
     if not y.ndim:
         return row(units[0])
