@@ -12,11 +12,11 @@ import re
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.core import tensor
+from tinygrad_mlp.export.syntax import formula
 from tinygrad_mlp.functions.registry import FUNCTIONS
 from tinygrad_mlp.nn.layers.configured import Configured
 from tinygrad_mlp.ops import TABLE
 from tinygrad_mlp.support.publishing import defining_module
-from tinygrad_mlp.viz.export.syntax import formula
 
 
 def entry(name, thing):

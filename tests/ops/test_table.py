@@ -13,11 +13,11 @@ import tinygrad_mlp as tg
 from tests.ops import oracle
 from tests.ops.cases import EFFORT, calls
 from tests.ops.test_derivatives import check_rules
+from tinygrad_mlp.export.syntax import formula
 from tinygrad_mlp.functions.elementwise import publish
 from tinygrad_mlp.ops import TABLE
 from tinygrad_mlp.ops.elementwise import NONZERO, elementwise
 from tinygrad_mlp.ops.indexing import fill
-from tinygrad_mlp.viz.export.syntax import formula
 
 DTYPES = st.sampled_from([np.float64, np.float32])
 

@@ -19,8 +19,8 @@ from tests.viz.reading import (
     unrolled,
 )
 from tinygrad_mlp.core.backward import reverse_order
+from tinygrad_mlp.export.syntax import formula
 from tinygrad_mlp.ops import TABLE
-from tinygrad_mlp.viz.export.syntax import formula
 
 BROWSERS = "chromium", "chromium-browser", "google-chrome"
 QUIET = "gpu", "quic", "background-networking", "component-update", "sync"

@@ -1,8 +1,8 @@
 """Pictures of graphs and networks, plots of training, and gradients written out as NumPy."""
 
+from tinygrad_mlp.export.source import to_numpy_source
+from tinygrad_mlp.export.standalone import ExportError
 from tinygrad_mlp.viz.drawing import draw, draw_graph
-from tinygrad_mlp.viz.export.source import to_numpy_source
-from tinygrad_mlp.viz.export.standalone import ExportError
 from tinygrad_mlp.viz.model_summary import Summary, summary
 from tinygrad_mlp.viz.picture import Picture
 from tinygrad_mlp.viz.plots.kernels import draw_kernels

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.export.syntax import formula
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.support.collector import collector_paused
 from tinygrad_mlp.viz import formatting
-from tinygrad_mlp.viz.export.syntax import formula
 from tinygrad_mlp.viz.formatting import counted, number, printable
 from tinygrad_mlp.viz.graph.diagram import Diagram, frames_round, is_bare, is_one_op
 from tinygrad_mlp.viz.graph.gradients import Contribution, backpropagate

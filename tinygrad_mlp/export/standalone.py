@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.export.notation import notation_for
+from tinygrad_mlp.export.syntax import definition, inline_calls, substitute
 from tinygrad_mlp.ops.op import Op
-from tinygrad_mlp.viz.export.notation import notation_for
-from tinygrad_mlp.viz.export.syntax import definition, inline_calls, substitute
 
 _MOST_ELEMENTS = 100_000
 

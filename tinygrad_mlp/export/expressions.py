@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.export.notation import notation_for
+from tinygrad_mlp.export.standalone import Namespace
+from tinygrad_mlp.export.syntax import fill_in
 from tinygrad_mlp.ops.indexing import ARRAY
 from tinygrad_mlp.trace.steps import Step
-from tinygrad_mlp.viz.export.notation import notation_for
-from tinygrad_mlp.viz.export.standalone import Namespace
-from tinygrad_mlp.viz.export.syntax import fill_in
 
 
 def expression_for(step: Step, operands: list[str], namespace: Namespace) -> str:

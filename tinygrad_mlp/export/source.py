@@ -18,6 +18,8 @@ from tinygrad_mlp.core.backward import reverse_order
 from tinygrad_mlp.core.modes import enable_grad
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.tensor import Tensor, constant
+from tinygrad_mlp.export.expressions import expression_for
+from tinygrad_mlp.export.standalone import ExportError, Namespace
 from tinygrad_mlp.functions.construction import tensor
 from tinygrad_mlp.nn.preserving import preserved
 from tinygrad_mlp.ops.op import Op
@@ -25,8 +27,6 @@ from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, rebui
 from tinygrad_mlp.trace.steps import Step, Value, needed
 from tinygrad_mlp.trace.tracer import Replayable, Trace
 from tinygrad_mlp.transforms.custom import Attached
-from tinygrad_mlp.viz.export.expressions import expression_for
-from tinygrad_mlp.viz.export.standalone import ExportError, Namespace
 
 _LONGEST_INLINE = 56  # characters; a longer expression gets a line of its own
 _IDLE = ("reshape", "broadcast_to", "detach", "clone", "graft")  # when the shape stays the same
