@@ -25,7 +25,7 @@ __all__ = [
     "smooth_l1_loss",
 ]
 
-REDUCTIONS = ("mean", "sum", "none")
+REDUCTIONS: tuple[str, ...] = ("mean", "sum", "none")
 
 
 def reduced(losses: Tensor, reduction: str) -> Tensor:

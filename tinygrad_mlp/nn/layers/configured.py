@@ -24,9 +24,9 @@ class Configured(Module):
         if function is not None:
             cls._function = function
         if cls.__module__.startswith("tinygrad_mlp.nn") and inspect.get_annotations(cls):
-            fields = dataclasses.fields(dataclasses.dataclass(eq=False, repr=False)(cls))
-            cls._shown = tuple(field.name for field in fields)
-            del cls.__dataclass_fields__  # only __init__ is wanted: asdict must not unpack a layer
+            record: Any = dataclasses.dataclass(eq=False, repr=False)(cls)
+            cls._shown = tuple(field.name for field in dataclasses.fields(record))
+            del record.__dataclass_fields__  # or ``asdict`` would unpack a layer
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """Catch ``ReLU(x)``, written for ``ReLU()(x)``. A user's subclass may take anything."""
