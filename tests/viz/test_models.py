@@ -1,5 +1,6 @@
 """Pictures, tables and plots of models."""
 
+import pickle
 from types import SimpleNamespace
 
 import matplotlib
@@ -9,6 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import tinygrad_mlp as tg
+from tests.pickles.test_pickles import private_names_in
 from tests.viz.reading import Seen, classifier, see
 from tinygrad_mlp import nn, viz
 from tinygrad_mlp.viz.style import ALARM, BLUE, ORANGE
@@ -176,3 +178,12 @@ def test_the_decision_boundary_takes_a_module_and_one_hot_labels(ax):
     assert model.training
     with pytest.raises(tg.ShapeError, match=r"\(n, 2\)"):
         viz.plot_decision_boundary(model, np.ones((6, 3)), np.zeros(6), ax)
+
+
+def test_pictures_and_summaries_pickle_under_public_names():
+    model, x = nn.MLP([2, 3, 1]), tg.randn(4, 2)
+    picture = tg.draw(model(x))
+    for result in picture, tg.draw(model), tg.summary(model, x), viz.ExportError("why"):
+        assert not private_names_in(result)
+        assert str(pickle.loads(pickle.dumps(result))) == str(result)
+    assert pickle.loads(pickle.dumps(picture)).html() == picture.html()

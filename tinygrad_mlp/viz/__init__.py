@@ -2,8 +2,9 @@
 
 from tinygrad_mlp.export.source import to_numpy_source
 from tinygrad_mlp.export.standalone import ExportError
+from tinygrad_mlp.support.publishing import publish as _publish
 from tinygrad_mlp.viz.drawing import draw, draw_graph
-from tinygrad_mlp.viz.model_summary import Summary, summary
+from tinygrad_mlp.viz.model_summary import Layer, Summary, summary
 from tinygrad_mlp.viz.picture import Picture
 from tinygrad_mlp.viz.plots.kernels import draw_kernels
 from tinygrad_mlp.viz.plots.network import draw_network
@@ -11,6 +12,7 @@ from tinygrad_mlp.viz.plots.training import plot_decision_boundary, plot_gradien
 
 __all__ = [
     "ExportError",
+    "Layer",
     "Picture",
     "Summary",
     "draw",
@@ -23,3 +25,4 @@ __all__ = [
     "summary",
     "to_numpy_source",
 ]
+_publish(__name__)

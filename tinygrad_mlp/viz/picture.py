@@ -20,12 +20,9 @@ _graphviz_lock = threading.Lock()  # its layout code keeps global state
 class Picture:
     """What ``tg.draw`` returns. ``source`` is its text in Graphviz's DOT language."""
 
-    def __init__(
-        self, source: str, text: str, layout: str = "dot", page: Callable[[], str] | None = None
-    ) -> None:
+    def __init__(self, source: str, text: str, page: Callable[[], str] | None = None) -> None:
         self.source = source
         self._text = text
-        self._layout = layout
         self._page = page
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -66,7 +63,11 @@ class Picture:
             if format == "png":
                 inches = _MOST_PIXELS // _DOTS_PER_INCH
                 graph.graph_attr.update(dpi=_DOTS_PER_INCH, size=inches)
-            return graph.draw(format=format, prog=self._layout)
+            return graph.draw(format=format, prog="dot")  # or the engine that the source names
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy holds the finished page in place of the graph."""
+        return vars(self) | {"_page": self._page and functools.partial(str, self._page())}
 
     def _repr_svg_(self) -> str:
         return self.svg()

@@ -79,7 +79,7 @@ def draw_network(model: Module, *, max_neurons: int = 8, max_layers: int = 7) ->
         if column.layer:
             _add_weights(dot, column.layer.weight._array, before, neurons, labelled)
         before = neurons
-    return Picture(dot.source, "\n".join([title, listing]), layout="neato")
+    return Picture(dot.source, "\n".join([title, listing]))
 
 
 def _columns(model: Module) -> tuple[list[_Column], list[str]]:

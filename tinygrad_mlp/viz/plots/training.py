@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import to_array
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn import Module
@@ -136,7 +135,7 @@ def plot_decision_boundary(
     Several outputs are a score for each class. One output chooses the higher of two labels when it
     is above ``threshold``: by default 0.5 if it stays within [0, 1], and otherwise 0.
     """
-    points = _as_array(X).astype(np.float64)
+    points = as_tensor(X)._array.astype(np.float64)
     labels = np.asarray(y._array if isinstance(y, Tensor) else y)
     if labels.ndim == 2:
         labels = labels.argmax(1) if labels.shape[1] > 1 else labels[:, 0]
@@ -150,7 +149,7 @@ def plot_decision_boundary(
     xs, ys = np.meshgrid(*np.linspace(low - margin, high + margin, resolution).T)
     with preserved(model), evaluating(model):
         grid = as_tensor(np.c_[xs.ravel(), ys.ravel()])
-        scores = _as_array(model(grid)).reshape(*xs.shape, -1).astype(np.float64)
+        scores = as_tensor(model(grid))._array.reshape(*xs.shape, -1).astype(np.float64)
     if scores.shape[-1] == 1:
         if threshold is None:
             threshold = 0.5 if scores.min() >= 0 and scores.max() <= 1 else 0.0
@@ -175,7 +174,3 @@ def plot_decision_boundary(
     ax.set(xlabel=across, ylabel=up)
     _legend(ax, dots, loc="upper right")
     return ax
-
-
-def _as_array(data: Any) -> np.ndarray:
-    return np.asarray(data._array) if isinstance(data, Tensor) else to_array(data)
