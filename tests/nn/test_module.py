@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import threading
+import time
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -271,6 +272,42 @@ def test_functional_calls_from_several_threads_each_see_their_own_tensors():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(call, range(4))) == [0, 1, 2, 3]
     assert layer.weight is weight
+
+
+def test_a_plain_call_never_sees_the_tensors_of_another_threads_functional_call():
+    class Slow(nn.Module):
+        def __init__(self):
+            self.weight = nn.Parameter([1.0])
+
+        def forward(self, x):
+            before = self.weight
+            time.sleep(0.001)
+            return x * before * self.weight
+
+    model = nn.Sequential(Slow(), Slow())
+    swapped = {"0.weight": [2.0], "1.weight": [3.0]}
+
+    def call(k):
+        x = tg.ones(1)
+        return (nn.functional_call(model, swapped, x) if k % 3 else model(x)).item()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(call, range(60))) == [1, 36, 36] * 20
+
+
+def test_threads_inside_one_module_may_each_call_it_with_other_tensors():
+    together = threading.Barrier(2)
+
+    class Adapting(nn.Linear):
+        def forward(self, x, weight=None):
+            if weight is None:
+                return super().forward(x)
+            together.wait(timeout=30)
+            return nn.functional_call(self, {"weight": [[weight]]}, x)
+
+    model = Adapting(1, 1, bias=False)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda k: model(tg.ones(1), k).item(), (1.0, 2.0))) == [1, 2]
 
 
 def test_functional_calls_nest_and_do_not_hold_up_other_modules():

@@ -47,6 +47,8 @@ WAYS = {
     "compiled": compiled,
     "compiled forward": compiled_forward,
 }
+COMPILED = tg.compile(nn.Sequential(nn.Sigmoid()))
+COMPILED_PAIR = tg.compile(lambda z: (z * 1, z.sigmoid()))
 ROUTES = {
     "direct": tg.sigmoid,
     "module": nn.Sigmoid(),
@@ -58,6 +60,13 @@ ROUTES = {
     "picked": lambda z: z.flip(0).sigmoid()[tg.arange(len(z) - 1, -1, -1)],
     "joined": lambda z: tg.cat([z[:5].sigmoid(), z[5:].sigmoid()]),
     "mapped": tg.vmap(tg.sigmoid),
+    "among others": lambda z: tg.cat([z.sigmoid(), z.cos()])[: len(z)],
+    "compiled": tg.compile(lambda z: z.sigmoid()),
+    "compiled, then a view": lambda z: COMPILED(z[:, None])[:, 0],
+    "one of two compiled": lambda z: COMPILED_PAIR(z)[1],
+    "checkpointed": tg.checkpoint(tg.sigmoid),
+    "one of two checkpointed": lambda z: tg.checkpoint(lambda z: (z.cos(), z.sigmoid()), z)[1],
+    "checkpoint of compiled": lambda z: tg.checkpoint(lambda z: COMPILED(z * 1), z),
     "float": lambda z: z.sigmoid().float(),
     "double": lambda z: z.sigmoid().double(),
     "half and back": lambda z: z.sigmoid().half().float(),

@@ -175,3 +175,51 @@ def test_errors(methods, message):
 def test_a_keyword_cannot_drop_a_gradient():
     with pytest.raises(TypeError, match="by position"):
         ScaledExp.apply(tg.ones(1), w=tg.ones(1, requires_grad=True))
+
+
+FACTOR, FACTORS, LEFT = 3.0, {}, 0.0
+
+
+class LeftInAGlobal(tg.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        global LEFT
+        LEFT = x.item()
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * 3 * LEFT * ctx.saved_tensors[0]
+
+
+class LeftInADict(tg.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        FACTORS["x"] = float(x)
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * 3 * FACTORS["x"] * ctx.saved_tensors[0]
+
+
+class ReadsAGlobal(tg.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return tg.tensor(x.item() ** FACTOR)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * FACTOR * ctx.saved_tensors[0] ** (FACTOR - 1)
+
+
+def test_a_number_that_forward_leaves_outside_the_ctx_is_no_constant():
+    x = tg.tensor(2.0)
+    for function in LeftInAGlobal, LeftInADict:
+        assert tg.grad(function.apply)(x) == 12
+        with pytest.raises(RuntimeError, match="a value that forward computed"):
+            tg.grad(tg.grad(function.apply))(x)
+    assert tg.grad(tg.grad(ReadsAGlobal.apply))(x) == 12

@@ -321,3 +321,25 @@ def test_no_grad_is_respected():
     with tg.no_grad():
         assert not tg.vmap(lambda x: x * w)(X).requires_grad
         assert not tg.vmap(tg.grad(lambda x: (x * x * w).sum()))(X).requires_grad
+
+
+@pytest.mark.parametrize("wrapped", [tg.from_numpy, lambda a: tg.as_tensor(a[::2])[None][0]])
+def test_a_write_to_an_array_from_outside_is_refused_and_undone(wrapped):
+    outside = np.zeros(4, np.float32)
+
+    def logging(x):
+        wrapped(outside)[0] = x
+        return x
+
+    with pytest.raises(RuntimeError, match="one NumPy array from outside"):
+        tg.vmap(logging)(tg.tensor([1.0, 2.0]))
+    assert not outside.any()
+
+
+def test_each_example_may_write_to_an_array_of_its_own():
+    def filled(x):
+        own = tg.from_numpy(np.zeros(2, np.float32))
+        own[1] = x
+        return own
+
+    assert tg.vmap(filled)(tg.tensor([1.0, 2.0])).tolist() == [[0, 1], [0, 2]]

@@ -7,10 +7,15 @@ value would look like a constant.
 from __future__ import annotations
 
 import contextlib
+import dis
+import functools
+import inspect
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
+
+import numpy as np
 
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.tensor import Tensor
@@ -19,6 +24,7 @@ from tinygrad_mlp.trace.steps import Escape, Event, Step, Value
 from tinygrad_mlp.trace.tracer import Policy, Trace
 
 _PIECEWISE_CONSTANT = (sign, floor, round_, floor_divide)
+_FILLING = ("append", "extend", "insert", "update")
 _active: ContextVar[Sequence[Dependents]] = ContextVar("dependents", default=())
 
 
@@ -90,3 +96,20 @@ def as_one_op(operands: Sequence[Any]) -> Iterator[list[Any]]:
         for y in results:
             if isinstance(y, Tensor):
                 group.add(value_of(y), values, y.requires_grad)
+
+
+@functools.lru_cache(maxsize=256)
+def handed_over(writer: Callable[..., Any], reader: Callable[..., Any]) -> frozenset[str]:
+    """The globals, closures and attributes in which one function may leave values for another."""
+    codes = [getattr(inspect.unwrap(f), "__code__", None) for f in (writer, reader)]
+    if codes[0] is None or codes[1] is None:
+        return frozenset()
+    written, read = [list(dis.get_instructions(code)) for code in codes if code]
+    names = {i.argval for i in written if i.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")}
+    if any(i.opname == "STORE_SUBSCR" or i.argval in _FILLING for i in written):
+        outside = inspect.getclosurevars(inspect.unwrap(writer))
+        shared = {**outside.globals, **outside.nonlocals}
+        names |= {name for name, x in shared.items() if isinstance(x, list | dict | np.ndarray)}
+    loads = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+    names -= {*codes[0].co_cellvars}  # the writer's own variables
+    return frozenset(names & {i.argval for i in read if i.opname in loads})

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.autograd.dependence import Dependents, as_one_op, following
+from tinygrad_mlp.autograd.dependence import Dependents, as_one_op, following, handed_over
 from tinygrad_mlp.core.backward import unbroadcast
 from tinygrad_mlp.core.modes import active_trace, grad_enabled, no_grad
 from tinygrad_mlp.core.mutation import assign
@@ -200,6 +200,9 @@ class _Call:
         if found.escaped:
             others = [item for item in leaves(vars(ctx)) if id(item) not in known]
             self.has_leftovers |= any(map(_may_hold_floats, others))
+            self.has_leftovers |= bool(
+                handed_over(function.forward, function.backward) - {*vars(ctx)}
+            )
         returned = [y for y in results if isinstance(y, Tensor)]
         bases = [y._alias.base for y in returned if y._alias]
         self.has_leftovers |= found.left_hidden([*leaves((args, kwargs)), *returned, *bases])

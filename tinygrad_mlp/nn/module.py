@@ -6,6 +6,7 @@ import reprlib
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 
 import numpy as np
@@ -18,6 +19,7 @@ from tinygrad_mlp.functions.construction import check_device
 from tinygrad_mlp.nn.arguments import suggestion
 from tinygrad_mlp.nn.loading import IncompatibleKeys, load_into
 from tinygrad_mlp.nn.parameter import Parameter
+from tinygrad_mlp.nn.turns import turns
 from tinygrad_mlp.support import tree
 
 if TYPE_CHECKING:
@@ -61,7 +63,10 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run ``forward`` and the hooks round it."""
         token = current_scope.set((self, current_scope.get()))
+        turns.calls.append(call := (get_ident(), id(self)))
         try:
+            if turns.holders:
+                turns.wait_for_holders()
             if self._pre_hooks:
                 for hook in list(self._pre_hooks.values()):
                     if (changed := hook(self, args)) is not None:
@@ -76,6 +81,7 @@ class Module:
                         output = changed
             return output
         finally:
+            turns.calls.remove(call)
             current_scope.reset(token)
 
     def register_forward_pre_hook(self, hook: Callable[..., Any]) -> Handle:

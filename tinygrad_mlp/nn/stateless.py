@@ -4,44 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn.arguments import suggestion
 from tinygrad_mlp.nn.module import ITEMS, Module, dotted, members_of, stand_ins
+from tinygrad_mlp.nn.turns import turns
 from tinygrad_mlp.support import tree
-from tinygrad_mlp.support.locks import process_lock
-
-
-class _ModuleLock(threading.Condition):
-    """Lets one thread at a time swap a module's tensors, without holding up other modules."""
-
-    def __init__(self) -> None:
-        super().__init__(process_lock())
-        self._holders: dict[int, int] = {}  # the thread, by the module's id
-
-    def __traced_as__(self) -> None:
-        """A compiled call swaps nothing, so it has nothing here to guard."""
-
-    @contextlib.contextmanager
-    def holding(self, ids: set[int]) -> Iterator[None]:
-        """Wait until no other thread holds any of these modules, and hold them for the block."""
-        thread = threading.get_ident()
-        with self:
-            self.wait_for(lambda: all(self._holders.get(i, thread) == thread for i in ids))
-            taken = ids - self._holders.keys()
-            self._holders |= dict.fromkeys(taken, thread)
-        try:
-            yield
-        finally:
-            with self:
-                self._holders = {i: t for i, t in self._holders.items() if i not in taken}
-                self.notify_all()
-
-
-_lock = _ModuleLock()
 
 
 def functional_call(
@@ -58,11 +28,10 @@ def functional_call(
     Tensors that are not named keep their values, unless ``strict`` asks for them all. A tied
     weight is replaced under all its names. Afterwards the module is as it was.
 
-    The tensors are swapped in place, so calls from several threads take turns, and no other thread
-    may use the module directly meanwhile.
+    The tensors are swapped in place, so other threads that call the module wait their turn.
     """
     owners = list(module.named_modules(remove_duplicate=False))
-    with _lock.holding({id(owner) for _, owner in owners}), contextlib.ExitStack() as undo:
+    with turns.holding({id(owner) for _, owner in owners}), contextlib.ExitStack() as undo:
         parameters = dict(module.named_parameters(remove_duplicate=False))
         own = parameters | dict(module.named_buffers(remove_duplicate=False))
         new = _replacements(own, parameter_and_buffer_dicts, tie_weights)

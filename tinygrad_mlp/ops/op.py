@@ -58,6 +58,8 @@ class Op:
     view: bool = False
     #: The same function in terms of simpler ops. The compiler traces it; nobody differentiates it.
     expansion: Callable[..., Array] | None = None
+    #: If the op stands for a whole function: runs that again, so that its own ops are recorded.
+    recompute: Callable[..., Array] | None = None
     #: The ufunc that means this op.
     ufunc: Any = None
     #: The core axes of a "stacked" op, in NumPy's notation.

@@ -69,6 +69,7 @@ class Write(NamedTuple):
     tensor: Tensor
     #: Whether this is the first write to a tensor from before the trace.
     is_input: bool
+    new: Value
 
 
 class GradUse(NamedTuple):

@@ -307,7 +307,7 @@ class Trace:
             with no_grad():
                 new = put_back(whole, links(x._alias.path), new)
         value, result = old, self.value_of(new)
-        self._before_write(whole, is_input)
+        self._before_write(whole, is_input, result)
         try:
             perform()
             value = result
@@ -336,8 +336,8 @@ class Trace:
             return made
         return next((whole for whole in wholes if id(whole) in self._input_values), wholes[0])
 
-    def _before_write(self, whole: Tensor, is_input: bool) -> None:
-        self._tell(Write(whole, is_input))
+    def _before_write(self, whole: Tensor, is_input: bool, new: Value) -> None:
+        self._tell(Write(whole, is_input, new))
         storage = whole._alias and whole._alias.storage
         for member, _ in (
             storage.tensors() if storage and is_input and self.policy.keeps_inputs else ()
@@ -357,7 +357,7 @@ class Trace:
         if storage and (storage.loans or len(storage.tensors()) > 1) and storage in written:
             self.escape("it takes a tensor off shared memory that it has written to", how=".data")
         is_input, old = self.current(x) is None, self.value_of(x)
-        self._before_write(x, is_input)
+        self._before_write(x, is_input, self.value_of(source))
         if is_input:
             self.written[old] = x
         self.rebound.add(x)

@@ -48,18 +48,21 @@ def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
     used = {arg for step in script.steps for arg in step.args}
     sources = [value for value in trace.sources if value in used]
 
+    def recompute(*operands: Tensor) -> list[Tensor]:
+        return script.replay(dict(zip(sources, operands, strict=True)))
+
     def backward(
         needed: Sequence[bool], gradients: list[Tensor], _: Any, operands: Sequence[Tensor]
     ) -> list[Any]:
         def again(*variables: Tensor | None) -> list[Tensor]:
-            inputs = [x if v is None else v for x, v in zip(operands, variables, strict=True)]
-            return script.replay(dict(zip(sources, inputs, strict=True)))
+            pairs = zip(operands, variables, strict=True)
+            return recompute(*[x if v is None else v for x, v in pairs])
 
         wanted = [x if need else None for x, need in zip(operands, needed, strict=True)]
         return Linearization(again, wanted).pull(gradients)
 
     operands = [trace.sources[value] for value in sources]
-    attached = attach("checkpoint", list(outputs.values()), operands, backward)
+    attached = attach("checkpoint", list(outputs.values()), operands, backward, None, recompute)
     new = dict(zip(outputs, attached, strict=True))
     return map_leaves(lambda y: new.get(id(y), y), result)
 

@@ -45,11 +45,12 @@ def attach(
     operands: Sequence[Tensor],
     backward: Backward,
     source: Callable[..., Any] | None = None,
+    recompute: Callable[..., list[Tensor]] | None = None,
 ) -> list[Tensor]:
     """``values`` as results of one op, with ``backward(needed, gradients, results, operands)``.
 
     A node has one value, so several results travel through it joined end to end. Pictures quote
-    ``source`` as the rule.
+    ``source`` as the rule. ``recompute(*operands)`` gives the values again (see ``Op``).
     """
     if not values:
         return []
@@ -64,11 +65,15 @@ def attach(
             for (size, dtype), (start, stop) in zip(specs, itertools.pairwise(edges), strict=True)
         ]
 
-    parts = [value.detach() for value in values]
-    if len(parts) > 1:
+    def join(parts: list[Tensor]) -> Tensor:
+        if len(specs) == 1:
+            return parts[0]
         dtype = np.result_type(*[dtype for _, dtype in specs])
-        parts = [apply(shape.concatenate, *[x.reshape(-1).astype(dtype) for x in parts], axis=0)]
+        return apply(shape.concatenate, *[x.reshape(-1).astype(dtype) for x in parts], axis=0)
+
     op = Attached(name, lambda needed, g, out, *args: backward(needed, split(g), split(out), args))
     if source is not None:
         op.joint.__wrapped__ = source  # type: ignore[union-attr]
-    return split(apply(op, parts[0], *operands))
+    if recompute is not None:
+        op.recompute = lambda _, *args: join(recompute(*args))
+    return split(apply(op, join([value.detach() for value in values]), *operands))

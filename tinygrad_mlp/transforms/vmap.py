@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import math
 import operator
 import weakref
@@ -22,10 +23,10 @@ from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot, wrap
 from tinygrad_mlp.ops.indexing import ARRAY
 from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.support.callsite import user_site
-from tinygrad_mlp.support.tree import labelled_leaves, leaves, matching, rebuild
+from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, matching, rebuild
 from tinygrad_mlp.trace.hooks import untraced
 from tinygrad_mlp.trace.replay import Hook, Script
-from tinygrad_mlp.trace.steps import Escape, Event, GradUse, Step, Value
+from tinygrad_mlp.trace.steps import Escape, Event, GradUse, Step, Value, Write
 from tinygrad_mlp.trace.tracer import Replayable, Trace
 from tinygrad_mlp.transforms.batching import Batch, moved, stretched
 from tinygrad_mlp.transforms.custom import Attached
@@ -70,6 +71,7 @@ def vmap(fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callab
             result = fun(*positional, **keywords)
             outputs = [trace.with_history(as_tensor(y)) for y in leaves(result) if y is not None]
             call.note_writes()
+        result = map_leaves(lambda y: None if y is None else ..., result)  # only its form matters
         stacked = iter(call.replay(outputs))
         places = matching(result, out_axes, "out_axes", prefix=True)
         return rebuild(
@@ -133,6 +135,8 @@ class _OneExample(Replayable):
         self._draws: Counter[Value] = Counter()  # how many numbers each generator's counter gave
         self._checked: list[Value] = []
         self._writes: dict[Value, tuple[Value, bool]] = {}
+        #: The NumPy arrays that the function wraps and writes to, and what was in them.
+        self._wrapped: dict[int, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}
 
     def stands_for(self, example: Tensor, batch: Tensor) -> None:
         value = self.trace.add_input(example, batch)
@@ -151,6 +155,8 @@ class _OneExample(Replayable):
             raise BatchingError(event.reason, "Write to it in place, with copy_.")
         elif type(event) is Escape and event.value and self.trace.outer is not None:
             self._reads.append(event)
+        elif type(event) is Write and event.new in self.varying and not event.is_input:
+            self._note_wrapped(event.tensor)
         elif type(event) is GradUse and event.writes and event.node.order < self.trace.start:
             raise BatchingError(
                 "all examples would set the .grad of one tensor", "Use vmap(tg.grad(f)) instead."
@@ -184,8 +190,31 @@ class _OneExample(Replayable):
             recorded = x.grad_fn is not None and x.grad_fn.order > self.trace.start
             self._writes[first] = self.trace.with_history(x), recorded
 
+    def _note_wrapped(self, x: Tensor) -> None:
+        if x._alias is None or not x._alias.storage.loans or x in set(self.trace.written.values()):
+            return
+        owner = x._array
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        if id(owner) not in self._wrapped or self._wrapped[id(owner)][0]() is not owner:
+            self._wrapped[id(owner)] = weakref.ref(owner), owner.copy()
+
+    def _refuse_writes_to_arrays(self) -> None:
+        """An array that outlives the call would keep what the first example wrote to it."""
+        if any(array() is not None for array, _ in self._wrapped.values()):
+            gc.collect()
+        kept = [(a, old) for array, old in self._wrapped.values() if (a := array()) is not None]
+        for array, old in kept:
+            array[...] = old
+        if kept:
+            raise BatchingError(
+                "each example writes to one NumPy array from outside the function",
+                "Return the values instead.",
+            )
+
     def replay(self, outputs: list[Value]) -> list[tuple[Tensor, bool]]:
         """Each output for the whole batch, and whether it varies. The writes happen too."""
+        self._refuse_writes_to_arrays()
         for first, (last, _) in self._writes.items():
             if last in self.varying and first not in self._batches:
                 raise BatchingError(

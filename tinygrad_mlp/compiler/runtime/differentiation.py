@@ -50,10 +50,11 @@ class ResultOp:
             x in sources and not (value in written and x.requires_grad)
             for value, x in inputs.items()
         )
-        joint = (
-            _ResultRule(script, [*inputs, *results], compile) if self._replayable else _overwritten
-        )
-        self._op = Op(recording.name, "custom", _overwritten, joint=joint, promotion=None)
+        self._op = Op(recording.name, "custom", _overwritten, joint=_overwritten, promotion=None)
+        if self._replayable:
+            gradients = _Gradients(script, [*inputs, *results])
+            self._op.joint = _ResultRule(script, gradients, compile)
+            self._op.recompute = gradients.recompute
         self.sources = [sources[x] for x in inputs.values() if self._replayable or x.requires_grad]
         self._results = list(results.values())
         self._tensors: Sequence[Any] = ()
@@ -108,8 +109,8 @@ def _kept(x: Any) -> Array:
 class _ResultRule:
     """The derivative rule of a result. It computes the result again, in native code if it can."""
 
-    def __init__(self, script: Script, values: list[Value], compile: Compiler) -> None:
-        self._gradients = _Gradients(script, values)
+    def __init__(self, script: Script, gradients: _Gradients, compile: Compiler) -> None:
+        self._gradients = gradients
         self._opaque = any(step.op.family == "custom" for step in script.steps)
         native = compile(self._gradients)
         self._on_arrays = self._gradients if self._opaque or script.hooks else native
@@ -137,6 +138,10 @@ class _Gradients:
     def __traced_as__(self) -> None:
         """A script never changes, so there is nothing in here to guard."""
 
+    def recompute(self, *args: Tensor) -> Tensor:
+        """The result."""
+        return self._script.replay(dict(zip(self._values, args, strict=True)))[0]
+
     def __call__(self, wanted: str, g: Tensor, *args: Tensor) -> tuple[Any, ...]:
         """The result, then the gradient of each argument that is ``wanted``."""
         higher_order = grad_enabled.get()
@@ -145,7 +150,7 @@ class _Gradients:
             inputs = [
                 x.requires_grad_() for x, flag in zip(sources, wanted, strict=True) if flag == "1"
             ]
-            (result,) = self._script.replay(dict(zip(self._values, sources, strict=True)))
+            result = self.recompute(*sources)
         reached = result.requires_grad and inputs
         found = iter(
             grad(result, inputs, g, True, higher_order, allow_unused=True) if reached else ()

@@ -15,7 +15,7 @@ import numpy as np
 from tinygrad_mlp.core.dtypes import float32, float64
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
 from tinygrad_mlp.core.node import Node
-from tinygrad_mlp.core.tensor import Tensor, wrap
+from tinygrad_mlp.core.tensor import Tensor, constant, wrap
 from tinygrad_mlp.ops.elementwise import astype, clone, logit_cross_entropy, sigmoid
 from tinygrad_mlp.ops.logic import masked
 from tinygrad_mlp.ops.shape import concatenate
@@ -35,12 +35,13 @@ def probability_losses(p: Tensor, y: Tensor) -> Tensor:
         return probability_cross_entropy(p, y, least=least)
 
     sizes = [node.value.dtype.itemsize for node in history]
+    made_in = max(node.value.dtype.itemsize for node in history if node.op is sigmoid)
     narrowest = np.dtype(f"f{min(sizes)}")
     # In float16, or after a cast that rounds, no probability agrees with the sigmoid's slope.
-    coarse = min(sizes) == 2 or min(sizes) < sizes[0]
+    coarse = min(sizes) == 2 or min(sizes) < made_in
     least = float(np.finfo(narrowest).epsneg) if coarse else _LEAST[narrowest]
     losses = probability_cross_entropy(p, y, least=least)
-    rounded = (p < _TAIL) | (p > 1 - _TAIL) | coarse
+    rounded = _in_tails(p) | coarse
     if active_trace.get() is None and not rounded.any():  # a trace must suit other values too
         return losses
 
@@ -49,48 +50,68 @@ def probability_losses(p: Tensor, y: Tensor) -> Tensor:
     z = z.astype(np.result_type(z.dtype, p.dtype))
     missed = logit_cross_entropy(z, y) - probability_cross_entropy(again, y, least=least)
     # A write that was not recorded leaves the history as it was, but not the values.
-    exact = losses + masked(missed, rounded & (again == p)).astype(p.dtype)
+    # Native code and NumPy differ in the last digits of a small probability.
+    unchanged = abs(again - p) <= 1e-3 * np.minimum(p, 1 - p)
+    exact = losses + masked(missed, rounded & unchanged).astype(p.dtype)
     # The value is that of the probabilities, as under no_grad. But in float64, gradient checks
     # and line searches need a value whose slope is the gradient.
     return exact if narrowest == float64 else graft(losses, exact)
 
 
+def _in_tails(p: Any) -> Any:
+    return (p < _TAIL) | (p > 1 - _TAIL)
+
+
 def _carriers(node: Node) -> Any:
-    """The operands whose elements the node only moves, or None if it does more than that."""
+    """The operands whose elements the node only moves."""
     if node.op in (clone, astype) or (node.op is not None and node.op.view):
         return node.parents[:1]
-    return node.parents if node.op is concatenate else None
+    return node.parents if node.op is concatenate else ()
 
 
-def _since_sigmoid(p: Tensor) -> list[Node]:
-    """The nodes from the sigmoids that made all of ``p`` up to its own, oldest first; or none."""
+def _since_sigmoid(p: Tensor) -> dict[Node, Any]:
+    """The nodes from the sigmoids that made ``p`` up to its own, each after its carriers."""
     if not (p.requires_grad and grad_enabled.get()):
-        return []
+        return {}
     trace = active_trace.get()
     start = 0 if trace is None else trace.start  # a replay could not repeat what came before
     found: list[Any] = [p._node]
-    seen = set(found)
+    carriers: dict[Node, Any] = {}
+    history: dict[Node, Any] = {}
     for node in found:  # the list grows as we go
-        if node is None or node.order < start or node.released or not node.parents:
-            return []
-        if node.op is not sigmoid:
-            if (carriers := _carriers(node)) is None:
-                return []
-            found += [parent for parent in dict.fromkeys(carriers) if parent not in seen]
-            seen.update(carriers)
-    return sorted(found, key=lambda node: node.order)
+        if node is None or node in carriers or node.order < start or node.released:
+            continue
+        carriers[node] = _carriers(node)
+        found += carriers[node]
+        if node.op and node.op.recompute and _may_be_saturated(p, node):
+            inner = node.op.recompute(*map(wrap, node.args, node.parents))
+            history |= _since_sigmoid(inner)
+            carriers[node] = [inner._node]
+    for node in sorted(carriers, key=lambda node: node.order):
+        if node.op is sigmoid or not history.keys().isdisjoint(carriers[node]):
+            history[node] = carriers[node]
+    return history
 
 
-def _logits(history: list[Node]) -> Tensor:
-    """The sigmoids' operands, moved as their results were. They keep their dtype."""
+def _may_be_saturated(p: Tensor, node: Node) -> bool:
+    """Whether it is worth computing a compiled or checkpointed result again, to see its logits."""
+    is_rounded = p.dtype != node.value.dtype or p.dtype.itemsize == 2
+    return is_rounded or bool(_in_tails(p._array).any())
+
+
+def _logits(history: dict[Node, Any]) -> Tensor:
+    """The sigmoids' operands, moved as their results were. Other elements are 0."""
     logits: dict[Node, Tensor] = {}
-    for node in history:
+    for node, carriers in history.items():
         op: Any = node.op
         if op is sigmoid:
             logits[node] = wrap(node.args[0], node.parents[0])
-        elif op in (clone, astype):
-            logits[node] = logits[node.parents[0]]
+        elif op in (clone, astype) or op.recompute:
+            logits[node] = logits[carriers[0]]
         else:
-            moved = [logits[parent] for parent in _carriers(node)]
+            moved = [
+                logits[parent] if parent in logits else constant(np.zeros(arg.shape, arg.dtype))
+                for parent, arg in zip(carriers, node.args, strict=False)
+            ]
             logits[node] = op(*moved, *map(wrap, node.args[len(moved) :]), **node.params)
-    return logits[history[-1]]
+    return logits[node]
