@@ -124,3 +124,18 @@ def test_paths_that_the_release_did_not_have_stay_errors():
         importlib.import_module("tinygrad_mlp.core.functions.nothing")
     with pytest.raises(AttributeError):
         pickle.loads(b"ctinygrad_mlp.core.functions.shape\nnothing\n.")
+
+
+def test_the_checkers_results_pickle_under_public_names():
+    x, wrong = tg.ones(2, requires_grad=True), tg.primitive(np.sin).defvjp(lambda g, out, x: g)
+    report = tg.gradcheck(wrong, x, raise_exception=False)
+    errors = [tg.check.FuzzError(report, "code"), tg.check.NotAnalytic("it is not")]
+    results = [
+        report,
+        report.table,
+        tg.explain((x - 1).sqrt().sum()),
+        tg.check.step_sweep(wrong, x),
+    ]
+    for thing in errors + results:
+        assert not private_names_in(thing)
+        assert str(pickle.loads(pickle.dumps(thing))) == str(thing)

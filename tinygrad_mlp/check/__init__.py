@@ -2,24 +2,39 @@
 
 from tinygrad_mlp.check.checker import gradcheck
 from tinygrad_mlp.check.diagnose.explanation import Explanation, Finding, explain
-from tinygrad_mlp.check.fuzzing import FuzzError, fuzz
+from tinygrad_mlp.check.fuzzing import FuzzError, FuzzResult, fuzz
 from tinygrad_mlp.check.numeric.complex_step import NotAnalytic
 from tinygrad_mlp.check.numeric.experiments import (
+    ByLayer,
+    Precision,
+    Sweep,
+    Taylor,
     error_by_layer,
     precision_sweep,
     step_sweep,
     taylor_test,
 )
-from tinygrad_mlp.check.report import Culprit, GradcheckError, Report
+from tinygrad_mlp.check.report import Culprit, GradcheckError, Report, Row
+from tinygrad_mlp.check.tables import Table
+from tinygrad_mlp.support.callsite import Site
+from tinygrad_mlp.support.publishing import publish as _publish
 
 __all__ = [
+    "ByLayer",
     "Culprit",
     "Explanation",
     "Finding",
     "FuzzError",
+    "FuzzResult",
     "GradcheckError",
     "NotAnalytic",
+    "Precision",
     "Report",
+    "Row",
+    "Site",
+    "Sweep",
+    "Table",
+    "Taylor",
     "error_by_layer",
     "explain",
     "fuzz",
@@ -28,3 +43,4 @@ __all__ = [
     "step_sweep",
     "taylor_test",
 ]
+_publish(__name__)

@@ -155,11 +155,14 @@ class _Investigation:
         comparison = self.comparison
         if mismatch := comparison.mismatch:
             return self._explain(mismatch)
-        if comparison.outcome > Outcome.KINK or comparison.partial:
-            return self._unsettled()
-        if comparison.imprecise:
-            return self._below_resolution()
-        return self._passed()
+        unsettled = comparison.outcome > Outcome.KINK or comparison.partial
+        if not (unsettled or comparison.imprecise):
+            return self._passed()
+        # Single ops can be checked where the whole function cannot.
+        audit = OpAudit(self.graph, comparison.point) if self.graph else None
+        if audit and (culprit := audit.culprit(custom_only=unsettled)):
+            return self._report("wrong", f"the rule of {culprit.op} is wrong.", culprit)
+        return self._unsettled() if unsettled else self._below_resolution(audit)
 
     def _report(self, verdict: Verdict, reason: str, culprit: Culprit | None = None) -> Report:
         rows = [
@@ -229,17 +232,8 @@ class _Investigation:
         advice = "Try inputs for which the values are closer to 1 in size."
         return self._report("inconclusive", f"lost in rounding: {detail}. {advice}")
 
-    def _blame_op(self, audit: OpAudit | None, custom_only: bool) -> Report | None:
-        """Check the ops one by one, which works where the whole function cannot be checked."""
-        if audit and (culprit := audit.culprit(custom_only)):
-            return self._report("wrong", f"the rule of {culprit.op} is wrong.", culprit)
-        return None
-
     def _unsettled(self) -> Report:
         """Some slopes could not be measured: on a kink or a jump, or at the domain's edge."""
-        audit = OpAudit(self.graph, self.comparison.point) if self.graph else None
-        if (wrong := self._blame_op(audit, custom_only=True)) is not None:
-            return wrong
         finite = np.isfinite(self.comparison.claimed).all()
         if self.comparison.outcome == Outcome.UNDEFINED or not finite:
             what = "the function is not defined on both sides" if finite else "it is not finite"
@@ -268,11 +262,8 @@ class _Investigation:
                 return self._report("kink", f"{what}. Just beside it, the gradient is right.")
         return self._too_noisy(f"the slopes for {self._where()} do not settle, here or nearby")
 
-    def _below_resolution(self) -> Report:
+    def _below_resolution(self, audit: OpAudit | None) -> Report:
         """Some gradients are too small to be seen in the function's values."""
-        audit = OpAudit(self.graph, self.comparison.point) if self.graph else None
-        if (wrong := self._blame_op(audit, custom_only=False)) is not None:
-            return wrong
         worst = max(self.comparison.imprecise, key=lambda result: result.detectable)
         negligible, seen = worst.detectable <= NEGLIGIBLE, self.comparison.seen
         doubts_custom_op = audit is not None and any(map(is_custom, audit.undecided))

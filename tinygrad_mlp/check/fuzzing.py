@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.construction import tensor
 from tinygrad_mlp.ops.op import Op
 from tinygrad_mlp.support.imports import require
+from tinygrad_mlp.support.signatures import positional_parameters
 
 Interval = tuple[float, float]
 Shapes = Sequence[tuple[int, ...]]
@@ -57,7 +57,7 @@ class FuzzError(GradcheckError):
 
     def __init__(self, report: Report, reproducer: str) -> None:
         super().__init__(report)
-        self.reproducer = reproducer
+        self.args, self.reproducer = (report, reproducer), reproducer
 
     def __str__(self) -> str:
         return f"{self.report}\n\nTo reproduce it:\n\n{self.reproducer}"
@@ -159,9 +159,7 @@ def _cases(count: int, domain: Sequence[Interval] | None, layouts: Any) -> Any:
 def _arity(op: Callable[..., Any], settings: Mapping[str, Any]) -> int:
     if isinstance(op, Op | np.ufunc):
         return len(op.rules) if isinstance(op, Op) else op.nin
-    parameters = inspect.signature(getattr(op, "forward", op)).parameters.values()
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return sum(p.default is p.empty and p.name not in settings for p in positional)
+    return sum(p.default is p.empty and p.name not in settings for p in positional_parameters(op))
 
 
 def _intervals(domain: Any) -> list[Interval]:

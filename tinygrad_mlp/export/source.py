@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import inspect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -23,6 +22,7 @@ from tinygrad_mlp.export.standalone import ExportError, Namespace
 from tinygrad_mlp.functions.construction import tensor
 from tinygrad_mlp.nn.preserving import preserved
 from tinygrad_mlp.ops.op import Op
+from tinygrad_mlp.support.signatures import positional_parameters
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, rebuild
 from tinygrad_mlp.trace.steps import Step, Value, needed
 from tinygrad_mlp.trace.tracer import Replayable, Trace
@@ -306,11 +306,7 @@ def _stores(code: CodeType) -> dict[int, str]:
 
 
 def _parameter_names(fn: Any, starts: tuple[Any, ...]) -> list[str]:
-    try:
-        parameters = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
-    except ValueError:  # a builtin or a ufunc
-        parameters = {}.values()  # type: ignore[assignment]
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = [p.name for p in positional_parameters(fn)]
     return [
         names[i] if i < len(names) else getattr(start, "name", None) or f"x{i}"
         for i, start in enumerate(starts)

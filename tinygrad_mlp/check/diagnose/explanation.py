@@ -49,6 +49,9 @@ class Finding:
     site: Site | None = None
     node: Node | None = field(default=None, repr=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"node": None}  # a copy leaves the graph behind
+
     def __str__(self) -> str:
         lines = [f"{self.kind}: {self.message}"]
         if self.site:

@@ -26,8 +26,8 @@ _TINY = 1e-30
 class NotAnalytic(ValueError):
     """The complex step cannot be used on this function."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"The complex step needs an analytic function, but {cause}.")
+    def __str__(self) -> str:
+        return f"The complex step needs an analytic function, but {self.args[0]}."
 
 
 def on_complex(subject: Subject, point: Point, direction: np.ndarray) -> Callable[..., np.ndarray]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +22,7 @@ from tinygrad_mlp.core.dtypes import to_array
 from tinygrad_mlp.core.tensor import Tensor, wrap
 from tinygrad_mlp.nn.preserving import save_global_generators
 from tinygrad_mlp.support import tree
+from tinygrad_mlp.support.signatures import positional_parameters
 from tinygrad_mlp.trace.journal import Journal
 
 
@@ -78,11 +78,7 @@ def _graph_subject(fn: Any, args: tuple[Any, ...]) -> GraphSubject:
 
 def _labelled(fn: Any, args: tuple[Any, ...]) -> list[tuple[str, Any]]:
     """Each leaf of the arguments, named after the function's own parameters."""
-    try:
-        declared = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
-    except (TypeError, ValueError):  # NumPy's and other built-in functions
-        declared = {}.values()
-    names = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = [p.name for p in positional_parameters(fn)]
     names += [f"input {i}" for i in range(len(names), len(args))]
     return [pair for each in zip(args, names, strict=False) for pair in tree.labelled_leaves(*each)]
 

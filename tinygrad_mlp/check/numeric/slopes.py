@@ -8,6 +8,7 @@ claim, since it cannot be luck. Disagreement has to hold at all the finer levels
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -79,38 +80,31 @@ class Line:
         finest: float,
         coarsest: float,
     ) -> None:
-        self.change, self.noise = change, noise
+        self.noise = noise
         self.top = min(0, math.ceil(math.log(FIRST_STEP / coarsest, RATIO)))
         self.bottom = max(2, math.floor(math.log(FIRST_STEP / finest, RATIO)) - 2)
-        self._quotients: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._estimates: dict[int, Estimate] = {}
+        #: The backward and the forward difference quotient of a level.
+        self.quotients = quotients = functools.cache(functools.partial(_quotients, change))
+        #: The slopes from a level and the next two.
+        self.estimate = functools.cache(functools.partial(_estimate, quotients, noise))
 
-    def quotients(self, level: int) -> tuple[np.ndarray, np.ndarray]:
-        """The backward and the forward difference quotient."""
-        if level not in self._quotients:
-            h = step_at(level)
-            self._quotients[level] = self.change(-h) / -h, self.change(h) / h
-        return self._quotients[level]
 
-    def estimate(self, level: int) -> Estimate:
-        """Extrapolate to a step of zero twice. The difference of the two estimates the error."""
-        if level not in self._estimates:
-            sides = np.array([self.quotients(level + i) for i in range(3)])
-            central = extrapolate(sides.mean(axis=1), RATIO**2)
-            one_sided = extrapolate(sides, RATIO)
-            left, right = extrapolate(one_sided, RATIO**2)[0]
-            step = np.full_like(left, step_at(level + 2))
-            self._estimates[level] = Estimate(
-                step,
-                central[1],
-                abs(central[0] - central[1]) + abs(right - left) / 2,
-                left,
-                right,
-                abs(one_sided[0] - one_sided[1]).max(axis=0),
-                self.noise / step,
-                (sides[2] == 0).all(axis=0),
-            )
-        return self._estimates[level]
+def _quotients(change: Callable[[float], np.ndarray], level: int) -> np.ndarray:
+    h = step_at(level)
+    return np.array([change(-h) / -h, change(h) / h])
+
+
+def _estimate(quotients: Callable[[int], np.ndarray], noise: np.ndarray, level: int) -> Estimate:
+    """Extrapolate to a step of zero twice. The difference of the two estimates the error."""
+    sides = np.array([quotients(level + i) for i in range(3)])
+    central = extrapolate(sides.mean(axis=1), RATIO**2)
+    one_sided = extrapolate(sides, RATIO)
+    left, right = extrapolate(one_sided, RATIO**2)[0]
+    step = np.full_like(left, step_at(level + 2))
+    error = abs(central[0] - central[1]) + abs(right - left) / 2
+    side_error = abs(one_sided[0] - one_sided[1]).max(axis=0)
+    still = (sides[2] == 0).all(axis=0)
+    return Estimate(step, central[1], error, left, right, side_error, noise / step, still)
 
 
 def extrapolate(estimates: np.ndarray, gain: float) -> np.ndarray:
