@@ -245,8 +245,7 @@ def public_objects():
             found = getattr(module, name)
             home = getattr(found, "__module__", "") if callable(found) else ""
             is_listed = hasattr(module, "__all__") or (home == module.__name__ and name[0] != "_")
-            is_tool = home.startswith(("tinygrad_mlp.check", "tinygrad_mlp.viz"))
-            if is_listed and home.startswith("tinygrad_mlp") and not is_tool:
+            if is_listed and home.startswith("tinygrad_mlp"):
                 yield f"{module.__name__}:{name}", found
     for name, found in vars(tg.Tensor).items():
         if name[0] != "_" and callable(found):

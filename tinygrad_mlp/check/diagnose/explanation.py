@@ -65,6 +65,11 @@ class Explanation:
     """What ``explain`` found, the most serious first. It is a sequence of findings."""
 
     findings: list[Finding]
+    #: What was explained, for ``tg.draw``.
+    loss: Tensor | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"loss": None}
 
     def __len__(self) -> int:
         return len(self.findings)
@@ -90,14 +95,24 @@ def explain(loss: Tensor, model: Any = None) -> Explanation:
     if not loss.requires_grad:
         message = "the loss depends on no tensor that requires grad."
         fix = "Set requires_grad=True, and look for no_grad(), detach(), .item() or argmax."
-        return Explanation([Finding("no graph", message, fix)])
+        return Explanation([Finding("no graph", message, fix)], loss)
+    root: Any = loss._node
+    nodes: list[Any] = reverse_order([root])
+    rules = [node.op.joint for node in nodes if node.op and node.op.family == "custom"]
+    with no_grad(), preserved(rules, [node.hooks for node in nodes if node.hooks]):
+        found = run_pass([loss], [np.ones(loss.shape)], set(nodes), True, False)
+    return Explanation(findings(root, {node: g._array for node, g in found.items()}, model), loss)
+
+
+def findings(root: Node, gradients: dict[Node, Array], model: Any = None) -> list[Finding]:
+    """What is amiss in the graph behind ``root``, given the gradient at each of its nodes."""
     with no_grad(), np.errstate(all="ignore"):
-        graph = _Diagnostics(loss, model)
-        findings = [*graph.not_finite(), *graph.unreached()]
-        if not any(finding.kind.startswith("not finite") for finding in findings):
-            findings += [*graph.symmetry(), *graph.stuck_units()]
-            findings += [*graph.vanishing_or_exploding(), *graph.zeros()]
-    return Explanation(findings)
+        graph = _Diagnostics(root, gradients, model)
+        found = [*graph.not_finite(), *graph.unreached()]
+        if not any(finding.kind.startswith("not finite") for finding in found):
+            found += [*graph.symmetry(), *graph.stuck_units()]
+            found += [*graph.vanishing_or_exploding(), *graph.zeros()]
+    return found
 
 
 def _not_finite(array: Array) -> bool:
@@ -115,15 +130,10 @@ def _some(names: list[str]) -> str:
 class _Diagnostics:
     """Searches the graph of a loss, and the gradient at each node, for each kind of finding."""
 
-    def __init__(self, loss: Tensor, model: Any) -> None:
-        assert loss._node is not None
-        self.root = loss._node
+    def __init__(self, root: Node, gradients: dict[Node, Array], model: Any) -> None:
+        self.root, self.gradients = root, gradients
         self.nodes = reverse_order([self.root])[::-1]
         self.ops: list[Any] = [node for node in self.nodes if node.op]
-        rules = [node.op.joint for node in self.ops if node.op.family == "custom"]
-        with preserved(rules, [node.hooks for node in self.nodes if node.hooks]):
-            found = run_pass([loss], [np.ones(loss.shape)], set(self.nodes), True, False)
-        self.gradients = {node: g._array for node, g in found.items()}
         self.layers = LayerNames()
         scopes = {id(node.scope): node.scope for node in self.ops}.values()
         outermost: list[Any] = [next(filter(is_module, owners(s)[::-1]), None) for s in scopes]
