@@ -64,8 +64,8 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
 
     # Give it a history.
     if recorded and value.dtype in FLOATS:
-        scope, position = current_scope.get(), user_position()
-        result = wrap(value, Node(op, tuple(parents), tuple(args), params, value, scope, position))
+        node = Node(op, parents, args, params, value, current_scope.get(), user_position())
+        result = wrap(value, node)
     else:
         result = wrap(value)
         if parents[0] is not None and parents[0].name is not None:

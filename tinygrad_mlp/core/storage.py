@@ -12,11 +12,14 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
+from ctypes import addressof, c_char
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tinygrad_mlp.ops.op import Array, Op
+
+_BYTE = np.dtype(np.uint8)
 
 Tensor: TypeAlias = Any  # only its ``_array`` and ``_alias`` are used here
 
@@ -182,8 +185,8 @@ def store(tensor: Tensor, array: Array) -> None:
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """A new array that starts on a cache line, so that no vector straddles two."""
-    block = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
-    return np.ndarray(shape, dtype, block, -block.ctypes.data % 64)
+    block = np.empty(math.prod(shape) * dtype.itemsize + 64, _BYTE)
+    return np.ndarray(shape, dtype, block, -addressof(c_char.from_buffer(block)) % 64)
 
 
 class _Loan:

@@ -17,8 +17,10 @@ from tinygrad_mlp.core.storage import aligned_empty, store
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.construction import from_numpy
 
-BLOCK = 1 << 16
-"""Elements in a block. The rule's few arrays of this size stay in a core's own cache."""
+BLOCK = 1 << 17
+"""Elements in a block. The rule's few arrays of this size stay in the cache."""
+
+_SMALL = 1 << 12  # below this many elements, aligning an array costs more than it saves
 
 FLUSH_EVERY = 64
 """Steps between sweeps for subnormal numbers."""
@@ -39,7 +41,7 @@ class _Block(NamedTuple):
     """A cache-sized slice of a bucket's flat arrays."""
 
     span: slice
-    #: The parameters that lie in it, by number, and which of their elements do.
+    #: The parameters that lie in it, by number, and which of their elements do; none for all.
     parts: list[tuple[int, slice]]
     state: dict[str, Any]
     #: Where its gradients are gathered.
@@ -67,6 +69,7 @@ class Bucket:
         #: The parameters' values end to end, and the views of them that the last step gave out.
         self.values = np.empty(0)
         self.views: list[Any] = [None]
+        self.untouched = False
         self.count = np.zeros(())
         self.counted = "step" in keys
         if self.counted:
@@ -79,26 +82,30 @@ class Bucket:
         parts = [
             (i, slice(max(start - place.start, 0), stop - place.start))
             for i, (_, place, _) in enumerate(self.places)
-            if place.start < stop and place.stop > start
+            if place.start < stop and place.stop > start and self.size > BLOCK
         ]
         state = {key: buffer[start:stop] for key, buffer in self.buffers.items()}
         return _Block(slice(start, stop), parts, state, self.scratch[: stop - start])
 
+    def fits(self) -> bool:
+        """Whether the parameters still have their shapes and dtype."""
+        self.untouched = all(map(operator.is_, map(_VALUES, self.params), self.views))
+        return self.untouched or all(
+            (p.shape, p.dtype) == (shape, self.stored) for p, _, shape in self.places
+        )
+
     def step(self, rule: UpdateRule, settings: dict[str, Any]) -> None:
         """Apply the rule, and give the parameters their new values."""
         count = self.count[()] = self.count.item() + 1
-        values = list(map(_VALUES, self.params))
-        untouched = all(map(operator.is_, values, self.views))
-        if not untouched:
-            self.values = np.concatenate(values, axis=None)
-        grads = [grad.ravel() for grad in map(_GRADIENT, self.params)]
-        whole = self.size <= BLOCK
+        if not self.untouched:
+            self.values = np.concatenate(list(map(_VALUES, self.params)), axis=None)
+        grads = list(map(_GRADIENT, self.params))
         # The last graph still holds the old values.
-        new = np.empty(self.size, self.dtype) if whole else aligned_empty((self.size,), self.dtype)
+        new = (np.empty if self.size < _SMALL else aligned_empty)((self.size,), self.dtype)
         for span, parts, state, grad in self.blocks:
             param = new[span]
             param[...] = self.values[span]
-            np.concatenate(grads if whole else [grads[i][part] for i, part in parts], out=grad)
+            np.concatenate([grads[i].ravel()[part] for i, part in parts] or grads, None, grad)
             if rule(param, grad, {**state, "step": count} if self.counted else state, settings):
                 raise ValueError("An elementwise rule must name all its state in initial_state().")
             if count % FLUSH_EVERY == 0:
@@ -108,7 +115,7 @@ class Bucket:
         for p, place, shape in self.places:
             view = new[place] if len(shape) == 1 else new[place].reshape(shape)
             self.views.append(view)
-            if untouched and p._alias is None:  # what ``store`` would find out
+            if self.untouched and p._alias is None:  # what ``store`` would find out
                 p._array = view
             else:
                 store(p, view)
@@ -129,7 +136,7 @@ class FlatBuffers:
     """The buckets of each parameter group, which are rebuilt when the group changes."""
 
     def __init__(self) -> None:
-        self._groups: dict[int, tuple[list[Any], list[Bucket], list[Any]]] = {}
+        self._groups: dict[int, tuple[list[Any], list[Bucket]]] = {}
 
     def __traced_as__(self) -> None:
         """Compiled steps do not use these, so they have nothing here to guard."""
@@ -137,9 +144,12 @@ class FlatBuffers:
     def is_current(self, group: int, params: list[Tensor], states: States, keys: Any) -> bool:
         """Whether the buckets still hold exactly these parameters and their state."""
         try:
-            return self._groups[group][0] == _signature(params, states, keys)
+            watched, buckets = self._groups[group]
+            now = _watched(params, states, keys)
         except (KeyError, AttributeError):
             return False
+        same = len(now) == len(watched) and all(map(operator.is_, now, watched))
+        return same and all(map(Bucket.fits, buckets))
 
     def build(self, group: int, params: list[Tensor], states: States, keys: Any) -> None:
         """Sort the parameters into buckets."""
@@ -147,9 +157,7 @@ class FlatBuffers:
         for p in params:
             alike.setdefault((p.dtype, id(states.get(p, {}).get("step"))), []).append(p)
         buckets = [Bucket(members, states, list(keys)) for members in alike.values()]
-        # The signature is made of ids, so what it names must stay alive.
-        alive = [states[p][key]._array for p in params for key in keys]
-        self._groups[group] = _signature(params, states, keys), buckets, alive
+        self._groups[group] = _watched(params, states, keys), buckets
 
     def step(self, group: int, rule: UpdateRule, settings: dict[str, Any]) -> None:
         """Apply the rule to each bucket."""
@@ -157,11 +165,7 @@ class FlatBuffers:
             bucket.step(rule, settings)
 
 
-def _signature(params: list[Tensor], states: States, keys: Any) -> list[Any]:
-    signature: list[Any] = []
-    for p in params:
-        array, state = p._array, states[p] if keys else {}
-        signature += id(p), array.dtype, array.shape
-        for key in keys:
-            signature.append(id(state[key]._array))
-    return signature
+def _watched(params: list[Tensor], states: States, keys: Any) -> list[Any]:
+    """The parameters, and the arrays of their state."""
+    entries = map(states.__getitem__, params) if keys else ()
+    return params + [state[key]._array for state in entries for key in keys]

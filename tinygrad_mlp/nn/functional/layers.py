@@ -30,14 +30,14 @@ def identity(input: Any) -> Any:
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """``input @ weight.T + bias``: each row of ``weight`` belongs to one neuron."""
-    if not (isinstance(weight, Tensor) and weight.dtype in FLOATS):
+    if not (isinstance(weight, Tensor) and weight._array.dtype in FLOATS):
         weight = floating(weight)
-    dtype, sizes = weight.dtype, weight.shape
+    dtype, sizes = weight._array.dtype, weight._array.shape
     x = as_tensor(input, dtype)
     bias = None if bias is None else as_tensor(bias, dtype)
-    shape = x.shape
+    shape = x._array.shape
     fits = len(sizes) == 2 and shape and shape[-1] == sizes[1]
-    if not fits or (bias is not None and bias.shape != sizes[:1]):
+    if not fits or (bias is not None and bias._array.shape != sizes[:1]):
         raise _linear_error(shape, sizes, bias)
     if len(shape) == 2 and bias is not None:
         return apply(linalg.linear, x, weight, bias)
