@@ -3,11 +3,19 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tinygrad_mlp as tg
-from tests.optim.cases import OPTIMIZERS, SCHEDULERS
+from tests.optim.cases import CYCLES, OPTIMIZERS, SCHEDULERS
 from tinygrad_mlp import nn
 
 torch = pytest.importorskip("torch")
 X, Y = np.random.default_rng(0).normal(size=(2, 40, 4))
+
+
+@pytest.fixture(autouse=True)
+def scalars_in_float64():
+    """NAdam keeps its product of momenta in the default dtype."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
 
 
 class Run:
@@ -97,6 +105,21 @@ def rates(lib, make, metrics):
 def test_schedules(name):
     ours, theirs = (rates(lib, SCHEDULERS[name], [()] * 20) for lib in (tg, torch))
     assert_allclose(ours, theirs, rtol=1e-12, atol=1e-15)
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "AdamW", "Adamax", "NAdam", "RAdam"])
+@pytest.mark.parametrize("cycle", CYCLES)
+def test_cycles_of_rate_and_momentum(cycle, name, mode):
+    runs = Run(tg, name, {}), Run(torch, name, {})
+    for run in runs:
+        scheduler = CYCLES[cycle](run.lib.optim.lr_scheduler, run.opt)
+        is_compiled = run.lib is tg and mode == "compiled"
+        step = tg.compile(run.step, strict=True) if is_compiled else run.step
+        for _ in range(30):
+            step()
+            scheduler.step()
+    assert_allclose(runs[0].weights(), runs[1].weights(), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("mode", ["min", "max"])

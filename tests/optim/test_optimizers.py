@@ -51,6 +51,11 @@ class Run:
         ("RMSprop", {"alpha": 0.5}, 1 - 0.2 / 2**0.5 - 0.4 / 3),
         ("RMSprop", {"alpha": 0.5, "centered": True}, 0.8 - 0.4 / (9 - 2.5**2) ** 0.5),
         ("Adagrad", {"lr_decay": 1}, 0.9 - 0.05 * 4 / 20**0.5),
+        ("Adadelta", {"rho": 0, "eps": 9}, 1 - 0.6 / 13**0.5 - 0.08 * (9 + 36 / 13) ** 0.5),
+        ("Adamax", {"betas": (0.5, 0.5)}, 0.9 - 0.1 * (2.5 / 0.75) / 4),
+        ("NAdam", {"betas": (0.5, 0), "momentum_decay": 0}, 0.9 - 0.04 / 3 - 0.08 - 0.1 * 10 / 63),
+        ("RAdam", {"betas": (0.5, 0.6)}, 1 - 0.1 * 2 - 0.1 * 2.5 / 0.75),
+        ("Rprop", {}, 1 - 0.1 - 0.12),
     ],
 )
 def test_two_steps_by_hand(name, options, expected):

@@ -5,7 +5,7 @@ import math
 import pytest
 
 import tinygrad_mlp as tg
-from tests.optim.cases import SCHEDULERS
+from tests.optim.cases import CYCLES, SCHEDULERS
 from tinygrad_mlp import nn, optim
 from tinygrad_mlp.optim import lr_scheduler as schedulers
 
@@ -17,6 +17,15 @@ FORMULAS = {
     "linear": lambda n: 0.25 + 0.5 * min(n, 4) / 4,
     "lambda": lambda n: 1 / (2 + n),
     "sequential": lambda n: 0.5 + n / 4 if n < 3 else (1 + math.cos(math.pi * (n - 3) / 6)) / 2,
+    "constant": lambda n: 0.25 if n < 4 else 1,
+    "multiplicative": lambda n: 1 / (n + 1),
+    "polynomial": lambda n: max(1 - n / 10, 0) ** 2,
+    "chained": lambda n: (0.5 if n < 2 else 1) * 0.5 ** (n // 3),
+    "restarts": lambda n: (
+        0.01 + 0.99 * math.sin(math.pi * (n + 2) / 2 ** int(math.log2(n + 2)) / 2) ** 2
+    ),
+    "cyclic": lambda n: 0.1 + 0.4 * [0, 1, 0.5][n % 3] / 2 ** (n // 3),
+    "one cycle": lambda n: 0.1 + n / 10 if n < 5 else 0.5 - (0.5 - 1e-5) * (n - 4) / 15,
 }
 
 
@@ -171,3 +180,68 @@ def test_plateau(mode, sign):
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
         call(sgd())
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_step_to_a_given_epoch(name):
+    opt = sgd()
+    scheduler = SCHEDULERS[name](schedulers, opt)
+    for epoch in 0, 1, 5, 5, 2, 9:
+        scheduler.step(epoch)
+        assert rate(opt) == pytest.approx(FORMULAS[name](epoch))
+
+
+def test_only_warm_restarts_take_a_fraction_of_an_epoch():
+    restarts = SCHEDULERS["restarts"](schedulers, sgd())
+    restarts.step(2.5)
+    assert restarts.get_last_lr() == [pytest.approx(FORMULAS["restarts"](2.5))]
+    restarts.step()
+    assert restarts.get_last_lr() == [pytest.approx(FORMULAS["restarts"](3.5))]
+    with pytest.raises(ValueError, match="Only ReduceLROnPlateau takes a loss"):
+        schedulers.StepLR(sgd(), 2).step(0.37)
+
+
+def test_a_subclass_that_overrides_step_is_stepped_when_it_is_made():
+    class Inverse(schedulers._LRScheduler):
+        def step(self, epoch=None):
+            self.last_epoch += 1
+            self.optimizer.param_groups[0]["lr"] = 1 / (self.last_epoch + 2)
+
+    assert rate(Inverse(sgd()).optimizer) == 0.5
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam])
+def test_a_cycled_momentum_needs_one_program(kind, inside):
+    def run(prepare):
+        w = nn.Parameter(tg.tensor([1.0, -2.0], tg.float64))
+        opt = kind([w])
+        scheduler = CYCLES["one cycle"](schedulers, opt)
+
+        @prepare
+        def step():
+            opt.zero_grad()
+            (w**4).sum().backward()
+            opt.step()
+            if inside:
+                scheduler.step()
+
+        for _ in range(30):
+            step()
+            if not inside:
+                scheduler.step()
+        with pytest.raises(ValueError, match="all its 30 steps"):
+            scheduler.step()
+        return w.tolist(), step
+
+    compiled, step = run(tg.compile(strict=True))
+    assert compiled == pytest.approx(run(lambda f: f)[0], rel=1e-12)
+    assert len(step._on_arguments.programs) == 1
+
+
+def test_a_loaded_cycle_has_its_momentum():
+    first, second = (schedulers.OneCycleLR(optim.Adam([nn.Parameter([0.0])]), 1, 10) for _ in "ab")
+    first.step(), first.step()
+    second.load_state_dict(first.state_dict())
+    group = second.optimizer.param_groups[0]
+    assert (group["lr"], *group["betas"]) == pytest.approx((1, 0.85, 0.999))

@@ -155,6 +155,8 @@ def _in_training(make_optimizer, make_schedule=None):
 
 sgd = functools.partial(optim.SGD, lr=0.1, momentum=0.9)
 OPTIMIZERS = {name: getattr(optim, name) for name in ("Adam", "AdamW", "RMSprop", "Adagrad")}
+_LATER = "Adadelta", "Adamax", "NAdam", "RAdam", "Rprop"
+OPTIMIZERS |= {name: getattr(optim, name) for name in _LATER}
 OPTIMIZERS |= {"SGD": sgd, "LBFGS": functools.partial(optim.LBFGS, lr=0.1, max_iter=2)}
 SCHEDULES = {
     "StepLR": lambda o: schedules.StepLR(o, 2),
@@ -166,6 +168,13 @@ SCHEDULES = {
     "SequentialLR": lambda o: schedules.SequentialLR(
         o, [schedules.LinearLR(o), schedules.ExponentialLR(o, 0.5)], [4]
     ),
+    "ConstantLR": schedules.ConstantLR,
+    "MultiplicativeLR": lambda o: schedules.MultiplicativeLR(o, functools.partial(pow, 0.9)),
+    "PolynomialLR": lambda o: schedules.PolynomialLR(o, 9),
+    "ChainedScheduler": lambda o: schedules.ChainedScheduler([schedules.LinearLR(o)]),
+    "CosineAnnealingWarmRestarts": lambda o: schedules.CosineAnnealingWarmRestarts(o, 4),
+    "CyclicLR": lambda o: schedules.CyclicLR(o, 0.01, 0.1, 2),
+    "OneCycleLR": lambda o: schedules.OneCycleLR(o, 0.1, 20),
     "ReduceLROnPlateau": lambda o: schedules.ReduceLROnPlateau(o, "max", patience=3),
 }
 for name, make in OPTIMIZERS.items():

@@ -40,8 +40,9 @@ class Optimizer:
     #: Whether ``update`` treats each element on its own. It may then be given many parameters
     #: joined end to end, or part of one, which is much faster in eager mode.
     elementwise: ClassVar[bool] = False
-    #: The settings that compiled code reads on each call. A change to any other recompiles.
-    live_settings: ClassVar[tuple[str, ...]] = ("lr",)
+    #: The floats, or tuples of them, that compiled code reads on each call. A change to any other
+    #: setting recompiles.
+    live_settings: tuple[str, ...] = ("lr",)
 
     def __init_subclass__(cls) -> None:
         if "update" in vars(cls):  # a new rule does not inherit the promise of the old one
@@ -147,7 +148,7 @@ class Optimizer:
                 params = [p for p in group["params"] if p._node and p._node.grad is not None]
             settings = dict(group)
             for key in self.live_settings:
-                if key in group:
+                if key in group and (traced or not isinstance(group[key], tuple | list)):
                     settings[key] = live_setting(group, key) if traced else float(group[key])
             fills = self.initial_state(settings)
             if traced:

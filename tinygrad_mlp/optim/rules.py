@@ -1,4 +1,4 @@
-"""The first-order optimisers. Each is one rule, which runs on arrays and compiles from Tensors.
+"""The first-order optimisers, but for Adam's family. Each is one rule, for arrays and Tensors.
 
 Scalars are combined before they meet an array, so that each element costs as little as it can.
 """
@@ -6,25 +6,58 @@ Scalars are combined before they meet an array, so that each element costs as li
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
+from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.construction import tensor
 from tinygrad_mlp.optim.optimizer import Group, Optimizer, State
 
-_NOT_NEGATIVE = ("lr", "momentum", "weight_decay", "eps", "alpha", "lr_decay")
+_NOT_NEGATIVE = ("lr", "momentum", "weight_decay", "eps", "alpha", "lr_decay", "momentum_decay")
 
 
-class _FirstOrder(Optimizer):
+class Hints(TypedDict, total=False):
+    """PyTorch's choices of how to run a rule. They have no effect; the last must be False."""
+
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+_HINTS = frozenset(Hints.__optional_keys__)
+
+
+class FirstOrder(Optimizer):
+    """What the built-in rules share: the checks of their arguments."""
+
+    def __init__(self, params: Iterable[Any], defaults: Group, hints: Hints | None = None) -> None:
+        name, hints = type(self).__name__, hints or {}
+        if unknown := hints.keys() - _HINTS:
+            raise TypeError(f"{name} got an unexpected keyword argument {min(unknown)!r}.")
+        if hints.get("differentiable"):
+            raise NotImplementedError(
+                f"{name}'s step is not differentiable. Write it with ops, and use functional_call."
+            )
+        super().__init__(params, defaults)
+
     def check_settings(self, group: Group) -> None:
-        """Refuse negative settings."""
+        """Refuse negative settings, and averages that never forget."""
         for key in (*_NOT_NEGATIVE, "initial_accumulator_value"):
             if key in self.defaults and not group[key] >= 0:
                 raise ValueError(f"{type(self).__name__} needs {key} >= 0, not {group[key]}.")
+        betas = group["betas"] if "betas" in self.defaults else (0, 0)
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers from 0 to below 1, not {betas}.")
 
 
-def _downhill(param: Any, grad: Any, group: Group) -> Any:
+def _has_momentum(group: Group) -> bool:
+    """A momentum that a scheduler cycles is a Tensor in compiled code, and never 0."""
+    return isinstance(group["momentum"], Tensor) or bool(group["momentum"])
+
+
+def downhill(param: Any, grad: Any, group: Group) -> Any:
     """The gradient of what is minimised, the weight penalty included."""
     if group["maximize"]:
         grad *= -1
@@ -33,7 +66,7 @@ def _downhill(param: Any, grad: Any, group: Group) -> Any:
     return grad
 
 
-class SGD(_FirstOrder):
+class SGD(FirstOrder):
     """Gradient descent, ``w ← w − lr · ∂L/∂w``, with momentum if asked."""
 
     elementwise = True
@@ -48,9 +81,10 @@ class SGD(_FirstOrder):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
         defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
-        super().__init__(params, dict(defaults, nesterov=nesterov, maximize=maximize))
+        super().__init__(params, dict(defaults, nesterov=nesterov, maximize=maximize), hints)
 
     def check_settings(self, group: Group) -> None:
         """Refuse negative settings, and Nesterov's method without plain momentum."""
@@ -60,7 +94,7 @@ class SGD(_FirstOrder):
 
     def initial_state(self, group: Group) -> dict[str, float]:
         """The velocity, if there is momentum. Dampening needs to know the first step."""
-        if not group["momentum"]:
+        if not _has_momentum(group):
             return {}
         return {"step": 0, "momentum_buffer": 0} if group["dampening"] else {"momentum_buffer": 0}
 
@@ -74,8 +108,9 @@ class SGD(_FirstOrder):
 
     def update(self, param: Any, grad: Any, state: State, group: Group) -> None:
         """One step."""
-        grad = _downhill(param, grad, group)
-        if momentum := group["momentum"]:
+        grad = downhill(param, grad, group)
+        if _has_momentum(group):
+            momentum = group["momentum"]
             if group["dampening"]:  # the first gradient is not dampened
                 grad *= 1 - group["dampening"] * np.minimum(state["step"] - 1, 1)
             velocity = state["momentum_buffer"]
@@ -85,84 +120,7 @@ class SGD(_FirstOrder):
         param -= group["lr"] * grad
 
 
-class Adam(_FirstOrder):
-    """Steps along the gradient's running mean, over its root mean square (Kingma and Ba, 2015)."""
-
-    elementwise = True
-
-    def __init__(
-        self,
-        params: Iterable[Any],
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = False,
-    ) -> None:
-        defaults = dict(lr=lr, betas=tuple(betas), eps=eps, weight_decay=weight_decay)
-        defaults.update(amsgrad=amsgrad, maximize=maximize)
-        super().__init__(params, dict(defaults, decoupled_weight_decay=decoupled_weight_decay))
-
-    def check_settings(self, group: Group) -> None:
-        """Refuse negative settings, and averages that never forget."""
-        super().check_settings(group)
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"betas must be two numbers from 0 to below 1, not {group['betas']}.")
-
-    def initial_state(self, group: Group) -> dict[str, float]:
-        """The count, and the running means of the gradient and its square."""
-        state: dict[str, float] = {"step": 0, "exp_avg": 0, "exp_avg_sq": 0}
-        return {**state, "max_exp_avg_sq": 0} if group["amsgrad"] else state
-
-    def update(self, param: Any, grad: Any, state: State, group: Group) -> None:
-        """One step."""
-        lr, (beta1, beta2) = group["lr"], group["betas"]
-        mean, square = state["exp_avg"], state["exp_avg_sq"]
-        grad = _downhill(param, grad, group)
-        if group["weight_decay"] and group["decoupled_weight_decay"]:
-            param *= 1 - lr * group["weight_decay"]
-        # From here ``grad`` is scratch space: a step makes no new arrays, and stays in the cache.
-        grad *= 1 - beta1
-        mean *= beta1
-        mean += grad
-        grad *= (1 - beta2) ** 0.5 / (1 - beta1)
-        grad *= grad
-        square *= beta2
-        square += grad
-        if group["amsgrad"]:
-            square = state["max_exp_avg_sq"] = np.maximum(state["max_exp_avg_sq"], square)
-
-        # Both averages start at zero. The corrections for that are folded into lr and eps.
-        root_correction = (1 - beta2 ** state["step"]) ** 0.5
-        spread = np.sqrt(square, out=grad)
-        spread += group["eps"] * root_correction
-        change = np.divide(mean, spread, out=grad)
-        change *= lr * root_correction / (1 - beta1 ** state["step"])
-        param -= change
-
-
-class AdamW(Adam):
-    """Adam whose weight decay shrinks the weights directly (Loshchilov and Hutter, 2019)."""
-
-    def __init__(
-        self,
-        params: Iterable[Any],
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        settings = (lr, betas, eps, weight_decay, amsgrad)
-        super().__init__(params, *settings, maximize=maximize, decoupled_weight_decay=True)
-
-
-class RMSprop(_FirstOrder):
+class RMSprop(FirstOrder):
     """Steps along the gradient, over its running root mean square."""
 
     elementwise = True
@@ -178,18 +136,19 @@ class RMSprop(_FirstOrder):
         centered: bool = False,
         *,
         maximize: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
         defaults = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
-        super().__init__(params, dict(defaults, centered=centered, maximize=maximize))
+        super().__init__(params, dict(defaults, centered=centered, maximize=maximize), hints)
 
     def initial_state(self, group: Group) -> dict[str, float]:
         """The count, the running mean square, and what the options need."""
-        options = {"momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
+        options = {"momentum_buffer": _has_momentum(group), "grad_avg": group["centered"]}
         return {"step": 0, "square_avg": 0} | {key: 0 for key, used in options.items() if used}
 
     def update(self, param: Any, grad: Any, state: State, group: Group) -> None:
         """One step."""
-        grad = _downhill(param, grad, group)
+        grad = downhill(param, grad, group)
         square = state["square_avg"]
         square *= group["alpha"]
         square += grad * (1 - group["alpha"]) * grad
@@ -198,7 +157,7 @@ class RMSprop(_FirstOrder):
             mean += (1 - group["alpha"]) * (grad - mean)
             square = np.maximum(square - mean * mean, 0)  # rounding can take it below zero
         grad /= np.sqrt(square) + group["eps"]
-        if group["momentum"]:
+        if _has_momentum(group):
             velocity = state["momentum_buffer"]
             velocity *= group["momentum"]
             velocity += grad
@@ -206,7 +165,7 @@ class RMSprop(_FirstOrder):
         param -= group["lr"] * grad
 
 
-class Adagrad(_FirstOrder):
+class Adagrad(FirstOrder):
     """Steps along the gradient, over the root of all its squares so far (Duchi et al., 2011)."""
 
     elementwise = True
@@ -221,10 +180,11 @@ class Adagrad(_FirstOrder):
         eps: float = 1e-10,
         *,
         maximize: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
         defaults = dict(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps)
         defaults.update(initial_accumulator_value=initial_accumulator_value, maximize=maximize)
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, hints)
 
     def initial_state(self, group: Group) -> dict[str, float]:
         """The count, and the sum of squares."""
@@ -232,8 +192,89 @@ class Adagrad(_FirstOrder):
 
     def update(self, param: Any, grad: Any, state: State, group: Group) -> None:
         """One step."""
-        grad = _downhill(param, grad, group)
+        grad = downhill(param, grad, group)
         state["sum"] += grad * grad
         grad /= np.sqrt(state["sum"]) + group["eps"]
         grad *= group["lr"] / (1 + (state["step"] - 1) * group["lr_decay"])
         param -= grad
+
+
+class Adadelta(FirstOrder):
+    """Scales the gradient by the running sizes of past steps and gradients (Zeiler, 2012)."""
+
+    elementwise = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        **hints: Unpack[Hints],
+    ) -> None:
+        defaults = dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)
+        super().__init__(params, defaults, hints)
+
+    def check_settings(self, group: Group) -> None:
+        """Refuse negative settings, and a ``rho`` that is no share."""
+        super().check_settings(group)
+        if not 0 <= group["rho"] <= 1:
+            raise ValueError(f"Adadelta needs rho from 0 to 1, not {group['rho']}.")
+
+    def initial_state(self, group: Group) -> dict[str, float]:
+        """The count, and the running mean squares of the gradient and of the step."""
+        return {"step": 0, "square_avg": 0, "acc_delta": 0}
+
+    def update(self, param: Any, grad: Any, state: State, group: Group) -> None:
+        """One step."""
+        grad, rho, eps = downhill(param, grad, group), group["rho"], group["eps"]
+        square, moved = state["square_avg"], state["acc_delta"]
+        square *= rho
+        square += grad * (1 - rho) * grad
+        grad *= np.sqrt(moved + eps) / np.sqrt(square + eps)
+        moved *= rho
+        moved += grad * (1 - rho) * grad
+        param -= group["lr"] * grad
+
+
+class Rprop(FirstOrder):
+    """Steps by the gradient's sign, further while that holds (Riedmiller and Braun, 1993)."""
+
+    elementwise = True
+    live_settings = ()  # lr is only the first step size
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        maximize: bool = False,
+        **hints: Unpack[Hints],
+    ) -> None:
+        defaults = dict(lr=lr, etas=tuple(etas), step_sizes=tuple(step_sizes), maximize=maximize)
+        super().__init__(params, defaults, hints)
+
+    def check_settings(self, group: Group) -> None:
+        """Refuse a negative rate, and factors that do not shrink and grow."""
+        super().check_settings(group)
+        if len(group["etas"]) != 2 or not 0 < group["etas"][0] < 1 < group["etas"][1]:
+            raise ValueError(f"Rprop needs 0 < etas[0] < 1 < etas[1], not {group['etas']}.")
+
+    def initial_state(self, group: Group) -> dict[str, float]:
+        """The count, the last gradient, and each element's step size."""
+        return {"step": 0, "prev": 0, "step_size": group["lr"]}
+
+    def update(self, param: Any, grad: Any, state: State, group: Group) -> None:
+        """One step. Where the sign has turned, it only shrinks the next one."""
+        grad = -grad if group["maximize"] else grad
+        (shrink, grow), size = group["etas"], state["step_size"]
+        trend = grad * state["prev"]
+        size = np.where(trend > 0, size * grow, np.where(trend < 0, size * shrink, size))
+        state["step_size"] = np.clip(size, *group["step_sizes"])
+        state["prev"] = grad * (trend >= 0)
+        param -= np.sign(state["prev"]) * state["step_size"]

@@ -54,7 +54,7 @@ _ENGINE = (
 _LAYERS = ("nn/", "optim/")
 INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen")
 # A scheduler is plain Python, and is judged as such, so that its reading of a rate is seen.
-_PLAIN_PYTHON = ("optim/lr_scheduler.py",)
+_PLAIN_PYTHON = ("optim/lr_scheduler/",)
 # The mixins of ``collections.abc`` call only the methods of the container that inherits them.
 _MIXINS = collections.abc.Mapping.get.__code__.co_filename
 # These only keep a ``repr`` from calling itself without end, by a set of thread ids.
@@ -72,7 +72,7 @@ def trust_in_file(file: str) -> Trust:
     path = file.removeprefix(PACKAGE).replace(os.sep, "/") if file.startswith(PACKAGE) else ""
     if path.startswith(_ENGINE) or file == enum.Enum.__new__.__code__.co_filename:
         return Trust.ENGINE
-    is_layer = path.startswith(_LAYERS) and path not in _PLAIN_PYTHON
+    is_layer = path.startswith(_LAYERS) and not path.startswith(_PLAIN_PYTHON)
     return Trust.LAYERS if is_layer or file == _MIXINS else Trust.NONE
 
 

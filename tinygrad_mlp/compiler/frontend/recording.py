@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import numbers
 import traceback
 import types
 import weakref
@@ -58,6 +59,9 @@ class Setting(NamedTuple):
 
     settings: Any
     key: str
+    #: Which item it is, if the setting is a tuple of floats; otherwise -1.
+    item: int
+    value: Any
     tensor: Tensor
 
 
@@ -170,10 +174,14 @@ class Recording(Policy):
             self.trace.escape(f"it reads {key!r} after a scheduler's step")
         facts = [fact for fact in self.state.facts if fact.holder is settings]
         untouched = any(fact.key == key and fact.value is settings[key] for fact in facts)
-        if not untouched or self.state.user_may_read(settings) or isinstance(settings[key], Tensor):
-            return settings[key]  # a constant, which is guarded like any other
-        self.settings.append(Setting(settings, key, wrap(np.array(settings[key], np.float64))))
-        return self.settings[-1].tensor
+        value = settings[key]
+        items = dict(enumerate(value)) if type(value) is tuple else {-1: value}
+        are_numbers = all(isinstance(x, numbers.Real) for x in items.values())
+        if not untouched or self.state.user_may_read(settings) or not are_numbers:
+            return value  # a constant, which is guarded like any other
+        tensors = {i: wrap(np.array(x, np.float64)) for i, x in items.items()}
+        self.settings += [Setting(settings, key, i, value, x) for i, x in tensors.items()]
+        return tensors[-1] if -1 in tensors else tuple(tensors.values())
 
     def set_up(self, action: Callable[[], object]) -> None:
         """See ``setting_up``."""
@@ -264,7 +272,7 @@ class Recording(Policy):
 
     def _free_settings(self, state: State) -> None:
         """Stop watching the floats that are read afresh."""
-        free = {(id(d), key) for d, key, _ in self.settings if not state.user_may_read(d)}
+        free = {(id(d), key) for d, key, *_ in self.settings if not state.user_may_read(d)}
         state.facts = [
             fact
             for fact in state.facts
@@ -309,14 +317,14 @@ class Recording(Policy):
     def rerun(self, run: Callable[[], Any], failure: object) -> Any:
         """Undo the call and have ``run`` do it. If that gives ``failure``, redo the traced one."""
         self.trace.journal.undo()
-        now = [settings[key] for settings, key, _ in self.settings]
+        now = [settings[key] for settings, key, *_ in self.settings]
         result = failure
         try:
-            for settings, key, tensor in self.settings:
-                settings[key] = tensor.item() if self.actions else settings[key]
+            for settings, key, _, before, _ in self.settings:
+                settings[key] = before if self.actions else settings[key]
             result = run()
         finally:
-            for (settings, key, _), value in zip(self.settings, now, strict=True):
+            for (settings, key, *_), value in zip(self.settings, now, strict=True):
                 settings[key] = value
             if result is failure:
                 self.trace.journal.undo()

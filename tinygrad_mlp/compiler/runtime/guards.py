@@ -149,12 +149,13 @@ class Guards:
         """No argument may lie in this memory."""
         self._list(Header.WRITTEN, ranges)
 
-    def read_settings(self, settings: Sequence[tuple[dict[str, Any], str, int]]) -> None:
-        """Copy each (dict, key) to the input in a slot of the table, before each run."""
+    def read_settings(self, settings: Sequence[tuple[dict[str, Any], str, int, int]]) -> None:
+        """Copy each (dict, key, item) to the input in a slot of the table, before each run."""
         floats = np.zeros(len(settings))
         addresses = [floats.ctypes.data + 8 * i for i in range(len(settings))]
         self._executable.table[[slot for *_, slot in settings]] = addresses
-        rows = [(id(d), id(key), at) for (d, key, _), at in zip(settings, addresses, strict=True)]
+        pairs = zip(settings, addresses, strict=True)
+        rows = [(id(d), id(key), at, item) for (d, key, item, _), at in pairs]
         self._list(Header.SETTINGS, rows, settings, floats)
 
     def expect_arguments(self, expected: Sequence[Any]) -> None:

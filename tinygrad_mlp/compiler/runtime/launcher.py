@@ -180,12 +180,16 @@ def _guards() -> FunctionBuilder:
         _bind(header, row, argument.load())
     with _rows(header, Header.WORDS, 2) as word:
         _stop_if(word(0, POINTER).load().ne(word(1)), Status.TENSORS_CHANGED)
-    with _rows(header, Header.SETTINGS, 3) as word:
+    with _rows(header, Header.SETTINGS, 4) as word:
         setting = f.call(api("PyDict_GetItemWithError"), [word(0), word(1)], I64)
         _stop_if(setting.eq(0), Status.STATE_CHANGED)
-        number = f.call(api("PyFloat_AsDouble"), [setting], F64)
+        with f.when(word(3).eq(-1)):
+            word(2, POINTER).store(f.call(api("PyFloat_AsDouble"), [setting], F64))
+        with f.when(word(3).ne(-1)):
+            item = f.call(api("PyTuple_GetItem"), [setting, word(3)], I64)
+            _stop_if(item.eq(0), Status.STATE_CHANGED)
+            word(2, POINTER).store(f.call(api("PyFloat_AsDouble"), [item], F64))
         _stop_if(f.call(api("PyErr_Occurred"), [], I64).ne(0), Status.STATE_CHANGED)
-        word(2, POINTER).store(number)
     f.give(Status.DONE)
     return f
 

@@ -109,7 +109,7 @@ class Signature:
         slots = list(enumerate(recording.trace.inputs.values()))
         #: The slot of each source that is read, and of each live setting.
         self.reads = {self._source_of(x): slot for slot, x in slots if x not in live}
-        self.settings = [(live[x].settings, live[x].key, slot) for slot, x in slots if x in live]
+        self.settings = [(*live[x][:3], slot) for slot, x in slots if x in live]
         special = {*self.writes, *grads, *self.flags}
         special |= {entry[1] for entry in self.forms[len(recording.leaves) :] if entry}
         #: The arguments of which only the values are used: they have no node, and are not written.
