@@ -1,7 +1,6 @@
 """Reverse-mode autodiff on NumPy: build networks, see their graphs, check their gradients."""
 
 from math import e, inf, nan, pi
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from numpy import dtype, finfo, iinfo, newaxis
@@ -20,8 +19,19 @@ from tinygrad_mlp.core.modes import (
     no_grad,
     set_grad_enabled,
 )
+from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.construction import from_numpy, tensor
+from tinygrad_mlp.functions.devices import Device as device
+from tinygrad_mlp.functions.devices import Layout as layout
+from tinygrad_mlp.functions.devices import MemoryFormat as memory_format
+from tinygrad_mlp.functions.devices import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    preserve_format,
+    strided,
+)
 from tinygrad_mlp.functions.generator import (
     Generator,
     default_generator,
@@ -31,13 +41,51 @@ from tinygrad_mlp.functions.generator import (
     seed,
     set_rng_state,
 )
+from tinygrad_mlp.functions.switches import (
+    get_default_device,
+    set_default_device,
+    set_float32_matmul_precision,
+    set_num_interop_threads,
+    set_printoptions,
+    use_deterministic_algorithms,
+)
+from tinygrad_mlp.functions.typed import (
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+)
 from tinygrad_mlp.interop import ufuncs as _protocols
 from tinygrad_mlp.support.allocator import keep_freed_memory as _keep_freed_memory
 from tinygrad_mlp.support.locks import load as _load
 from tinygrad_mlp.support.publishing import publish as _publish
 
 if TYPE_CHECKING:  # the names that are made or loaded at run time
-    from tinygrad_mlp import check, compiler, nn, optim, sklearn, training, transforms, utils, viz
+    from tinygrad_mlp import (
+        accelerator,
+        amp,
+        backends,
+        check,
+        compiler,
+        cuda,
+        multiprocessing,
+        nn,
+        optim,
+        random,
+        sklearn,
+        testing,
+        training,
+        transforms,
+        utils,
+        version,
+        viz,
+    )
+    from tinygrad_mlp.amp import GradScaler, autocast
     from tinygrad_mlp.check import GradcheckError, explain, gradcheck
     from tinygrad_mlp.compiler import (
         CompileError,
@@ -76,27 +124,44 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
 __version__ = "0.1.0"
 __all__ = [
     "BatchingError",
+    "BoolTensor",
+    "ByteTensor",
+    "CharTensor",
     "CheckpointError",
     "CompileError",
     "CompileWarning",
     "DataLoader",
+    "DoubleTensor",
     "EarlyStopping",
+    "FloatTensor",
     "Generator",
+    "GradScaler",
     "GradcheckError",
+    "HalfTensor",
     "History",
+    "IntTensor",
+    "LongTensor",
     "ShapeError",
+    "ShortTensor",
     "Size",
     "Tensor",
     "TensorDataset",
+    "accelerator",
+    "amp",
     "as_tensor",
+    "autocast",
     "autograd",
     "backends",
+    "channels_last",
+    "channels_last_3d",
     "check",
     "checkpoint",
     "compile",
     "compiler",
+    "contiguous_format",
     "cuda",
     "default_generator",
+    "device",
     "draw",
     "dtype",
     "e",
@@ -106,6 +171,7 @@ __all__ = [
     "fit",
     "from_numpy",
     "functional_call",
+    "get_default_device",
     "get_default_dtype",
     "get_num_threads",
     "get_rng_state",
@@ -120,28 +186,38 @@ __all__ = [
     "is_grad_enabled",
     "jacobian",
     "jvp",
+    "layout",
     "linalg",
     "load",
     "manual_seed",
+    "memory_format",
     "nan",
     "newaxis",
     "nn",
     "no_grad",
     "optim",
     "pi",
+    "preserve_format",
     "primitive",
     "return_types",
     "save",
     "seed",
+    "set_default_device",
     "set_default_dtype",
+    "set_float32_matmul_precision",
     "set_grad_enabled",
+    "set_num_interop_threads",
     "set_num_threads",
+    "set_printoptions",
     "set_rng_state",
+    "strided",
     "summary",
     "tensor",
+    "testing",
     "to_numpy_source",
     "training",
     "transforms",
+    "use_deterministic_algorithms",
     "utils",
     "value_and_grad",
     "viz",
@@ -157,7 +233,14 @@ for _path in __name__, autograd.__name__, linalg.__name__, return_types.__name__
 
 # The rest loads on first use, so that importing this package costs little more than NumPy.
 _PACKAGES = "check compiler nn optim sklearn training transforms utils viz".split()  # noqa: SIM905
+_PACKAGES += ["accelerator", "amp", "backends", "cuda", "testing"]
+_PACKAGES += [
+    "multiprocessing",
+    "random",
+    "version",
+]  # not in __all__: they would hide others
 _EXPORTS = {
+    "amp": "autocast GradScaler",
     "check": "gradcheck explain GradcheckError",
     "compiler": "compile get_num_threads set_num_threads CompileError CompileWarning",
     "training": "fit History save load DataLoader TensorDataset EarlyStopping CheckpointError",
@@ -166,14 +249,6 @@ _EXPORTS = {
     "viz": "draw summary to_numpy_source",
 }
 _HOMES = {name: package for package, names in _EXPORTS.items() for name in names.split()}
-
-# For scripts that look for a GPU, and seed it if there is one.
-cuda = SimpleNamespace(
-    is_available=lambda: False, manual_seed=lambda seed: None, manual_seed_all=lambda seed: None
-)
-backends = SimpleNamespace(mps=SimpleNamespace(is_available=cuda.is_available))
-
-Size = tuple  # a shape is a plain tuple
 
 
 def _load_on_first_use(name: str) -> Any:

@@ -1,9 +1,10 @@
 """The types of what functions and methods return, for annotations and ``isinstance``."""
 
 from tinygrad_mlp.core.node import Handle
-from tinygrad_mlp.functions.casts import Device
+from tinygrad_mlp.functions.devices import Device
 from tinygrad_mlp.functions.matrices import SignedLog
 from tinygrad_mlp.functions.shape import ElementCount
 from tinygrad_mlp.functions.sorting import Picked
+from tinygrad_mlp.functions.statistics import Extremes
 
-__all__ = ["Device", "ElementCount", "Handle", "Picked", "SignedLog"]
+__all__ = ["Device", "ElementCount", "Extremes", "Handle", "Picked", "SignedLog"]

@@ -96,6 +96,7 @@ SYNONYMS = {
     "b": "to",
     "count": "num",
     "dtype": "d",
+    "elements": "element",
     "fn": "func",
     "fun": "func",
     "function": "model orig_func",
@@ -108,16 +109,22 @@ SYNONYMS = {
     "out_axes": "out_dims",
     "requires_grad": "mode",
     "split_size_or_sections": "split_size",
+    "self": "cls",
     "src": "other value",
     "state": "_new_state",
+    "test_elements": "test_element",
 }
 
 #: PyTorch tells several forms of these apart by the types or the number of the arguments.
 OVERLOADED = {
     "add": ["m.add(x, 2, x)"],
+    "addbmm": ["m.addbmm(2, x, x[None], x[None])"],
     "addcdiv": ["m.addcdiv(x, 2, x, x)"],
     "addcmul": ["m.addcmul(x, 2, x, x)"],
     "addmm": ["m.addmm(2, x, x, x)", "m.addmm(2, x, 3, x, x)"],
+    "addmv": ["m.addmv(2, x[0], x, x[0])"],
+    "addr": ["m.addr(2, x, x[0], x[0])"],
+    "baddbmm": ["m.baddbmm(2, x, x[None], x[None])"],
     "arange": ["m.arange(3)", "m.arange(1, 3)"],
     "count_nonzero": ["x.count_nonzero(0, 1)"],
     "max": ["x.max(x.T)", "x.max(m.tensor(1))", "x.max(1, True)[0]"],
@@ -126,13 +133,16 @@ OVERLOADED = {
     "randint_like": ["m.randint_like(x, 1)", "m.randint_like(x, 3, 4)"],
     "random_": ["x.random_(1)", "x.random_(3, 4)"],
     "repeat_interleave": ["m.repeat_interleave(m.tensor([1, 2]))"],
+    "result_type": [],  # its arguments have a name for each mix of tensors and numbers
     "squeeze": ["x[None, None].squeeze(0, 1)"],
     "std": ["x.std(False)", "x.std(True)", "x.std(0, False, True)"],
+    "std_mean": ["m.stack(m.std_mean(x, False))", "m.stack(m.std_mean(x, 0, False, True))"],
     "sub": ["m.sub(x, 2, x)"],
     "tensor": [],  # PyTorch takes only the data by position, whatever its stub says
     "to": ["x.to(m.int64, True)", "x.to('cpu', m.int64, False, True)"],
     "type": ["x.type(m.int64)"],
     "var": ["x.var(False)", "x.var(True)", "x.var(0, False, True)"],
+    "var_mean": ["m.stack(m.var_mean(x, False))", "m.stack(m.var_mean(x, 0, False, True))"],
     "view": ["x.view(m.int32)"],
 }
 

@@ -22,7 +22,7 @@ REFUSED = {
         "a.var(unbiased=True, correction=0)": "only one",
         "a.reshape(2.0, 6)": "integers",
         "m.zeros(2, size=(2,))": "not both",
-        "m.zeros(2, pin_memory=True)": "pin_memory",
+        "m.zeros(2, names=('n',))": "names",
         "m.where(a, a, b)": "boolean mask",
         "m.where(k, a)": "both",
         "a.masked_select(i)": "boolean mask",

@@ -4,9 +4,24 @@ from typing import TYPE_CHECKING, Any
 
 from tinygrad_mlp.autograd.function import Function, FunctionCtx
 from tinygrad_mlp.autograd.passes import backward, grad
+from tinygrad_mlp.core.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
+from tinygrad_mlp.functions.switches import detect_anomaly, set_detect_anomaly
+from tinygrad_mlp.functions.typed import Variable
 from tinygrad_mlp.support.locks import load
 
-__all__ = ["Function", "FunctionCtx", "backward", "grad"]
+__all__ = [
+    "Function",
+    "FunctionCtx",
+    "Variable",
+    "backward",
+    "detect_anomaly",
+    "enable_grad",
+    "grad",
+    "inference_mode",
+    "no_grad",
+    "set_detect_anomaly",
+    "set_grad_enabled",
+]
 
 if TYPE_CHECKING:
     from tinygrad_mlp.check import gradcheck as gradcheck

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tinygrad_mlp.ops.indexing import check_range
 from tinygrad_mlp.ops.logic import checked
@@ -33,3 +34,9 @@ def explained(error: Exception, op: Op, args: Sequence[Array]) -> Exception:
     if type(error) is ValueError:
         return ShapeError(f"{message} {op.hint}".strip())
     return (IndexError if isinstance(error, IndexError) else type(error))(message)
+
+
+def check_device(device: Any) -> None:
+    """Refuse any device but the CPU."""
+    if device is not None and str(device) not in ("cpu", "cpu:0"):
+        raise ValueError(f"tinygrad_mlp runs on the CPU only, not on {device!r}.")

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, Union
 import numpy as np
 
 from tinygrad_mlp.core.dtypes import is_mixed_table, to_array
-from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.errors import ShapeError, check_device
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.node import Handle, Node
+from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.storage import Alias, Storage, keep
 from tinygrad_mlp.ops import elementwise, shape
 from tinygrad_mlp.ops.op import Array
@@ -45,9 +46,9 @@ class Tensor(TensorMethods):
     _alias: Alias | None
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Size:
         """The size of each axis."""
-        return self._array.shape
+        return Size(self._array.shape)
 
     @property
     def ndim(self) -> int:
@@ -175,7 +176,7 @@ class Tensor(TensorMethods):
             self.name = name
         return self
 
-    def clone(self) -> Tensor:
+    def clone(self, *, memory_format: Any = None) -> Tensor:
         """A copy that gradients flow through."""
         return elementwise.clone(self)
 
@@ -228,8 +229,10 @@ def showing(array: Array, tensor: Tensor) -> Tensor:
     )
 
 
-def as_tensor(data: Any, dtype: Any = None) -> Tensor:
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """``data`` as a Tensor, sharing its memory and history where that is possible."""
+    if device is not None:
+        check_device(device)
     if isinstance(data, Tensor):
         return data if dtype is None or dtype is data._array.dtype else data.astype(dtype)
     if hasattr(data, "__as_tensor__"):

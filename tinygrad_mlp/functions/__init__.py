@@ -3,22 +3,28 @@
 from typing import TYPE_CHECKING
 
 from tinygrad_mlp.functions import (
+    arranging,
     casts,
     construction,
     contractions,
     conversion,
     copying,
     creation,
+    devices,
     elementwise,
     indexing,
     joining,
     matrices,
     operators,
+    pointwise,
     products,
     reductions,
+    resizing,
     sampling,
     shape,
     sorting,
+    statistics,
+    typed,
 )
 from tinygrad_mlp.functions.registry import FUNCTIONS
 

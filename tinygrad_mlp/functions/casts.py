@@ -1,4 +1,4 @@
-"""Casts between dtypes, and PyTorch's device and memory-layout methods for a CPU-only library."""
+"""Casts between dtypes, copies, and questions about a tensor's dtype."""
 
 from __future__ import annotations
 
@@ -6,27 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import NAMED
+from tinygrad_mlp.core.dtypes import NAMED, common_dtype
+from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
-from tinygrad_mlp.functions.construction import check_device, tensor
-from tinygrad_mlp.functions.creation import zeros
+from tinygrad_mlp.functions.arguments import operand
 from tinygrad_mlp.functions.registry import public
-
-
-class Device(str):
-    """The one device, ``"cpu"``."""
-
-    type = "cpu"
-
-
-CPU = Device("cpu")
-
-
-@public(method=False)
-def device(type: Any) -> Device:
-    """The CPU. Any other device is an error."""
-    check_device(type)
-    return CPU
 
 
 @method
@@ -37,6 +21,7 @@ def to(
     device: Any = None,
     non_blocking: bool = False,
     copy: bool = False,
+    memory_format: Any = None,
 ) -> Tensor:
     """The tensor in another dtype, or in that of another tensor. The device must be the CPU."""
     check_device(device)
@@ -65,53 +50,13 @@ def _add_cast(name: str, dtype: np.dtype) -> None:
 for _name in ("bool", "short", "int", "long", "half", "float", "double"):
     _add_cast(_name, NAMED[_name])
 _add_cast("byte", NAMED["uint8"])
+_add_cast("char", NAMED["int8"])
 
 
-def _add_constructor(name: str, dtype: np.dtype) -> None:
-    def construct(*data: Any) -> Tensor:
-        if all(type(size) is int for size in data):
-            return zeros(data or 0, dtype=dtype)
-        (values,) = data
-        return Tensor(values.astype(dtype)) if isinstance(values, Tensor) else tensor(values, dtype)
-
-    construct.__name__ = construct.__qualname__ = f"{name.title()}Tensor"
-    construct.__doc__ = f"A {dtype} tensor of the given data, or zeros of the given sizes."
-    construct.dtype = dtype  # type: ignore[attr-defined]  # for x.type(tg.FloatTensor)
-    public(method=False)(construct)
-
-
-for _name in ("bool", "int", "long", "float", "double"):
-    _add_constructor(_name, NAMED[_name])
-
-
-@public("type", function=False)
+@public(function=False)
 def type_as(self: Tensor, other: Any) -> Tensor:
     """The tensor in the dtype of ``other``, or in the dtype that ``other`` is."""
-    return self.astype(other if isinstance(other, type) else getattr(other, "dtype", other))
-
-
-@method
-def cpu(self: Tensor) -> Tensor:
-    """The tensor itself, which is on the CPU already."""
-    return self
-
-
-@method
-def cuda(self: Tensor, *_: Any, **__: Any) -> None:
-    """Raise, as there is only the CPU."""
-    check_device("cuda")
-
-
-@method
-def is_contiguous(self: Tensor) -> bool:
-    """Whether the elements lie in memory row by row, without gaps."""
-    return self._array.flags.c_contiguous
-
-
-@method
-def contiguous(self: Tensor) -> Tensor:
-    """The tensor itself if it is contiguous, and otherwise a copy that is."""
-    return self if is_contiguous(self) else self.clone()
+    return self.type(other.dtype if isinstance(other, np.ndarray) else other)
 
 
 @method
@@ -132,6 +77,24 @@ def is_floating_point(input: Tensor) -> bool:
     return input.dtype.kind == "f"
 
 
+@public()
+def is_complex(input: Tensor) -> bool:
+    """False: there are no complex tensors."""
+    return False
+
+
+@public("resolve_conj")
+def conj(input: Tensor) -> Tensor:
+    """The tensor itself, as its elements are real."""
+    return input
+
+
+@public(method=False)
+def result_type(tensor: Any, other: Any) -> np.dtype:
+    """The dtype in which arithmetic on two tensors or numbers is done."""
+    return common_dtype([operand(tensor), operand(other)], floating=False)
+
+
 @public(method=False)
 def is_tensor(obj: Any) -> bool:
     """Whether ``obj`` is a Tensor."""
@@ -139,7 +102,7 @@ def is_tensor(obj: Any) -> bool:
 
 
 @public(method=False)
-def clone(input: Any) -> Tensor:
+def clone(input: Any, *, memory_format: Any = None) -> Tensor:
     """A copy that gradients flow through."""
     return as_tensor(input).clone()
 
@@ -150,5 +113,10 @@ def detach(input: Any) -> Tensor:
     return as_tensor(input).detach()
 
 
-for _name, _answer in {"device": CPU, "is_cpu": True, "is_cuda": False}.items():
-    setattr(Tensor, _name, _answer)
+def _bytes(x: Tensor) -> int:
+    """The bytes of all the elements."""
+    return x.numel() * x.dtype.itemsize
+
+
+for _name, _getter in {"itemsize": element_size, "nbytes": _bytes}.items():
+    setattr(Tensor, _name, property(_getter))

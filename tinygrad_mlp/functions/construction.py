@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.dtypes import get_default_dtype
+from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.modes import grad_enabled, no_grad
+from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
 
 
@@ -46,14 +48,18 @@ def __init__(
     self: Tensor,
     *data: Any,
     dtype: Any = None,
+    device: Any = None,
     requires_grad: bool = False,
     name: str | None = None,
 ) -> None:
+    check_device(device)
     values = data[0] if data else ()
     if isinstance(values, Tensor) and len(data) == 1 and dtype is None and not requires_grad:
         become(self, values.view_as(values), False, name)
         return
-    if len(data) > 1 or (type(values) is int and not requires_grad):
+    if type(values) is Size and len(data) == 1:
+        values = np.zeros(values, get_default_dtype())
+    elif len(data) > 1 or (type(values) is int and not requires_grad):
         if not all(isinstance(size, int | np.integer) for size in data):
             raise TypeError("Tensor takes sizes, or its values in one list: Tensor([1.0, 2.0]).")
         values = np.zeros(data, get_default_dtype())
@@ -68,6 +74,8 @@ def tensor(
     device: Any = None,
     requires_grad: bool = False,
     name: str | None = None,
+    *,
+    pin_memory: bool = False,
 ) -> Tensor:
     """A new leaf with a copy of ``data``: numbers, nested lists, an array or a DataFrame.
 
@@ -82,9 +90,3 @@ def from_numpy(array: np.ndarray) -> Tensor:
     if not isinstance(array, np.ndarray | np.generic):
         raise TypeError(f"from_numpy needs an array, not {type(array).__name__}. Use tg.tensor.")
     return as_tensor(np.asanyarray(array))
-
-
-def check_device(device: Any) -> None:
-    """Refuse any device but the CPU."""
-    if device is not None and str(device) != "cpu":
-        raise ValueError(f"tinygrad_mlp runs on the CPU only, not on {device!r}.")

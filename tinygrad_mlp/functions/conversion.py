@@ -41,6 +41,10 @@ def differentiating(variables: Iterable[Tensor | None]) -> Iterator[None]:
         _variables.reset(token)
 
 
+print_options: dict[str, Any] = {"precision": 4}
+"""What ``set_printoptions`` has chosen, as arguments of ``np.array2string``."""
+
+
 def _number(self: Tensor, how: str, kind: str = "values") -> Any:
     if self.numel() != 1:
         raise ShapeError(
@@ -51,7 +55,7 @@ def _number(self: Tensor, how: str, kind: str = "values") -> Any:
 
 
 @method
-def numpy(self: Tensor) -> np.ndarray:
+def numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
     """An array on the same memory. Gradients do not flow through it."""
     trace = active_trace.get()
     return lend(self) if trace is None else trace.lend(self)
@@ -111,7 +115,7 @@ def __format__(self: Tensor, spec: str) -> str:
 @method
 def __repr__(self: Tensor) -> str:
     array = np.asarray(self._peek("Printing", "text"))
-    parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
+    parts = [np.array2string(array, separator=", ", prefix="tensor(", **print_options)]
     if array.size == 0 and array.ndim > 1:
         parts.append(f"shape={array.shape}")
     if array.dtype not in (get_default_dtype(), np.int64, np.bool_):

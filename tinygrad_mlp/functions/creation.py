@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.core.dtypes import common_dtype, get_default_dtype, to_array
-from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.errors import ShapeError, check_device
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, method
 from tinygrad_mlp.functions.arguments import integers
-from tinygrad_mlp.functions.construction import check_device, tensor
+from tinygrad_mlp.functions.construction import tensor
 from tinygrad_mlp.functions.registry import Function, public
 from tinygrad_mlp.functions.shape import broadcast_tensors
 
@@ -20,9 +21,16 @@ factory = public(method=False)
 
 
 def leaf(
-    x: Tensor, *, device: Any = None, requires_grad: bool = False, name: str | None = None
+    x: Tensor,
+    *,
+    device: Any = None,
+    requires_grad: bool = False,
+    name: str | None = None,
+    layout: Any = None,
+    memory_format: Any = None,
+    pin_memory: bool = False,
 ) -> Tensor:
-    """Apply the options that every factory takes."""
+    """Apply the options that every factory takes. The last three change nothing on a CPU."""
     check_device(device)
     if name is not None:
         x.name = name
@@ -61,6 +69,19 @@ def zeros(*sizes: Any, size: Any = None, dtype: Any = None, **options: Any) -> T
 def ones(*sizes: Any, size: Any = None, dtype: Any = None, **options: Any) -> Tensor:
     """A tensor of ones."""
     return leaf(constant(np.ones(new_shape(sizes, size), dtype_or_default(dtype))), **options)
+
+
+@factory
+def scalar_tensor(s: Any, *, dtype: Any = None, **options: Any) -> Tensor:
+    """A 0-d tensor, of the default dtype unless another is given."""
+    return full((), s, dtype=dtype_or_default(dtype), **options)
+
+
+@factory
+def asarray(obj: Any, *, dtype: Any = None, copy: bool | None = None, **options: Any) -> Tensor:
+    """A tensor on the memory of ``obj`` if that is possible, or with ``copy`` on its own."""
+    x = as_tensor(obj, dtype)
+    return leaf(x.clone() if copy else x.view_as(x), **options)
 
 
 @factory
@@ -163,3 +184,12 @@ def fill_(self: Tensor, value: Any) -> Tensor:
 def zero_(self: Tensor) -> Tensor:
     """Write zeros everywhere."""
     return assign(self, zeros(self.shape, dtype=self.dtype), "zero_")
+
+
+@method
+def apply_(self: Tensor, callable: Callable[[Any], Any]) -> Tensor:
+    """Replace each element by what a Python function makes of it."""
+    if self.requires_grad:
+        raise RuntimeError("apply_ passes no gradient. Use it on x.detach(), or use ops.")
+    values = list(map(callable, self.flatten().tolist()))
+    return assign(self, tensor(values, self.dtype).reshape(self.shape), "apply_")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
-from tinygrad_mlp.functions.construction import check_device
 from tinygrad_mlp.ops import random
 from tinygrad_mlp.support.locks import process_lock
 

@@ -87,9 +87,13 @@ def _positive(count: int, what: str) -> int:
 
 
 @public()
-def split(tensor: Any, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+def split(
+    tensor: Any, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None
+) -> tuple[Tensor, ...]:
     """Views of one size each (the last may be smaller), or of the listed sizes."""
-    x, sizes = as_tensor(tensor), split_size_or_sections
+    if (split_size is None) == (split_size_or_sections is None):
+        raise TypeError("split needs one size, or one list of sizes.")
+    x, sizes = as_tensor(tensor), split_size_or_sections if split_size is None else split_size
     total = x.size(dim)
     if not isinstance(sizes, Sequence):
         step = _positive(sizes, "The size of a split")
@@ -153,7 +157,9 @@ def repeat(input: Tensor, *repeats: Any, axis: int | None = None) -> Tensor:
 
 @public()
 @composite
-def repeat_interleave(input: Any, repeats: Any, dim: int | None = None) -> Tensor:
+def repeat_interleave(
+    input: Any, repeats: Any, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
     """Each element several times in a row. Without ``dim``, the tensor is flattened first."""
     x = as_tensor(input).flatten() if dim is None else atleast_1d(input)
     axis = axis_of(dim or 0, x.ndim)

@@ -70,12 +70,43 @@ def bmm(input: Any, mat2: Any) -> Tensor:
     return matmul(a, b)
 
 
-@public()
+def _blended(input: Any, product: Tensor, beta: float, alpha: float) -> Tensor:
+    return (product * alpha).add(input, alpha=beta) if beta else product * alpha
+
+
+@public(in_place=True)
 @composite
 def addmm(input: Any, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """``beta * input + alpha * mat1 @ mat2``."""
-    product = mm(mat1, mat2) * alpha
-    return product.add(input, alpha=beta) if beta else product
+    return _blended(input, mm(mat1, mat2), beta, alpha)
+
+
+@public(in_place=True)
+@composite
+def addmv(input: Any, mat: Any, vec: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """``beta * input + alpha * mat @ vec``."""
+    return _blended(input, mv(mat, vec), beta, alpha)
+
+
+@public(in_place=True)
+@composite
+def addr(input: Any, vec1: Any, vec2: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """``beta * input + alpha * outer(vec1, vec2)``."""
+    return _blended(input, outer(vec1, vec2), beta, alpha)
+
+
+@public(in_place=True)
+@composite
+def baddbmm(input: Any, batch1: Any, batch2: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """``beta * input + alpha * bmm(batch1, batch2)``."""
+    return _blended(input, bmm(batch1, batch2), beta, alpha)
+
+
+@public(in_place=True)
+@composite
+def addbmm(input: Any, batch1: Any, batch2: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """``beta * input + alpha * bmm(batch1, batch2).sum(0)``."""
+    return _blended(input, bmm(batch1, batch2).sum(0), beta, alpha)
 
 
 @public()
@@ -119,6 +150,6 @@ def kron(input: Any, other: Any) -> Tensor:
 
 @public(method=False)
 @composite
-def cdist(x1: Any, x2: Any, p: float = 2.0) -> Tensor:
-    """The distance from each row of ``x1`` to each row of ``x2``."""
+def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
+    """The distance from each row of ``x1`` to each row of ``x2``, from their differences."""
     return (as_tensor(x1).unsqueeze(-2) - as_tensor(x2).unsqueeze(-3)).norm(p, -1)

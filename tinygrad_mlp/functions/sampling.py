@@ -143,10 +143,10 @@ def _flips(p: Any, shape: tuple[int, ...], generator: Generator | None) -> Tenso
 
 @public()
 @composite
-def bernoulli(input: Any, *, generator: Generator | None = None) -> Tensor:
-    """1 with each element's probability, and otherwise 0."""
-    p = as_tensor(input)
-    return _flips(p, p.shape, generator).astype(p.dtype)
+def bernoulli(input: Any, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
+    """1 with each element's probability, or with ``p`` if that is given, and otherwise 0."""
+    x = as_tensor(input)
+    return _flips(x if p is None else p, x.shape, generator).astype(x.dtype)
 
 
 @public()
@@ -215,7 +215,48 @@ def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | Non
 
 @method
 def random_(
-    self: Tensor, low: int, to: int | None = None, *, generator: Generator | None = None
+    self: Tensor,
+    low: int | None = None,
+    to: int | None = None,
+    *,
+    generator: Generator | None = None,
 ) -> Tensor:
-    """Fill with whole numbers from ``low`` up to but not including ``to``, or from 0 to ``low``."""
-    return assign(self, randint_like(self, low, to, generator=generator), "random_")
+    """Fill with whole numbers from ``low`` up to but not including ``to``, or from 0 to ``low``.
+
+    With neither, they go from 0 as far as the dtype holds every whole number.
+    """
+    if low is None and to is None:
+        to = _largest_count(self.dtype) + 1
+    return assign(self, randint_like(self, low or 0, to, generator=generator), "random_")
+
+
+def _largest_count(dtype: np.dtype) -> int:
+    if dtype.kind == "f":
+        return 2 ** (np.finfo(dtype).nmant + 1)
+    return 1 if dtype.kind == "b" else np.iinfo(dtype).max
+
+
+@method
+def log_normal_(
+    self: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None
+) -> Tensor:
+    """Fill with draws whose logarithms are normal."""
+    return self.normal_(mean, std, generator=generator).exp_()
+
+
+@method
+def cauchy_(
+    self: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    """Fill with draws from Cauchy's distribution."""
+    angles = (rand(self.shape, generator=generator, dtype=float64) - 0.5) * math.pi
+    return assign(self, angles.tan() * sigma + median, "cauchy_")
+
+
+@method
+def geometric_(self: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
+    """Fill with the number of trials up to the first success, which has the probability ``p``."""
+    if not 0 < p < 1:
+        raise ValueError(f"geometric_ needs a probability between 0 and 1, not {p}.")
+    draws = rand(self.shape, generator=generator, dtype=float64)
+    return self.copy_(((-draws).log1p() / math.log1p(-p)).floor() + 1)

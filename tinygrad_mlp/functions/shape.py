@@ -10,6 +10,7 @@ import numpy as np
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
+from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.core.views import apply_view
 from tinygrad_mlp.functions.arguments import Dims, axes_in_order, axes_of, axis_of, integers
@@ -22,12 +23,12 @@ only_method = public(function=False)
 class ElementCount(int):
     """``x.size`` counts the elements, as in NumPy. ``x.size()`` is the shape, as in PyTorch."""
 
-    shape_: tuple[int, ...]
+    shape_: Size
 
     @overload
     def __call__(self, dim: int) -> int: ...
     @overload
-    def __call__(self, dim: None = None) -> tuple[int, ...]: ...
+    def __call__(self, dim: None = None) -> Size: ...
     def __call__(self, dim: int | None = None) -> Any:
         """The shape, or the size of one dimension."""
         if dim is not None and not self.shape_:

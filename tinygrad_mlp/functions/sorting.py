@@ -12,7 +12,7 @@ from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.functions.arguments import Dims, axes_of, axis_of, floating
 from tinygrad_mlp.functions.indexing import picked, places
 from tinygrad_mlp.functions.reductions import check_not_empty, merged, reduced_shape, run_along
-from tinygrad_mlp.functions.registry import public
+from tinygrad_mlp.functions.registry import Function, public
 from tinygrad_mlp.functions.shape import reshaped
 from tinygrad_mlp.ops import Op, reductions, scans
 
@@ -137,17 +137,33 @@ def median(input: Any, dim: int | None = None, keepdim: bool = False) -> Any:
     return _pick(x, missing.argmax(dim, True).where(missing.any(dim, True), middle), dim, keepdim)
 
 
+_PLACES: dict[str, Function] = {
+    "linear": lambda place: place,
+    "lower": lambda place: place.floor(),
+    "higher": lambda place: place.ceil(),
+    "nearest": lambda place: place.round(),
+    "midpoint": lambda place: (place.floor() + place.ceil()) / 2,
+}
+
+
 @public()
 @composite
-def quantile(input: Any, q: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The value below which the share ``q`` of the elements lies, interpolated linearly."""
+def quantile(
+    input: Any, q: Any, dim: Dims = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    """The value below which the share ``q`` of the elements lies.
+
+    Between two elements it is "linear", or takes the "lower", "higher", "nearest" or "midpoint".
+    """
+    if interpolation not in _PLACES:
+        raise ValueError(f"interpolation must be one of {list(_PLACES)}, not {interpolation!r}.")
     x, shares = floating(input), as_tensor(q, np.float64)
     axes = axes_of(dim, x.ndim)
     check_not_empty(x, axes, "quantile")
     if shares.ndim > 1 or not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"q must be a number or a vector of numbers from 0 to 1, not {q}.")
     ranked = sort(*(pair := merged(x, axes))).values.movedim(pair[1], 0)
-    place = shares * (len(ranked) - 1)
+    place = _PLACES[interpolation](shares * (len(ranked) - 1))
     weight = place.frac().astype(x.dtype).reshape(shares.shape + (1,) * (ranked.ndim - 1))
     low, high = ranked[place.long()], ranked[place.ceil().long()]
     between = low.lerp(high, weight).where(weight != 0, low)

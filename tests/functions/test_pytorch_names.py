@@ -1,0 +1,150 @@
+"""The small names that PyTorch scripts use on their first lines."""
+
+import importlib
+import pickle
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tg
+from tinygrad_mlp import nn, optim
+from tinygrad_mlp.autograd import Variable
+from tinygrad_mlp.functions import conversion
+
+
+def test_a_gpu_can_be_named_but_not_used():
+    gpu = tg.device("cuda", 1)
+    assert (gpu.type, gpu.index, tg.device(0), tg.device(gpu)) == ("cuda", 1, "cuda:0", gpu)
+    assert isinstance(tg.ones(1).device, tg.device) and tg.device("cpu").index is None
+    assert pickle.loads(pickle.dumps(gpu)).index == 1
+    uses = [tg.ones(1).to, nn.Linear(1, 1).to, tg.set_default_device, tg.device.__enter__]
+    makers = [tg.as_tensor, tg.Tensor, tg.FloatTensor, tg.ones(1).new, tg.zeros, tg.randperm]
+    for use in uses + [lambda device, make=make: make(2, device=device) for make in makers]:
+        use(tg.get_default_device())
+        with pytest.raises(ValueError, match="CPU only"):
+            use(gpu)
+    with pytest.raises(ValueError, match="such as"):
+        tg.device("gpu")
+
+
+def test_a_search_for_a_gpu_finds_none():
+    cudnn = importlib.import_module("tinygrad_mlp.backends.cudnn")
+    places = tg.cuda, tg.accelerator, cudnn, tg.backends.mps
+    assert not any(place.is_available() for place in places)
+    assert (tg.cuda.device_count(), tg.accelerator.current_accelerator()) == (0, None)
+
+
+def test_mixed_precision_for_a_gpu_changes_nothing():
+    w = nn.Parameter([1.0])
+    optimizer, scaler = optim.SGD([w], lr=0.25), tg.cuda.amp.GradScaler()
+    with tg.autocast("cuda", tg.float16), tg.cuda.amp.autocast(), tg.autocast("cpu", enabled=False):
+        loss = (w * w).sum()
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+    assert (w.item(), loss.dtype, scaler.get_scale()) == (0.5, tg.float32, 1)
+    with pytest.raises(NotImplementedError, match="enabled=False"):
+        tg.autocast("cpu")
+
+
+def test_a_variable_is_a_new_leaf_on_the_same_memory():
+    data = tg.ones(2, requires_grad=True) * 2
+    x = Variable(data, requires_grad=True)
+    assert type(x) is tg.Tensor and isinstance(data, Variable) and not isinstance(1, Variable)
+    assert x.is_leaf and x.requires_grad and not Variable(data).requires_grad
+    x.data.fill_(5)
+    assert data.tolist() == [5, 5]
+    with pytest.raises(TypeError, match="needs a Tensor"):
+        Variable(np.ones(2))
+
+
+def test_a_shape_gives_sizes_and_a_tuple_values():
+    shape = tg.ones(2, 3).shape
+    assert (tg.Tensor(shape).shape, tg.Tensor((2, 3)).shape) == ((2, 3), (2,))
+    assert type(pickle.loads(pickle.dumps((1,) + shape))) is tg.Size  # noqa: RUF005
+
+
+def test_old_style_noise_compiles():
+    def noisy(x):
+        like = tg.FloatTensor(x.size()).normal_() + x.data.new(x.shape).uniform_()
+        return x + Variable(like).unsqueeze_(0) * isinstance(x, tg.FloatTensor)
+
+    def run(function):
+        tg.manual_seed(1)
+        return [function(tg.ones(2, 3)).tolist() for _ in range(3)]
+
+    np.testing.assert_allclose(run(tg.compile(noisy, strict=True)), run(noisy), atol=1e-5)
+
+
+def test_the_default_tensor_type():
+    tg.set_default_tensor_type("torch.DoubleTensor")
+    assert tg.ones(1).dtype == tg.ones(1).long().type(tg.Tensor).dtype == tg.float64
+    tg.set_default_tensor_type(tg.FloatTensor)
+    assert tg.ones(1).type() == "torch.FloatTensor"
+
+
+def test_a_shape_changed_in_place_keeps_the_memory():
+    whole = tg.zeros(2, 2)
+    row = whole[0]
+    row.unsqueeze_(1).fill_(1)
+    assert (row.shape, whole.tolist()) == ((2, 1), [[1, 1], [0, 0]])
+    assert row.resize_(3).tolist() == [1, 1, 0]
+    with pytest.raises(RuntimeError, match="leaf"):
+        tg.ones(2, requires_grad=True).unsqueeze_(0)
+
+
+def test_the_rarer_draws():
+    x = tg.zeros(20_000)
+    assert x.log_normal_(1, 0.5).log().std().item() == pytest.approx(0.5, abs=0.02)
+    assert x.cauchy_(1, 2).quantile(0.75).item() == pytest.approx(3, abs=0.15)
+    assert (x.geometric_(0.25).mean().item(), x.min().item()) == pytest.approx((4, 1), abs=0.1)
+    assert x.bernoulli(0.2).mean().item() == pytest.approx(0.2, abs=0.02)
+    assert x.byte().random_().unique().tolist() == list(range(256))
+
+
+def test_a_forked_stream_is_put_back():
+    with tg.random.fork_rng():
+        inside = tg.rand(2)
+    assert tg.equal(inside, tg.rand(2))
+
+
+def test_print_options(monkeypatch):
+    monkeypatch.setitem(conversion.print_options, "precision", 4)
+    monkeypatch.setitem(conversion.print_options, "suppress_small", None)
+    tg.set_printoptions(precision=2, sci_mode=False)
+    assert repr(tg.tensor([1e-6, 1 / 3])) == "tensor([0.  , 0.33])"
+
+
+def test_anomaly_detection_points_to_explain():
+    with pytest.warns(UserWarning, match="tg.explain"), tg.autograd.detect_anomaly():
+        pass
+
+
+@pytest.mark.parametrize("other", [tg.tensor([1.001]), tg.ones(1, 1), tg.ones(1).double(), []])
+def test_assert_close(other):
+    tg.testing.assert_close({"x": tg.ones(1, requires_grad=True)}, {"x": tg.ones(1) + 1e-6})
+    with pytest.raises(AssertionError):
+        tg.testing.assert_close(tg.ones(1), other)
+
+
+def test_checkpoint_by_pytorch_s_path():
+    x = tg.tensor(2.0, requires_grad=True)
+    tg.utils.checkpoint.checkpoint(tg.square, x, use_reentrant=True).backward()
+    assert x.grad.item() == 4
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: tg.ones(3).masked_scatter(tg.ones(3).bool(), tg.ones(2)), "an element of source"),
+        (lambda: tg.ones(3).unfold(0, 4, 1), "do not fit"),
+        (lambda: tg.ones(3).hsplit(2), "equal parts"),
+        (lambda: tg.searchsorted(tg.ones(2, 3), tg.ones(3, 1)), "a row for each"),
+        (lambda: tg.searchsorted(tg.ones(2), 1, side="left", right=True), "must agree"),
+        (lambda: tg.ones(2, 2, 2).cov(), "a row for each variable"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,107 @@
+"""``python -m tinygrad_mlp``, which runs a PyTorch program."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import tinygrad_mlp as tg
+
+ROOT = str(Path(tg.__file__).parent.parent)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs Python in a folder where another torch is installed."""
+    (site := tmp_path / "site").mkdir()
+    (site / "torch.py").write_text("raise SystemExit('the other torch')")
+    (site / "sitecustomize.py").write_text("import sys; sys.customised = True")
+    (tmp_path / "job").mkdir()
+
+    def python(*arguments, **files):
+        for name, text in files.items():
+            (tmp_path / "job" / f"{name}.py").write_text(textwrap.dedent(text))
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join([ROOT, str(site)])}
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        return done.returncode, done.stdout, done.stderr
+
+    return python
+
+
+def test_torch_and_its_submodules_are_ours(run):
+    main = """
+        import importlib.util, pickle, library
+        import torch.nn.functional as F, torch.backends.cudnn as cudnn, torch.multiprocessing as mp
+        from torch.optim.optimizer import Optimizer
+        from torch.utils.data.dataloader import DataLoader
+        import tinygrad_mlp as tg
+        assert library.torch is tg and F is tg.nn.functional and cudnn is tg.backends.cudnn
+        assert (Optimizer, DataLoader) == (tg.optim.Optimizer, tg.DataLoader) and mp.Queue
+        assert F.__spec__.name == F.__name__ == "tinygrad_mlp.nn.functional"
+        assert tg.__version__.startswith("2.") and b"torch" not in pickle.dumps(tg.nn.ReLU())
+        assert importlib.util.find_spec("torch.distributed") is None
+    """
+    result = run("-m", "tinygrad_mlp", "job/main.py", main=main, library="import torch")
+    assert result == (0, "", "")
+
+
+@pytest.mark.parametrize("program", [["job/main.py"], ["-m", "job.main"]])
+def test_a_program_cannot_tell_the_command_from_python(run, program, tmp_path):
+    main = """
+        import sys
+        print(sys.argv, sys.path, __name__, __file__, sys.customised, sys.warnoptions)
+        print("torch" in sys.modules, sys.stdout.write_through)
+        {}["key"]
+    """
+    (tmp_path / "job" / "__init__.py").touch()
+    options, arguments = ["-u", "-Wignore"], [*program, "--eager", "-h", "a b"]
+    expected = run(*options, *arguments, main=main)
+    assert expected[0] == 1 and "KeyError" in expected[2]
+    assert run(*options, "-m", "tinygrad_mlp", *arguments) == expected
+
+
+@pytest.mark.parametrize("line", ["import torch.distributed", "import torch; torch.fft"])
+def test_a_name_that_we_lack(run, line):
+    status, _, error = run("-m", "tinygrad_mlp", "-c", line)
+    assert status == 1 and "tinygrad_mlp, which lacks this name" in error
+
+
+def test_children_get_the_same_torch(run):
+    main = """
+        import multiprocessing, sys, torch
+        def work(x):
+            return torch.__name__, (x * 2).item()
+        if __name__ == "__main__":
+            for method in multiprocessing.get_all_start_methods():
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    assert pool.apply(work, [torch.ones(1)]) == ("tinygrad_mlp", 2)
+            sys.exit(7)
+    """
+    assert run("-m", "tinygrad_mlp", "job/main.py", main=main) == (7, "", "")
+
+
+@pytest.mark.slow
+def test_libraries_that_only_look_for_torch(run):
+    main = """
+        import torch, joblib, scipy.stats, sklearn.metrics, matplotlib.figure, library
+        x = torch.arange(4.0)
+        assert sklearn.metrics.mean_absolute_error(x, x + 1) == 1 and scipy.stats.tmean(x) == 1.5
+        assert matplotlib.figure.Figure().add_subplot().plot(x, x)[0].get_ydata()[-1] == 3
+        assert joblib.Parallel(2)([joblib.delayed(library.name)()]) == ["tinygrad_mlp"]
+    """
+    library = "import torch\ndef name(): return torch.__name__"
+    assert run("-m", "tinygrad_mlp", "job/main.py", main=main, library=library) == (0, "", "")
+
+
+def test_nothing_is_aliased_without_the_command(run):
+    assert run("-c", "import tinygrad_mlp.aliasing, torch") == (1, "", "the other torch\n")
+
+
+@pytest.mark.parametrize("arguments", [[], ["--fast", "main.py"]])
+def test_usage(run, arguments):
+    status, _, error = run("-m", "tinygrad_mlp", *arguments)
+    assert status == 2 and error.startswith("usage:")
