@@ -1,4 +1,5 @@
 import errno
+import io
 import json
 import os
 import pickle
@@ -183,5 +184,32 @@ def test_load_takes_pytorchs_arguments_where_they_are_true_of_it(tmp_path):
     assert tg.load(path, map_location=tg.device("cpu"), weights_only=True) == {"epoch": 3}
     with pytest.raises(ValueError, match="CPU only"):
         tg.load(path, "cuda")
-    with pytest.raises(NotImplementedError, match="never unpickles"):
+    path.write_bytes(pickle.dumps({"epoch": 3}))
+    with pytest.raises(tg.CheckpointError, match="a pickle"):
         tg.load(path, weights_only=False)
+
+
+def test_file_objects(tmp_path):
+    saved = {"weight": tg.arange(6.0).reshape(2, 3).T, "epoch": 3}
+    tg.save(saved, buffer := io.BytesIO())
+    (tmp_path / "copy").write_bytes(buffer.getvalue())
+    with open(tmp_path / "copy", "rb") as file:
+        for source in io.BytesIO(buffer.getvalue()), file, tmp_path / "copy":
+            loaded = tg.load(source, lambda storage, place: storage, weights_only=False)
+            assert loaded["epoch"] == 3 and tg.equal(loaded["weight"], saved["weight"])
+    with pytest.raises(tg.CheckpointError, match="The file is truncated"):
+        tg.load(buffer)  # which is at its end
+    with pytest.raises(TypeError, match="binary file object"):
+        tg.save(saved, io.StringIO())
+
+
+def test_bfloat16_loads_as_float32():
+    halves = np.array([0x3F80, 0xC049, 0x7F80, 0x0001], "<u2").tobytes()
+    entries = {
+        "count": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]},
+        "weight": {"dtype": "BF16", "shape": [2, 2], "data_offsets": [1, 9]},
+    }
+    header = json.dumps(entries).encode()
+    loaded = tg.load(io.BytesIO(len(header).to_bytes(8, "little") + header + b"\x07" + halves))
+    assert loaded["weight"].dtype == tg.float32 and loaded["count"].item() == 7
+    assert loaded["weight"].tolist() == [[1, -3.140625], [np.inf, 2.0**-133]]

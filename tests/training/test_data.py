@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tinygrad_mlp as tg
-from tinygrad_mlp.training.data.datasets import Shuffler
 from tinygrad_mlp.utils.data import Dataset, random_split
+from tinygrad_mlp.utils.data.sampler import Shuffler
 
 
 @given(st.integers(0, 40), st.integers(1, 12), st.booleans(), st.booleans(), st.booleans())
@@ -99,14 +99,9 @@ def test_random_split_refuses_lengths_that_do_not_add_up(lengths):
         random_split(Squares(), lengths)
 
 
-def test_there_are_no_workers():
-    with pytest.raises(NotImplementedError, match="num_workers=0"):
-        tg.DataLoader(Squares(), num_workers=2)
-
-
 def test_collation_keeps_named_tuples_and_refuses_tuples_of_different_lengths():
     Sample = namedtuple("Sample", "x y")
-    (batch,) = tg.DataLoader([Sample([1.0, 2.0], 0), Sample([3.0, 4.0], 1)], batch_size=2)
+    (batch,) = tg.DataLoader([Sample(np.r_[1, 2], 0), Sample(np.r_[3, 4], 1)], batch_size=2)
     assert batch.x.tolist() == [[1, 2], [3, 4]] and batch.y.tolist() == [0, 1]
     with pytest.raises(ValueError, match="different lengths"):
         list(tg.DataLoader([(1.0, 0), (2.0, 1, 5)], batch_size=2))

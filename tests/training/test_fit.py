@@ -336,3 +336,22 @@ def other_optimizer():
 def test_bad_arguments_are_refused(message, arguments):
     with pytest.raises((TypeError, ValueError, OSError), match=message):
         fit(**{"model": network(), "X": X, "y": y} | arguments())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("compile", [False, True])
+def test_one_cycle_is_stepped_after_each_batch(compile):
+    model, by_hand = network(), network()
+    optimizers = [optim.Adam(each.parameters()) for each in (model, by_hand)]
+    cycles = [optim.lr_scheduler.OneCycleLR(each, 0.1, total_steps=10) for each in optimizers]
+    inputs, labels = blobs(50)
+    settings = {"optimizer": optimizers[0], "scheduler": cycles[0], "batch_size": 10}
+    with pytest.raises(ValueError, match="total_steps=15"):
+        fit(model, inputs, labels, epochs=3, **settings)
+    fit(model, inputs, labels, epochs=2, shuffle=False, compile=compile, **settings)
+    for rows in np.arange(100).reshape(10, 10) % 50:
+        optimizers[1].zero_grad()
+        F.cross_entropy(by_hand(inputs[rows]), labels[rows]).backward()
+        optimizers[1].step()
+        cycles[1].step()
+    np.testing.assert_allclose(model[0].weight.detach(), by_hand[0].weight.detach(), atol=1e-5)

@@ -1,6 +1,7 @@
 """Data in any form trains as clean data does, and bad data is refused before the first step."""
 
 import functools
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -14,8 +15,8 @@ import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
 from tests.training.jobs import bits, blobs, fit, network
 from tinygrad_mlp import nn
-from tinygrad_mlp.training.data import validation as inputs
 from tinygrad_mlp.utils.data import Subset
+from tinygrad_mlp.utils.data import arrays as inputs
 
 X, y = blobs()
 
@@ -215,3 +216,19 @@ def test_other_labels_and_indices_are_located():
 )
 def test_bad_data_is_refused(message, data):
     refused(message, *data)
+
+
+def test_a_model_refuses_its_training_columns_in_another_order():
+    model, swapped = network(), FRAME[list("bacd")]
+    fit(model, FRAME, y)
+    for twin in model, pickle.loads(pickle.dumps(model)), tg.compile(model, warn=False):
+        for same in FRAME, X, FRAME.set_axis(list("wxyz"), axis=1):
+            np.testing.assert_allclose(twin(same).detach(), model(X).detach(), atol=1e-5)
+        with pytest.raises(ValueError, match="another order"):
+            twin(swapped)
+    tg.compile(model, strict=True)(tg.tensor(X))
+    fit(model, swapped, y)  # the latest fit decides
+    with pytest.raises(ValueError, match="another order"):
+        model(FRAME)
+    fit(model, X, y)
+    assert model(FRAME).shape == model(swapped).shape and not model._pre_hooks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
+import numbers
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -30,7 +31,8 @@ from tinygrad_mlp.sklearn.weights import Weights, unshare_parameters
 from tinygrad_mlp.support.callsite import warn
 from tinygrad_mlp.trace.journal import Journal
 from tinygrad_mlp.training import BatchMean, DataLoader, TensorDataset, fit
-from tinygrad_mlp.training.data.validation import check_count
+from tinygrad_mlp.training.data.weights import checked_weights
+from tinygrad_mlp.utils.data.arrays import check_count
 
 _FLOATS = (np.float64, np.float32)
 _MOST_EVALUATIONS = 15_000  # of the loss, by L-BFGS: scikit-learn's default max_fun
@@ -69,33 +71,33 @@ class MLPEstimator(BaseEstimator):
     #: Epochs in a row without a gain. As in scikit-learn, it runs on from call to call.
     _stalled = 0
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train for up to ``max_iter`` epochs: from fresh weights, unless ``warm_start`` is set."""
         fresh = not (self.warm_start and self.__sklearn_is_fitted__())
-        X, y = self._prepare(X, y, fresh)
+        data = self._prepare(X, y, sample_weight, fresh)
         self._optimizer = self._new_optimizer()
         if self.solver == "lbfgs":
-            converged = self._minimise(X, y)
+            converged = self._minimise(*data)
         elif self.early_stopping:
-            X, X_held, y, y_held = self._split(X, y)
-            progress = self._train(X, y, self.max_iter, (X_held, y_held))
+            parts = self._split(*data)
+            progress = self._train(parts[::2], self.max_iter, held_out=parts[1::2])
             self.module_.load_state_dict(progress.best_weights)
             converged = progress.converged
         else:
-            converged = self._train(X, y, self.max_iter).converged
+            converged = self._train(data, self.max_iter).converged
         if not converged:
             message = f"Training had not converged after max_iter={self.max_iter} iterations."
             warn(ConvergenceWarning(message))
         return self
 
-    def _partial_fit(self, X: Any, y: Any, **labels: Any) -> Self:
+    def _partial_fit(self, X: Any, y: Any, sample_weight: Any, **labels: Any) -> Self:
         if self.solver == "lbfgs" or self.early_stopping:
             raise ValueError("partial_fit needs solver 'adam' or 'sgd', and early_stopping=False.")
         fresh = not self.__sklearn_is_fitted__()
-        X, y = self._prepare(X, y, fresh, **labels)
+        data = self._prepare(X, y, sample_weight, fresh, **labels)
         if fresh or isinstance(self._optimizer, optim.LBFGS):
             self._optimizer = self._new_optimizer()
-        self._train(X, y, 1)
+        self._train(data, 1)
         return self
 
     @property
@@ -132,14 +134,18 @@ class MLPEstimator(BaseEstimator):
         check_is_fitted(self)
         return [layer for layer in self.module_.modules() if isinstance(layer, nn.Linear)]
 
-    def _prepare(self, X: Any, y: Any, fresh: bool, **labels: Any) -> tuple[Any, Any]:
-        """Check the parameters and the data, and for a fresh start build the network."""
+    def _prepare(self, X: Any, y: Any, sample_weight: Any, fresh: bool, **labels: Any) -> list[Any]:
+        """Check the parameters, and for a fresh start build the network.
+
+        Return the checked data: the inputs, the encoded targets and any sample weights.
+        """
         self._check_parameters()
         if fresh and self.__sklearn_is_fitted__():
             del self.module_
         X, y = validate_data(
             self, X, y, reset=fresh, multi_output=True, accept_sparse="csr", dtype=_FLOATS
         )
+        shares = [] if sample_weight is None else [_row_weights(sample_weight, X.shape[0])]
         y = self._encode(y, fresh, **labels)
         if self.early_stopping and self.solver != "lbfgs" and self._held_rows(len(y)) < 2:
             raise ValueError(
@@ -162,7 +168,7 @@ class MLPEstimator(BaseEstimator):
             unshare_parameters(self.module_)
             self._follow_activation()
         self.n_iter_ = 0
-        return X, y
+        return [X, y, *shares]
 
     def _follow_activation(self) -> None:
         """Take up a new ``activation`` from ``set_params``, if it has no parameters to learn."""
@@ -176,7 +182,7 @@ class MLPEstimator(BaseEstimator):
         share = self.validation_fraction
         return math.ceil(share * rows if share < 1 else share)
 
-    def _split(self, X: Any, y: np.ndarray) -> list[Any]:
+    def _split(self, X: Any, y: np.ndarray, *sample_weight: np.ndarray) -> list[Any]:
         """Hold rows out for early stopping: from each class alike, if there are enough."""
         strata, held = self._strata(y), self._held_rows(len(y))
         if strata is not None:
@@ -186,6 +192,7 @@ class MLPEstimator(BaseEstimator):
         return train_test_split(
             X,
             y,
+            *sample_weight,
             test_size=self.validation_fraction,
             stratify=strata,
             random_state=self._next_seed(),
@@ -239,24 +246,30 @@ class MLPEstimator(BaseEstimator):
         nesterov = self.nesterovs_momentum and self.momentum > 0
         return optim.SGD(groups, rate, momentum=self.momentum, nesterov=nesterov)
 
-    def _train(self, X: Any, y: Any, epochs: int, held_out: Any = None) -> EpochCallback:
+    def _train(self, data: list[Any], epochs: int, held_out: Any = None) -> EpochCallback:
         """Run Adam or SGD."""
+        X, y, sample_weight = (*data, None)[:3]
         seed = self._next_seed()
         batches = self._batches(X, y, epochs, Generator().manual_seed(seed + 1))
         # The gradient of scikit-learn's penalty, alpha / 2 * |w|^2 / batch size, is weight decay.
-        plain, weights, alpha, size = self._loss, self._weights(), self.alpha, batches.batch_size
+        plain, weights, alpha = self._loss, self._weights(), self.alpha
+        size: Any = batches.batch_size
         if weights:
             self._optimizer.param_groups[0]["weight_decay"] = alpha / size
 
-        def loss(output: Tensor, target: Tensor) -> Tensor:
-            if len(target) == size or not (alpha and weights):
-                return plain(output, target)
-            # A short batch has more decay. This adds its gradient; the callback adds its value.
-            extra = _squares(weights) * (alpha / 2 * (1 / len(target) - 1 / size))
-            return plain(output, target) + (extra - extra.detach())
+        def loss(output: Tensor, target: Tensor, sample_weight: Any = None) -> Tensor:
+            mean = plain(output, target, sample_weight)
+            if (sample_weight is None and len(target) == size) or not (alpha and weights):
+                return mean
+            # A light batch has more decay. This adds its gradient; the callback adds its value.
+            rows = len(target) if sample_weight is None else sample_weight.sum()
+            extra = _squares(weights) * (alpha / 2 * (1 / (rows + (rows == 0) * size) - 1 / size))
+            return mean + (extra - extra.detach())
 
-        progress = EpochCallback(self, len(y), len(batches), held_out)
+        total = len(y) if sample_weight is None else float(sample_weight.sum())
+        progress = EpochCallback(self, len(y), total, len(batches), held_out)
         settings: Any = {"optimizer": self._optimizer, "epochs": epochs, "progress": self.verbose}
+        settings["sample_weight"] = sample_weight
         try:
             with self._drawing_from(seed):
                 fit(self.module_, batches, loss=BatchMean(loss), callbacks=progress, **settings)
@@ -268,25 +281,33 @@ class MLPEstimator(BaseEstimator):
             progress.converged = True
         return progress
 
-    def _minimise(self, X: Any, y: Any) -> bool:
+    def _minimise(self, X: Any, y: Any, sample_weight: Any = None) -> bool:
         """Run L-BFGS, and say whether it converged."""
         module, optimizer, weights = self.module_, self._optimizer, self._weights()
+        size = len(y) if sample_weight is None else float(sample_weight.sum())
+
+        def data_loss(output: Tensor, rows: slice) -> Tensor:
+            """The part that some rows have in the mean loss of all."""
+            if sample_weight is None:
+                return self._loss(output, as_tensor(y[rows]), None) * (len(output) / size)
+            shares = as_tensor(sample_weight[rows], output.dtype)
+            return self._loss(output, as_tensor(y[rows]), shares) * (shares.sum() / size)
 
         @enable_grad()
         def loss_and_gradient() -> Tensor:
             optimizer.zero_grad()
             total = as_tensor(0.0, np.float64)
             for rows, x in dense_pieces(X, len(y)):
-                mean = self._loss(module(as_tensor(x)), as_tensor(y[rows]))
-                loss = (mean + _squares(weights) * (self.alpha / 2 / len(y))) * (len(x) / len(y))
+                penalty = _squares(weights) * (self.alpha / 2 / size * len(x) / len(y))
+                loss = data_loss(module(as_tensor(x)), rows) + penalty
                 loss.backward()
                 total = total + loss.detach()
             return total
 
         with self._drawing_from(self._next_seed()), in_mode(module, training=True):
             optimizer.step(loss_and_gradient)
-        penalty = self.alpha / 2 * self._sum_of_squares() / len(y)
-        self.loss_ = self._loss(outputs_of(module, X), as_tensor(y)).item() + penalty
+        penalty = self.alpha / 2 * self._sum_of_squares() / size
+        self.loss_ = data_loss(outputs_of(module, X), slice(None)).item() + penalty
         if not math.isfinite(self.loss_):
             raise FloatingPointError("The loss is NaN or infinite. Standardise X, and the targets.")
         self.n_iter_ = int(next(iter(optimizer.state.values())).get("n_iter", 0))
@@ -315,6 +336,13 @@ class MLPEstimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+
+def _row_weights(sample_weight: Any, rows: int) -> np.ndarray:
+    """As in scikit-learn, one number serves all the rows."""
+    is_number = isinstance(sample_weight, numbers.Real)
+    weights = np.full(rows, sample_weight) if is_number else np.asarray(sample_weight)
+    return checked_weights(weights, rows, "sample_weight")
 
 
 def _squares(weights: list[Tensor]) -> Any:

@@ -32,11 +32,11 @@ class MLPClassifier(ClassifierMixin, MLPEstimator):
         check_is_fitted(self)
         return "logistic" if self._is_multilabel or self.n_outputs_ == 1 else "softmax"
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Train for one epoch. The first call needs all the ``classes``."""
         if classes is None and not self.__sklearn_is_fitted__():
             raise ValueError("classes must be passed on the first call to partial_fit.")
-        return self._partial_fit(X, y, classes=classes)
+        return self._partial_fit(X, y, sample_weight, classes=classes)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The log of ``predict_proba``, exact even where that rounds to zero."""
@@ -79,20 +79,23 @@ class MLPClassifier(ClassifierMixin, MLPEstimator):
         return dense(y) if self._is_multilabel else np.searchsorted(self.classes_, y)
 
     @staticmethod
-    def _loss(logits: Tensor, target: Tensor) -> Tensor:
+    def _loss(logits: Tensor, target: Tensor, sample_weight: Tensor | None) -> Tensor:
         logits = as_table(logits)
+        is_binary = target.ndim == 2 or logits.shape[1] == 1
+        function: Any = F.binary_cross_entropy_with_logits if is_binary else F.cross_entropy
+        if sample_weight is not None:
+            return _weighted_mean(function(logits, target, reduction="none"), sample_weight)
         if target.ndim == 2:  # several labels a row
-            return F.binary_cross_entropy_with_logits(logits, target) * logits.shape[1]
-        if logits.shape[1] == 1:
-            return F.binary_cross_entropy_with_logits(logits, target)
-        return F.cross_entropy(logits, target)
+            return function(logits, target) * logits.shape[1]
+        return function(logits, target)
 
     def _check_width(self, width: int) -> None:
         if width not in (self.n_outputs_, len(self.classes_)):
             raise ShapeError(f"The module gives {width} outputs for {len(self.classes_)} classes.")
 
-    def _score_encoded(self, X: Any, y: np.ndarray) -> float:
-        return accuracy_score(y, self._decide(outputs_of(self.module_, X).numpy()))
+    def _score_encoded(self, X: Any, y: np.ndarray, sample_weight: Any) -> float:
+        answers = self._decide(outputs_of(self.module_, X).numpy())
+        return accuracy_score(y, answers, sample_weight=sample_weight)
 
     def _strata(self, y: np.ndarray) -> np.ndarray | None:
         return None if self._is_multilabel else y
@@ -121,9 +124,9 @@ class MLPRegressor(RegressorMixin, MLPEstimator):
         """scikit-learn descends the sum over the targets, and reports their mean."""
         return self.n_outputs_
 
-    def partial_fit(self, X: Any, y: Any) -> Self:
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train for one epoch."""
-        return self._partial_fit(X, y)
+        return self._partial_fit(X, y, sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
         """The target of each row, or a column for each target if there are several."""
@@ -137,17 +140,22 @@ class MLPRegressor(RegressorMixin, MLPEstimator):
         return y
 
     @staticmethod
-    def _loss(output: Tensor, target: Tensor) -> Tensor:
+    def _loss(output: Tensor, target: Tensor, sample_weight: Tensor | None) -> Tensor:
+        if sample_weight is not None:
+            squares = F.mse_loss(as_table(output), target, reduction="none")
+            return _weighted_mean(squares, sample_weight) / 2
         return F.mse_loss(as_table(output), target, reduction="sum") / (2 * len(target))
 
     def _check_width(self, width: int) -> None:
         if width != self.n_outputs_:
             raise ShapeError(f"The module gives {width} outputs for {self.n_outputs_} targets.")
 
-    def _score_encoded(self, X: Any, y: np.ndarray) -> float:
+    def _score_encoded(self, X: Any, y: np.ndarray, sample_weight: Any) -> float:
         outputs = outputs_of(self.module_, X).numpy()
+        if not np.isfinite(outputs).all():
+            return -np.inf
         with np.errstate(over="ignore"):
-            return r2_score(y, outputs) if np.isfinite(outputs).all() else -np.inf
+            return r2_score(y, outputs, sample_weight=sample_weight)
 
     def _strata(self, y: np.ndarray) -> None:
         return None
@@ -156,3 +164,9 @@ class MLPRegressor(RegressorMixin, MLPEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _weighted_mean(losses: Tensor, sample_weight: Tensor) -> Tensor:
+    """The mean over the rows of each one's losses. Rows that weigh nothing at all give 0."""
+    total = sample_weight.sum()
+    return (as_table(losses).sum(1) * sample_weight).sum() / (total + (total == 0))

@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_mlp import nn
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn.modes import evaluating
-from tinygrad_mlp.training.data.validation import DENSE_ELEMENTS
+from tinygrad_mlp.utils.data.arrays import DENSE_ELEMENTS
 
 _PREDICTION_ROWS = 4096
 

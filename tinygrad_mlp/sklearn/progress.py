@@ -16,8 +16,9 @@ class EpochCallback:
     """The callback of ``fit`` that keeps scikit-learn's records, schedules and stopping rule."""
 
     def __init__(
-        self, estimator: MLPEstimator, rows: int, batches: int, held_out: tuple[Any, Any] | None
+        self, estimator: MLPEstimator, rows: int, total_weight: float, batches: int, held_out: Any
     ) -> None:
+        self.total_weight = total_weight
         self.estimator, self.rows, self.batches, self.held_out = estimator, rows, batches, held_out
         self.converged, self._squares = False, estimator._sum_of_squares()
         if held_out is not None:  # on a warm start, these are the best of the last fit
@@ -45,12 +46,13 @@ class EpochCallback:
         """The L2 penalty's part in the epoch's loss, from the weights at its start and its end."""
         start, self._squares = self._squares, self.estimator._sum_of_squares()
         over_batches = start * self.batches + (self._squares - start) * (self.batches - 1) / 2
-        return self.estimator.alpha / 2 * over_batches / self.rows
+        return self.estimator.alpha / 2 * over_batches / self.total_weight
 
-    def _validate(self, X: Any, y: Any) -> float:
+    def _validate(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Score the held-out rows. Return the gain over the best score so far."""
         estimator = self.estimator
-        score, best = estimator._score_encoded(X, y), estimator.best_validation_score_
+        score = estimator._score_encoded(X, y, sample_weight)
+        best = estimator.best_validation_score_
         estimator.validation_scores_ = [*(estimator.validation_scores_ or ()), score]
         gain = math.inf if best is None else score - best
         if gain > 0:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors.numpy
 
 from tinygrad_mlp.core.dtypes import to_array
+from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.tensor import Tensor, constant
-from tinygrad_mlp.functions.construction import check_device
 from tinygrad_mlp.support import tree
 
 FORMAT_VERSION = 1
@@ -28,43 +31,80 @@ class CheckpointError(ValueError):
     """A file cannot be loaded, or does not belong to the run that is to be resumed."""
 
 
-def save(obj: Any, f: FilePath) -> None:
-    """Write ``obj`` to the file ``f``, which is replaced in one step or not at all.
+def save(
+    obj: Any,
+    f: FilePath | IO[bytes],
+    *,
+    pickle_protocol: int | None = None,
+    _use_new_zipfile_serialization: bool = True,
+) -> None:
+    """Write ``obj`` to a binary file object, or to a path, which is replaced whole or not at all.
 
     ``obj`` is a state dict, or any nesting of dicts, lists and tuples that holds tensors, arrays,
     numbers, strings and None. PyTorch reads a state dict with ``safetensors.torch.load_file``.
+    PyTorch's two choices of format have no effect.
     """
     arrays: dict[str, np.ndarray] = {}
     structure = json.dumps(_encode(obj, (), arrays))
     metadata = {_VERSION: str(FORMAT_VERSION), _STRUCTURE: structure}
-    _replace(destination(f), arrays, metadata)
+    if isinstance(f, str | os.PathLike):
+        _replace(destination(f), arrays, metadata)
+        return
+    with _spool(f, "write") as path:
+        _replace(path, arrays, metadata)
+        with open(path, "rb") as file:
+            shutil.copyfileobj(file, f)
 
 
-def load(f: FilePath, map_location: Any = None, *, weights_only: bool | None = True) -> Any:
+def load(
+    f: FilePath | IO[bytes],
+    map_location: Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+) -> Any:
     """What ``save`` wrote to ``f``; or, from another safetensors file, a dict of its tensors.
 
-    A damaged or foreign file raises ``CheckpointError``. Loading never runs code, so
-    ``weights_only`` can only be true, and ``map_location`` only the CPU.
+    bfloat16 becomes float32. A damaged or foreign file raises ``CheckpointError``. Loading never
+    runs code, whatever ``weights_only`` says, and always reads the tensors into the CPU's memory.
     """
-    check_device(map_location)
-    if weights_only is False:
-        raise NotImplementedError("load never unpickles objects. Leave weights_only out.")
-    with open(f, "rb") as file:  # the usual errors for a missing file or a folder
-        start = file.read(9)
-    try:
-        # A memory map would keep the file's pages in memory beside the arrays.
-        with safetensors.safe_open(f, framework="np", backend="pread") as source:
-            metadata = source.metadata() or {}
-            _check_version(f, metadata.get(_VERSION, str(FORMAT_VERSION)))
-            arrays = {name: _read(f, source, name) for name in source.offset_keys()}
-    except safetensors.SafetensorError as error:
-        raise CheckpointError(f"{f} {_diagnosis(start)} ({error}).") from None
+    if not (callable(map_location) or isinstance(map_location, Mapping)):
+        check_device(map_location)
+    if isinstance(f, str | os.PathLike):
+        return _load(f, str(f))
+    with _spool(f, "read") as path:
+        with open(path, "wb") as file:
+            shutil.copyfileobj(f, file)
+        return _load(path, str(getattr(f, "name", "The file")))
+
+
+@contextlib.contextmanager
+def _spool(f: Any, method: str) -> Iterator[Path]:
+    """A temporary file that stands in for a file object, as safetensors streams only to paths."""
+    if not hasattr(f, method) or isinstance(f, io.TextIOBase):
+        raise TypeError(f"Need a path, or a binary file object to {method}, not {f!r:.60}.")
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder, "checkpoint")
+
+
+def _load(path: FilePath, label: str) -> Any:
+    with open(path, "rb") as file:  # the usual errors for a missing file or a folder
+        try:
+            # A memory map would keep the file's pages in memory beside the arrays.
+            with safetensors.safe_open(path, framework="np", backend="pread") as source:
+                metadata = source.metadata() or {}
+                _check_version(label, metadata.get(_VERSION, str(FORMAT_VERSION)))
+                arrays = dict(_arrays(source, file, label))
+        except safetensors.SafetensorError as error:
+            file.seek(0)
+            raise CheckpointError(f"{label} {_diagnosis(file.read(9))} ({error}).") from None
     if _VERSION not in metadata:
         return {name: constant(array) for name, array in arrays.items()}
     try:
         return _decode(json.loads(metadata[_STRUCTURE]), arrays)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"{f} is damaged: its metadata does not fit its tensors.") from error
+        message = f"{label} is damaged: its metadata does not fit its tensors."
+        raise CheckpointError(message) from error
 
 
 def destination(f: FilePath) -> Path:
@@ -137,21 +177,32 @@ def _decode(item: Any, arrays: dict[str, np.ndarray]) -> Any:
     raise ValueError(f"unknown entry {item!r}")
 
 
-def _check_version(f: FilePath, version: str) -> None:
+def _check_version(label: str, version: str) -> None:
     if version != str(FORMAT_VERSION):
         raise CheckpointError(
-            f"{f} has checkpoint format version {version}, but this tinygrad_mlp reads only "
+            f"{label} has checkpoint format version {version}, but this tinygrad_mlp reads only "
             f"version {FORMAT_VERSION}. Upgrade to a newer tinygrad_mlp to load it."
         )
 
 
-def _read(f: FilePath, source: Any, name: str) -> np.ndarray:
-    if (dtype := source.get_slice(name).get_dtype()) not in _DTYPES:
-        raise CheckpointError(
-            f"{f} holds {name!r} as {dtype}, which a tensor cannot hold. Convert it with "
-            ".float() before saving it."
-        )
-    return source.get_tensor(name)
+def _arrays(source: Any, file: IO[bytes], label: str) -> Iterator[tuple[str, np.ndarray]]:
+    """The arrays of a file that safetensors has opened as ``source``, and found to be sound."""
+    start = 8 + int.from_bytes(file.read(8), "little")
+    header = json.loads(file.read(start - 8))
+    for name in source.offset_keys():
+        entry = header[name]
+        if entry["dtype"] in _DTYPES:
+            yield name, source.get_tensor(name)
+        elif entry["dtype"] == "BF16":  # which NumPy lacks. It is the upper half of a float32
+            first, last = entry["data_offsets"]
+            file.seek(start + first)
+            bits = np.frombuffer(file.read(last - first), "<u2").astype(np.uint32)
+            yield name, np.left_shift(bits, 16, out=bits).view(np.float32).reshape(entry["shape"])
+        else:
+            raise CheckpointError(
+                f"{label} holds {name!r} as {entry['dtype']}, which a tensor cannot hold. Convert "
+                "it with .float() before saving it."
+            )
 
 
 def _diagnosis(start: bytes) -> str:

@@ -13,12 +13,14 @@ from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.support.callsite import is_ours
 from tinygrad_mlp.training.checkpoints import FilePath, destination
 from tinygrad_mlp.training.data.batches import ArrayBatches, Batches, batches_from
-from tinygrad_mlp.training.data.datasets import DataLoader, TensorDataset
-from tinygrad_mlp.training.data.validation import ColumnOrder, check_count
+from tinygrad_mlp.training.data.columns import ColumnOrder
+from tinygrad_mlp.training.data.weights import checked_weights
 from tinygrad_mlp.training.history import History
 from tinygrad_mlp.training.metrics.objective import Measure, Metrics, Objective
 from tinygrad_mlp.training.stopping import EarlyStopping
 from tinygrad_mlp.training.trainer import Callback, Trainer
+from tinygrad_mlp.utils.data import DataLoader, TensorDataset
+from tinygrad_mlp.utils.data.arrays import check_count
 
 
 class _Default(int):
@@ -39,7 +41,9 @@ def fit(
     batch_size: int | None = _BATCH_SIZE,
     shuffle: bool | None = None,
     generator: Generator | None = None,
+    sample_weight: Any = None,
     validation: Any = None,
+    validation_weight: Any = None,
     metrics: Metrics | None = None,
     scheduler: Any = None,
     early_stopping: int | EarlyStopping | None = None,
@@ -68,10 +72,13 @@ def fit(
         batch_size: Rows in a step, or None for all of them.
         shuffle: Whether each epoch takes the rows in a new order, as it does by default.
         generator: Where that order comes from, if not from ``tg.manual_seed``.
+        sample_weight: For each row, how many rows it counts as, in the loss and the metrics.
         validation: ``(X, y)``, a TensorDataset or batches, to be measured after each epoch.
+        validation_weight: Likewise, for its rows.
         metrics: A list or dict of ``"accuracy"``, ``"mae"``, ``"mse"`` or functions
             ``metric(output, target)``. Like the loss, each is reported for the whole set.
-        scheduler: Stepped after each epoch. ReduceLROnPlateau is given the (validation) loss.
+        scheduler: Stepped after each epoch; OneCycleLR and CyclicLR, after each batch.
+            ReduceLROnPlateau is given the (validation) loss.
         early_stopping: A patience in epochs, or an ``EarlyStopping``. The best weights are kept.
         callbacks: Called after each epoch as ``callback(epoch, logs)``, with epochs counted from
             0. One that returns True ends the run.
@@ -113,6 +120,10 @@ def fit(
         validation = batches_from(data, "validation", columns, epochs, batch_size=1)
         if isinstance(validation, ArrayBatches) and not isinstance(data, DataLoader):
             validation = validation.for_evaluation(enlarge=True)
+    if sample_weight is not None or validation_weight is not None:
+        objective.weigh(_set_weights(batches, sample_weight, "sample_weight"))
+        if validation is not None or validation_weight is not None:
+            _set_weights(validation, validation_weight, "validation_weight")
     trainer = Trainer(
         objective,
         optimizer,
@@ -157,6 +168,19 @@ def _training_batches(
             "Give them to the DataLoader instead."
         )
     return batches
+
+
+def _set_weights(batches: Batches | None, weights: Any, name: str) -> float:
+    """Give the rows their weights, and return the mean."""
+    if batches is None:
+        raise TypeError(f"{name} needs validation data.")
+    if not isinstance(batches, ArrayBatches):
+        raise TypeError(
+            "With sample weights, all data must be arrays or a TensorDataset, not ready-made "
+            "batches. For those, draw the rows with a WeightedRandomSampler."
+        )
+    batches.weights = checked_weights(weights, batches.size, name)
+    return float(batches.weights.mean())
 
 
 def _pair_or_batches(data: Any) -> Any:

@@ -59,8 +59,11 @@ class Stepper:
         objective: Objective,
         optimizer: optim.Optimizer,
         max_grad_norm: float | None,
+        scheduler: Any,
         warn: bool,
     ) -> None:
+        #: A scheduler that is stepped after each batch, or None.
+        self.scheduler = scheduler
         self._objective, self._optimizer, self._max_grad_norm = objective, optimizer, max_grad_norm
         #: Whether to warn of a step that is given to the compiler and cannot be compiled.
         self._warn = warn
@@ -70,7 +73,8 @@ class Stepper:
     @functools.cached_property
     def _step(self) -> Callable[..., tuple[Any, ...]]:
         """The training step. It is made on first use, once the objective has been planned."""
-        return _training_step(self._objective.for_step(), self._optimizer, self._max_grad_norm)
+        step = _training_step(self._objective.for_step(), self._optimizer, self._max_grad_norm)
+        return step if self.scheduler is None else _scheduled(step, self.scheduler)
 
     @functools.cached_property
     def _native(self) -> Any:
@@ -90,6 +94,15 @@ class Stepper:
         fitting = len(group.rows) * _GROUP_SECONDS / (time.perf_counter() - start + 1e-9)
         self.most = max(1, min(int(fitting), 16 * self.most))
         return results
+
+
+def _scheduled(step: Callable[..., tuple[Any, ...]], scheduler: Any) -> Callable[..., Any]:
+    def scheduled_step(*batch: Tensor) -> tuple[Any, ...]:
+        results = step(*batch)
+        scheduler.step()
+        return results
+
+    return scheduled_step
 
 
 def _training_step(

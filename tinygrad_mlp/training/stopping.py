@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from tinygrad_mlp.training.data.validation import check_count
+from tinygrad_mlp.utils.data.arrays import check_count
 
 
 @dataclass(frozen=True)

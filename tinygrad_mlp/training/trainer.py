@@ -12,12 +12,14 @@ import numpy as np
 
 from tinygrad_mlp import optim
 from tinygrad_mlp.core.modes import enable_grad
+from tinygrad_mlp.nn.columns import expect_columns
 from tinygrad_mlp.nn.modes import evaluating, in_mode
+from tinygrad_mlp.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 from tinygrad_mlp.training.checkpoints import FilePath
 from tinygrad_mlp.training.data.batches import ArrayBatches, Batches, BatchGroup, IterableBatches
+from tinygrad_mlp.training.data.labels import check_labels
 from tinygrad_mlp.training.history import History
 from tinygrad_mlp.training.interrupts import DeferredInterrupt
-from tinygrad_mlp.training.labels import check_labels
 from tinygrad_mlp.training.metrics.accuracy import Accuracy
 from tinygrad_mlp.training.metrics.objective import Objective
 from tinygrad_mlp.training.metrics.planning import Arrays, plan, read_accuracy
@@ -62,9 +64,14 @@ class Trainer:
         parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
         self.state = TrainingState(parts, self.batches, [*names, "lr"] if self.scheduler else names)
         self.state.job["monitored value"] = self.monitor and self.monitor.name
+        self.state.job["mean sample weight"] = self.objective.mean_weight
         self.history = self.state.history
         self.stepper = Stepper(
-            self.objective, self.optimizer, self.max_grad_norm, bool(self.compile)
+            self.objective,
+            self.optimizer,
+            self.max_grad_norm,
+            self._batch_scheduler(),
+            bool(self.compile),
         )
         self.interrupt = DeferredInterrupt()
         self._bar: Any = None
@@ -72,6 +79,16 @@ class Trainer:
         self._accuracy: Accuracy | None = None
         #: The training data, if its figures are measured after each epoch and not during it.
         self._measured_after: Batches | None = None
+
+    def _batch_scheduler(self) -> Any:
+        """The scheduler, if it is of a kind that counts batches and not epochs."""
+        scheduler, steps = self.scheduler, self.epochs * (self.batches.steps or 0)
+        if isinstance(scheduler, OneCycleLR) and scheduler.total_steps < steps:
+            raise ValueError(
+                f"OneCycleLR is stepped after each batch, so it needs total_steps={steps} here, "
+                f"not {scheduler.total_steps}."
+            )
+        return scheduler if isinstance(scheduler, OneCycleLR | CyclicLR) else None
 
     @enable_grad()
     def train(self, resume: FilePath | None, progress: bool) -> History:
@@ -102,24 +119,26 @@ class Trainer:
         sets = [data for data in (batches, validation) if data is not None]
         first = known[0][0]
         size = batches.batch_size if isinstance(batches, ArrayBatches) else len(first[0])
+        one_batch = all(data.steps == 1 for data in sets) and not objective.is_weighted
         with in_mode(self.model, training=False):
             for arrays, where in known + held_out:
                 check_labels(objective, arrays, where)
             self._accuracy = read_accuracy(objective, [arrays for arrays, _ in known], size)
-            any_size = plan(objective, first, size, one_batch=all(data.steps == 1 for data in sets))
+            any_size = plan(objective, first, size, one_batch)
             for arrays, _ in known + held_out if self._accuracy else ():
                 self._accuracy.check(arrays[-1])  # type: ignore[union-attr]
             for data in known, held_out:
                 objective.check_room(sum(len(arrays[0]) for arrays, _ in data))
             if isinstance(validation, ArrayBatches):  # a wrong shape must not cost a whole epoch
-                rows = np.arange(validation.batch_size)[None]
-                self._evaluated(BatchGroup(validation.arrays, rows))
+                self._evaluated(next(validation.groups(0, 0, lambda: 1)))
         # Figures measured during an epoch belong to no one set of weights that could be restored.
         if self.monitor and self.monitor.rule.restore_best and self.monitor.name in objective.names:
             if isinstance(batches, ArrayBatches):
                 self._measured_after = batches.for_evaluation(enlarge=any_size)
             elif not isinstance(batches.batches, Iterator):
                 self._measured_after = batches
+        inputs = {i: names for i, names in batches.columns.first.items() if i < len(first) - 1}
+        expect_columns(self.model, inputs)
         self._is_prepared = True
 
     def _prepare_by_first_batch(self) -> None:
@@ -212,9 +231,9 @@ class Trainer:
             for name, value in logs.items():
                 self.history[name].append(value)
             at.batches, at.rows, at.totals, self.state.totals = 0, 0, [], RunningTotals()
-            if isinstance(self.scheduler, optim.lr_scheduler.ReduceLROnPlateau):
+            if isinstance(self.scheduler, ReduceLROnPlateau):
                 self.scheduler.step(logs[self._plateau_name])
-            elif self.scheduler:
+            elif self.scheduler is not self.stepper.scheduler:
                 self.scheduler.step()
             if self.monitor and self.monitor.is_best(logs[self.monitor.name]):
                 self.history.best_epoch = epoch

@@ -1,5 +1,5 @@
-"""Where PyTorch keeps its datasets and loader."""
+"""Where PyTorch keeps its datasets, its loader and ``checkpoint``."""
 
-from tinygrad_mlp.utils import data
+from tinygrad_mlp.utils import checkpoint, data
 
-__all__ = ["data"]
+__all__ = ["checkpoint", "data"]

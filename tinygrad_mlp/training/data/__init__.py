@@ -1,1 +1,1 @@
-"""Datasets, the validation of input data, and batches."""
+"""The data of ``fit``: its batches, and the checks on columns, labels and weights."""

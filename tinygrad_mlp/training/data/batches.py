@@ -11,21 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.functions.generator import Generator
-from tinygrad_mlp.training.data.datasets import (
-    DataLoader,
-    Shuffler,
-    Subset,
-    TensorDataset,
-    draw_seed,
-)
-from tinygrad_mlp.training.data.validation import (
+from tinygrad_mlp.training.data.columns import ColumnOrder
+from tinygrad_mlp.utils.data import DataLoader, Subset, TensorDataset
+from tinygrad_mlp.utils.data.arrays import (
     DENSE_ELEMENTS,
-    ColumnOrder,
     SparseRows,
     check_count,
     clean_arrays,
     column_names,
 )
+from tinygrad_mlp.utils.data.sampler import Shuffler, draw_seed
 
 _LARGEST_COPY = 2**30  # bytes
 _EVALUATION_ROWS = 1024  # with no graph to keep, larger batches fit, and they are faster
@@ -62,7 +57,7 @@ class ArrayBatches:
             raise TypeError(f"The targets{self.where} are missing: fit needs both X and y.")
         names = data.columns if isinstance(data, TensorDataset) else list(map(column_names, data))
         self.arrays = tuple(map(_in_row_order, clean_arrays(parts, self.where)))
-        self.size, self._columns, self._names = len(self.arrays[0]), columns, names
+        self.size, self.columns, self._names = len(self.arrays[0]), columns, names
         wanted = self.size if batch_size is None else check_count("batch_size", batch_size)
         if drop_last and wanted > self.size:
             raise ValueError(f"drop_last leaves no batch of {wanted} from {self.size} rows.")
@@ -73,6 +68,8 @@ class ArrayBatches:
             self.last = 0
         self.shuffle, self.generator = bool(shuffle) and self.batch_size < self.size, generator
         self._shuffler: Shuffler | None = None
+        #: The weight of each row, if there are any. They then come first in each batch.
+        self.weights: np.ndarray | None = None
 
     @property
     def steps(self) -> int:
@@ -86,7 +83,7 @@ class ArrayBatches:
     def preview(self) -> Iterator[tuple[tuple[np.ndarray, ...], str]]:
         """The data that can be checked before training, with its location for error messages."""
         # Not sooner, as the order of the columns may be set by the first batch of an iterable.
-        self.arrays = self._columns.aligned(self.arrays, self._names, self.where)
+        self.arrays = self.columns.aligned(self.arrays, self._names, self.where)
         self._names = ()
         yield self.arrays, self.where
 
@@ -118,19 +115,20 @@ class ArrayBatches:
         order = self._shuffler.order(self.size, epoch) if self._shuffler else np.arange(self.size)
         end = self.full * self.batch_size
         grid = order[:end].reshape(self.full, self.batch_size)
+        arrays = self.arrays if self.weights is None else (self.weights, *self.arrays)
         while done < self.full:
             rows = grid[done : done + most()]
             done += len(rows)
-            yield BatchGroup(self.arrays, rows)
+            yield BatchGroup(arrays, rows)
         if done < self.steps:
-            yield BatchGroup(self.arrays, order[None, end:])
+            yield BatchGroup(arrays, order[None, end:])
 
 
 class IterableBatches:
     """Batches that an iterable gives, each as ``(input, ..., target)``."""
 
     def __init__(self, batches: Iterable[Any], what: str, columns: ColumnOrder) -> None:
-        self.batches, self.what, self._columns = batches, what, columns
+        self.batches, self.what, self.columns = batches, what, columns
         self._loader_names = _names_behind(batches)
         #: The first batch, once it has come.
         self.first: tuple[np.ndarray, ...] | None = None
@@ -138,8 +136,7 @@ class IterableBatches:
             self.steps = len(batches) if isinstance(batches, Sized) else None
         except TypeError:  # a loader whose dataset has no length
             self.steps = None
-        own = getattr(batches, "generator", None)
-        self.generator = own if isinstance(own, Generator) else None
+        self.generator = _generator_behind(batches)
         self._rest: Iterator[Any] | None = None
 
     def describe(self) -> dict[str, Any]:
@@ -178,7 +175,7 @@ class IterableBatches:
             )
         where = f" of {self.what} batch {number}"
         names = self._loader_names or list(map(column_names, batch))
-        return self._columns.aligned(clean_arrays(batch, where), names, where), where
+        return self.columns.aligned(clean_arrays(batch, where), names, where), where
 
 
 Batches = ArrayBatches | IterableBatches
@@ -204,6 +201,13 @@ def batches_from(
             "Give a list, a DataLoader, or an object whose __iter__ starts afresh."
         )
     return IterableBatches(data, what, columns)
+
+
+def _generator_behind(batches: Any) -> Generator | None:
+    """The generator that an iterable's order comes from, if it or its sampler has its own."""
+    sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
+    found = (getattr(each, "generator", None) for each in (sampler, batches))
+    return next((each for each in found if isinstance(each, Generator)), None)
 
 
 def _names_behind(batches: Any) -> Any:

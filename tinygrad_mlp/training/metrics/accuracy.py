@@ -17,8 +17,8 @@ from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.construction import tensor
 from tinygrad_mlp.nn.arguments import is_result_of
 from tinygrad_mlp.ops import elementwise, softmax
-from tinygrad_mlp.training.data.validation import chunks
 from tinygrad_mlp.training.metrics.probe import Probe
+from tinygrad_mlp.utils.data.arrays import chunks
 
 AnswerCounter = Callable[[Tensor, Tensor], tuple[Tensor, Any]]
 """From an output and a target: the right answers, and the answers that count."""

@@ -16,6 +16,7 @@ from tinygrad_mlp.nn import functional as F
 from tinygrad_mlp.nn.terms import terms_of
 from tinygrad_mlp.support.tree import map_leaves
 from tinygrad_mlp.training.metrics.additivity import Aggregation
+from tinygrad_mlp.training.metrics.weighting import takes_weights, weighted
 
 Measure = Callable[[Any, Tensor], Any]
 Metrics = str | Measure | Sequence[str | Measure] | Mapping[str, str | Measure]
@@ -32,9 +33,9 @@ class BatchMean:
             raise TypeError(f"BatchMean needs a function of output and target, not {function!r}.")
         self.function, self.__name__ = function, _name(function)
 
-    def __call__(self, output: Any, target: Tensor) -> Any:
+    def __call__(self, output: Any, target: Tensor, **weights: Tensor) -> Any:
         """The function's value."""
-        return self.function(output, target)
+        return self.function(output, target, **weights)
 
 
 class Objective:
@@ -61,31 +62,54 @@ class Objective:
         self.batch_axes: list[int | None] = []
         #: Whether the loss uses values from inside the model, besides its output.
         self.loss_looks_inside = False
+        #: With sample weights: their mean over the training data, and the figures whose
+        #: functions take them as an argument.
+        self.mean_weight: float | None = None
+        self.weigh_themselves: set[str] = set()
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether each batch starts with its rows' weights."""
+        return self.mean_weight is not None
+
+    def weigh(self, mean_weight: float) -> None:
+        """Take sample weights from now on."""
+        self.mean_weight = mean_weight
+        for name, function in {"loss": self.loss, **self.metrics}.items():
+            by_batch = isinstance(function, BatchMean)
+            if takes_weights(function.function if by_batch else function):
+                self.weigh_themselves.add(name)
+            elif by_batch:
+                raise self.weighting_refusal(name)
 
     def for_step(self) -> Callable[..., tuple[Tensor, tuple[Any, ...]]]:
         """A function from a batch to the loss to differentiate, and the batch's results.
 
         It refers only to what it runs, as the compiler has to prove all that it can reach pure.
         """
-        model, dtype, measure = self.model, self.dtype, self._measure
+        model, dtype, measure, first = self.model, self.dtype, self._measure, int(self.is_weighted)
 
         def run(*batch: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
             *inputs, target = _cast(batch, dtype)
-            return measure(model(*inputs), target)
+            return measure(model(*inputs[first:]), target, *inputs[:first])
 
         return run
 
     def evaluate(self, *batch: Tensor) -> tuple[Any, ...]:
         """A batch's results, recording only as much of a graph as the loss's terms need."""
         *inputs, target = self.cast(batch)
-        needs_graph = self.loss_in_step == "terms"
+        needs_graph, first = self.loss_in_step == "terms", int(self.is_weighted)
         with set_grad_enabled(needs_graph and self.loss_looks_inside):
-            output = self.model(*inputs)
+            output = self.model(*inputs[first:])
         with set_grad_enabled(needs_graph):
-            return self._measure(map_leaves(_tracked, output) if needs_graph else output, target)[1]
+            output = map_leaves(_tracked, output) if needs_graph else output
+            return self._measure(output, target, *inputs[:first])[1]
 
     @functools.cached_property
-    def _measure(self) -> Callable[[Any, Tensor], tuple[Tensor, tuple[Any, ...]]]:
+    def _measure(self) -> Callable[..., tuple[Tensor, tuple[Any, ...]]]:
+        """A function from an output and a target to the loss to differentiate, and the results."""
+        if self.is_weighted:
+            return self._weighted_measure()
         loss_function, by_terms, keeps = self.loss, self.loss_in_step == "terms", bool(self.whole)
         metrics = tuple((name, self.metrics[name]) for name, _ in self.running)
 
@@ -105,33 +129,67 @@ class Objective:
 
         return measure
 
+    def _weighted_measure(self) -> Callable[..., tuple[Tensor, tuple[Any, ...]]]:
+        """As ``_measure``, with weights. Each result is a sum, or a total and its weight."""
+        loss_totals, *metrics = [
+            weighted(
+                functools.partial(_numbers, name, function),
+                None if name in self.weigh_themselves else aggregation,
+                self.batch_axes,
+            )
+            for name, function, aggregation in [
+                ("loss", self.loss, self.loss_in_step),
+                *[(name, self.metrics[name], aggregation) for name, aggregation in self.running],
+            ]
+        ]
+        keeps, is_own, mean = bool(self.whole), "loss" in self.weigh_themselves, self.mean_weight
+
+        def measure(output: Any, target: Tensor, weights: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+            kept = [map_leaves(_untracked, output)] if keeps else []
+            with no_grad():
+                values = [x for metric in metrics for x in metric(output, target, weights)]
+            totals = loss_totals(output, target, weights)
+            loss = totals[0]
+            if len(totals) > 1:
+                pairs = zip(totals[::2], totals[1::2], strict=True)
+                means = [total / (weight + (weight == 0)) for total, weight in pairs]
+                loss = sum(means[1:], means[0])
+                if not is_own:  # or a batch of light rows would move the model as much as any
+                    loss = loss * (weights.mean() / mean)
+            return loss, (*values, *totals, *kept)
+
+        return measure
+
     def cast(self, batch: Iterable[Tensor]) -> list[Tensor]:
         """The parts of a batch, with floats in the model's dtype."""
         return _cast(batch, self.dtype)
 
     def loss_of(self, output: Any, target: Tensor) -> Tensor:
         """The loss, as one number."""
-        return _checked_loss(self.loss(output, target))
+        return self.numbers_of("loss", output, target)[0]
 
     def loss_on(self, batch: Iterable[Tensor]) -> Tensor:
         """The loss of the model on a batch."""
         *inputs, target = self.cast(batch)
         return self.loss_of(self.model(*inputs), target)
 
-    def metric_of(self, name: str, output: Any, target: Tensor) -> list[Tensor]:
-        """A metric's value, or its total and count."""
-        return _metric_numbers(self.metrics[name](output, target), name)
+    def numbers_of(
+        self, name: str, output: Any, target: Tensor, weights: Tensor | None = None
+    ) -> list[Tensor]:
+        """The value of the loss or a metric, or a metric's total and count."""
+        function = self.loss if name == "loss" else self.metrics[name]
+        if name not in self.weigh_themselves:
+            return _numbers(name, function, output, target)
+        weights = target.new_ones(len(target), dtype=self.dtype) if weights is None else weights
+        return _numbers(name, function, output, target, sample_weight=weights)
 
-    def of_whole_set(self, output: Any, target: Tensor) -> dict[str, float]:
-        """The figures that need all the outputs at once."""
-        (target,), figures = self.cast([target]), {}
+    def of_whole_set(self, output: Any, *columns: Tensor) -> dict[str, float]:
+        """The figures that need all the outputs at once. Then come targets and weights."""
+        (target, *weights), figures = self.cast(columns), {}
         for name in self.whole:
             try:
-                if name == "loss":
-                    figures[name] = self.loss_of(output, target).item()
-                else:
-                    value, *count = (x.item() for x in self.metric_of(name, output, target))
-                    figures[name] = value / (count[0] or math.nan) if count else float(value)
+                value, *count = (x.item() for x in self.numbers_of(name, output, target, *weights))
+                figures[name] = value / (count[0] or math.nan) if count else float(value)
             except Exception as error:
                 error.add_note(str(self.refusal(f"it failed on {len(target)} rows", [name])))
                 raise
@@ -149,6 +207,13 @@ class Objective:
             f"It is not a plain mean or sum over rows, so it needs all the outputs at once, but "
             f"{reason}. For the mean of its values on the batches, which depends on their size, "
             "wrap it in tg.training.BatchMean(...). A metric may also return (total, count)."
+        )
+
+    def weighting_refusal(self, name: str) -> ValueError:
+        """The error for a figure that sample weights cannot be applied to."""
+        return ValueError(
+            f"fit cannot apply sample weights to {name!r}, as it is not a mean or sum over the "
+            "rows of the output. Give it a parameter sample_weight, and apply them there."
         )
 
 
@@ -172,6 +237,13 @@ def _named(metrics: Metrics) -> dict[str, Measure | None]:
 
 def _cast(batch: Iterable[Tensor], dtype: Any) -> list[Tensor]:
     return [x.astype(dtype) if x.dtype.kind == "f" else x for x in batch]
+
+
+def _numbers(
+    name: str, function: Any, output: Any, target: Tensor, **weights: Tensor
+) -> list[Tensor]:
+    value = function(output, target, **weights)
+    return [_checked_loss(value)] if name == "loss" else _metric_numbers(value, name)
 
 
 def _checked_loss(loss: Any) -> Tensor:

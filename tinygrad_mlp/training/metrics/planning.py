@@ -83,6 +83,12 @@ def _choose_aggregations(
         elif name == "loss" and not analysis and _needs_batch_size(objective, arrays, batch_size):
             aggregation = "rows"  # there is no other batch size for the figure to agree with
         looks_inside = analysis is not None and not analysis.is_self_contained
+        if name in objective.weigh_themselves:
+            aggregation = "whole"
+        elif objective.is_weighted and (
+            aggregation == "whole" or not analysis or looks_inside or obstacle
+        ):
+            raise objective.weighting_refusal(name)
         if aggregation == "whole":
             reason = "it uses values that the model keeps aside" if looks_inside else obstacle
             if one_batch and reason:
@@ -134,7 +140,7 @@ def _computation_of(objective: Objective, name: str, probe: Probe) -> Computatio
             return probe.record(loss_and_terms)
         with no_grad():
             return probe.record(
-                lambda: objective.metric_of(name, probe.output, probe.target), to_end=False
+                lambda: objective.numbers_of(name, probe.output, probe.target), to_end=False
             )
     return None
 

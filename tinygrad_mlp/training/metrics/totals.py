@@ -34,8 +34,8 @@ class RunningTotals:
         self.rows = 0
         #: A total and a weight for each metric that adds up, and then for each term of the loss.
         self.sums: list[list[float]] = []
-        #: For the figures that do not add up: the outputs and the targets of each group.
-        self.kept: list[tuple[Any, np.ndarray]] = []
+        #: For the figures that do not add up: each group's outputs, targets and any weights.
+        self.kept: list[tuple[Any, ...]] = []
 
     def add(self, objective: Objective, group: BatchGroup, results: BatchResults) -> int | None:
         """Add a group of batches. Return the index of the first loss that is not finite, if any."""
@@ -45,6 +45,8 @@ class RunningTotals:
         for place, values in enumerate(columns):
             is_loss = place >= len(objective.running)
             aggregation = objective.loss_in_step if is_loss else objective.running[place][1]
+            if objective.is_weighted and aggregation != "sum":
+                aggregation = "ratio"
             if place == len(self.sums):
                 self.sums.append([0.0, 0.0])
             if aggregation in ("terms", "ratio"):
@@ -68,7 +70,8 @@ class RunningTotals:
             raise objective.refusal(
                 "the batches' targets differ in shape, so they cannot be joined"
             )
-        self.kept.append((outputs, targets))
+        weights = [group.arrays[0][group.rows.ravel()]] if objective.is_weighted else []
+        self.kept.append((outputs, targets, *weights))
 
     def figures(self, objective: Objective) -> list[float]:
         """The loss and then each metric. A mean over nothing is NaN."""
@@ -80,8 +83,8 @@ class RunningTotals:
                 figures |= objective.of_whole_set(*self._joined(objective))
         return [figures[name] for name in objective.names]
 
-    def _joined(self, objective: Objective) -> tuple[Any, Any]:
-        outputs, targets = zip(*self.kept, strict=True)
+    def _joined(self, objective: Objective) -> tuple[Any, ...]:
+        outputs, *columns = zip(*self.kept, strict=True)
         leaves = list(zip(*map(tree.leaves, outputs), strict=True))
         known = objective.batch_axes
         axes = known if len(known) == len(leaves) else [0] * len(leaves)
@@ -91,7 +94,7 @@ class RunningTotals:
             raise objective.refusal(
                 "the model's outputs for the batches cannot be joined"
             ) from None
-        return tree.rebuild(outputs[-1], joined), constant(np.concatenate(targets))
+        return tree.rebuild(outputs[-1], joined), *[constant(np.concatenate(x)) for x in columns]
 
 
 def _added(before: list[float], values: Any, weights: Any, are_totals: bool) -> tuple[float, float]:

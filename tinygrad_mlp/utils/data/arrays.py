@@ -40,41 +40,9 @@ class SparseRows:
         return np.asarray(self.matrix.toarray(), dtype)
 
 
-class ColumnOrder:
-    """The order of the columns in the first DataFrames of a run, which later ones are put in."""
-
-    def __init__(self) -> None:
-        self._first: dict[int, list[Any]] = {}
-
-    def aligned(
-        self, arrays: Sequence[np.ndarray], columns: Sequence[Any], where: str
-    ) -> tuple[np.ndarray, ...]:
-        """The arrays, whose column names are ``columns``, with their columns in that order."""
-        result = list(arrays)
-        for i, names in enumerate(columns):
-            if names is not None and (first := self._first.setdefault(i, names)) != names:
-                name = _part_names(len(arrays), where)[i]
-                result[i] = arrays[i].take(_column_order(names, first, name), axis=1)
-        return tuple(result)
-
-
 def column_names(data: Any) -> list[Any] | None:
     """The names of a DataFrame's columns, or None for any other data."""
     return list(data.columns) if hasattr(data, "columns") else None
-
-
-def _column_order(names: list[Any], wanted: list[Any], what: str) -> list[int]:
-    places, known = {name: i for i, name in enumerate(names)}, set(wanted)
-    missing, extra = [n for n in wanted if n not in places], [n for n in names if n not in known]
-    problems = [f"it lacks {missing}"] * bool(missing) + [f"it also has {extra}"] * bool(extra)
-    if not problems and not len(names) == len(places) == len(wanted):
-        problems = ["their order differs, and a name comes twice"]
-    if problems:
-        raise ValueError(
-            f"{what} does not have the columns of the training data: {' and '.join(problems)}. "
-            "To pair columns by position, pass .to_numpy()."
-        )
-    return [places[name] for name in wanted]
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
@@ -100,7 +68,7 @@ def as_arrays(parts: Sequence[Any], names: Sequence[str]) -> tuple[np.ndarray, .
 
 def clean_arrays(parts: Sequence[Any], where: str = "") -> tuple[np.ndarray, ...]:
     """Inputs and then targets, as ``as_arrays`` gives them, neither empty nor missing a value."""
-    names = _part_names(len(parts), where)
+    names = part_names(len(parts), where)
     arrays = as_arrays(parts, names)
     for array, part, name in zip(arrays, parts, names, strict=True):
         if not array.size:
@@ -114,7 +82,8 @@ def clean_arrays(parts: Sequence[Any], where: str = "") -> tuple[np.ndarray, ...
     return arrays
 
 
-def _part_names(count: int, where: str) -> list[str]:
+def part_names(count: int, where: str) -> list[str]:
+    """What error messages call the inputs and the targets."""
     inputs = ["X"] if count == 2 else [f"input {i}" for i in range(count - 1)]
     return [name + where for name in (*inputs, "y")]
 

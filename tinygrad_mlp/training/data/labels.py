@@ -7,8 +7,8 @@ import numpy as np
 from tinygrad_mlp import nn
 from tinygrad_mlp.core.tensor import as_tensor
 from tinygrad_mlp.nn import functional as F
-from tinygrad_mlp.training.data.validation import chunks
 from tinygrad_mlp.training.metrics.objective import Measure, Objective
+from tinygrad_mlp.utils.data.arrays import chunks
 
 
 def check_labels(objective: Objective, arrays: tuple[np.ndarray, ...], where: str = "") -> None:
