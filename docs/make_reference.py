@@ -14,7 +14,7 @@ import tinygrad_mlp as tg
 from tinygrad_mlp.core import tensor
 from tinygrad_mlp.export.syntax import formula
 from tinygrad_mlp.functions.registry import FUNCTIONS
-from tinygrad_mlp.nn.layers.configured import Configured
+from tinygrad_mlp.nn.modules.configured import Configured
 from tinygrad_mlp.ops import TABLE
 from tinygrad_mlp.support.publishing import defining_module
 
@@ -39,8 +39,8 @@ def inherited(thing):
     """The methods that a class has from a base with no entry of its own."""
     return [
         name
-        for base in getattr(thing, "__bases__", ())
-        if base.__name__ in ("_List", "MLPEstimator")
+        for base in getattr(thing, "__mro__", ())[1 : 3 if thing.__name__ == "Module" else 2]
+        if base.__name__ in ("_List", "Stateful", "Hookable", "MLPEstimator")
         for name, member in vars(base).items()
         if name[0] != "_" and (callable(member) or isinstance(member, property))
     ]

@@ -115,6 +115,7 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
         hvp,
         jacobian,
         jvp,
+        scan,
         value_and_grad,
         vjp,
         vmap,
@@ -201,6 +202,7 @@ __all__ = [
     "primitive",
     "return_types",
     "save",
+    "scan",
     "seed",
     "set_default_device",
     "set_default_dtype",
@@ -244,7 +246,8 @@ _EXPORTS = {
     "check": "gradcheck explain GradcheckError",
     "compiler": "compile get_num_threads set_num_threads CompileError CompileWarning",
     "training": "fit History save load DataLoader TensorDataset EarlyStopping CheckpointError",
-    "transforms": "grad value_and_grad vjp jvp jacobian hessian hvp vmap checkpoint BatchingError",
+    "transforms": "grad value_and_grad vjp jvp jacobian hessian hvp vmap scan checkpoint "
+    "BatchingError",
     "nn": "functional_call",
     "viz": "draw summary to_numpy_source",
 }

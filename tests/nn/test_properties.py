@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import tinygrad_mlp as tg
 from tests.nn.cases import LAYERS, LOSSES, case_name, layer_input, loss_data
+from tests.nn.catalogue import CASES
 from tinygrad_mlp import nn
 
 SEEDS = st.integers(0, 2**32)
@@ -48,9 +49,10 @@ def build(case):
 
 def test_every_layer_and_loss_has_a_case():
     modules = {n for n, c in vars(nn).items() if inspect.isclass(c) and issubclass(c, nn.Module)}
-    holders = {"Module", "Sequential", "MLP", "Lambda"}
+    holders = {"Module", "Sequential", "MLP", "Lambda", "RNNBase", "RNNCellBase"}
     holders |= {kind + form for kind in ("Module", "Parameter") for form in ("List", "Dict")}
-    assert modules - holders == set(map(case_name, LAYERS + LOSSES))
+    in_catalogue = {case.module.partition("(")[0] for case in CASES}
+    assert modules - holders - in_catalogue <= set(map(case_name, LAYERS + LOSSES))
 
 
 @pytest.mark.parametrize("case", LAYERS, ids=case_name)

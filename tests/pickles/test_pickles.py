@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import tinygrad_mlp as tg
+from tests.nn.catalogue import CASES
 from tests.pickles.things import THINGS, made, public_objects, used
 from tinygrad_mlp import nn, optim
 
@@ -100,7 +101,12 @@ def test_every_layer_optimiser_and_schedule_is_among_the_things():
     bases = nn.Module, optim.Optimizer, optim.lr_scheduler.LRScheduler
     kinds = {x for _, x in public_objects() if isinstance(x, type) and issubclass(x, bases)}
     stored = b"".join(pickle.dumps(made(name), 3) for name in THINGS)
-    assert not [x for x in kinds - {*bases} if f"\n{x.__name__}\n".encode() not in stored]
+    stored += b"".join(pickle.dumps(case.build(tg), 3) for case in CASES)  # see test_catalogue
+    assert not [
+        x
+        for x in kinds - {*bases, nn.RNNBase, nn.RNNCellBase}
+        if f"\n{x.__name__}\n".encode() not in stored
+    ]
 
 
 class Tagged(tg.Tensor):

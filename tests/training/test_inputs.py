@@ -231,4 +231,4 @@ def test_a_model_refuses_its_training_columns_in_another_order():
     with pytest.raises(ValueError, match="another order"):
         model(FRAME)
     fit(model, X, y)
-    assert model(FRAME).shape == model(swapped).shape and not model._pre_hooks
+    assert model(FRAME).shape == model(swapped).shape and not model._forward_pre_hooks

@@ -111,7 +111,7 @@ def test_summary_counts_shared_weights_once_and_changes_nothing():
     assert "(4, 2), (4, 1)" in str(table) and "(4, 3) ×2" in str(table)
     with pytest.raises(ValueError):
         tg.summary(model, tg.zeros(4, 7))
-    assert model.training and not model.b.training and not model.a._hooks
+    assert model.training and not model.b.training and not model.a._forward_hooks
     assert not model.norm.running_mean.any()
     assert tg.default_generator.get_state().item() == random_state
     with pytest.raises(TypeError, match="needs a Module"):

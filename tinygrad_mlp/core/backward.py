@@ -9,7 +9,7 @@ from typing import Any
 from tinygrad_mlp.core.errors import GradientShapeError, ShapeError
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.node import RELEASED, Node, Spec
-from tinygrad_mlp.core.patches import add_patch
+from tinygrad_mlp.core.patches import Slices, add_patch
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.ops.indexing import Patch
@@ -112,6 +112,8 @@ def walk(
         if node not in gradients:
             continue
         g = gradients.pop(node)  # all its consumers have had their turn, so this is complete
+        if type(g) is Slices:
+            g = g.total()
         if node.hooks:
             g = _hooked(node, g)
         if node.retains_grad if targets is None else node in targets:

@@ -1,19 +1,22 @@
 """Adding a sparse gradient to a sum in place.
 
-So a loop that reads or writes n rows costs n rows, and not n whole arrays.
+So a loop that reads or writes n rows costs n rows, and not n whole arrays. A trace has no ops that
+work in place, so there the rows are collected and then joined.
 """
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.node import Node
-from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.core.tensor import Tensor, constant
 from tinygrad_mlp.ops.indexing import Patch
 from tinygrad_mlp.ops.op import Array
+from tinygrad_mlp.ops.shape import concatenate
 
 
 def add_patch(
@@ -26,6 +29,9 @@ def add_patch(
     """
     total = gradients.get(parent)
     traced = active_trace.get() is not None
+    if traced and (span := _span(patch)):
+        gradients[parent] = (total if type(total) is Slices else Slices(total)).with_(span, patch)
+        return
     if patch.base is not None and not traced:
         part = patch.applied(patch.base if spare and patch.base.ndim else _copy(patch.base))
     elif total is not None and not traced and _is_small(patch):
@@ -35,6 +41,64 @@ def add_patch(
         return
     gradients[parent] = part if total is None else total + part
     private.add(parent)
+
+
+class Slices:
+    """A gradient under a trace that is not yet added up: slices, and perhaps a whole array."""
+
+    def __init__(self, whole: Array | None) -> None:
+        self.whole = whole
+        self.patches: list[tuple[tuple[int, int, int], Patch]] = []
+
+    def with_(self, span: tuple[int, int, int], patch: Patch) -> Slices:
+        """Add the slice at ``span``, and return this."""
+        self.patches.append((span, patch))
+        return self
+
+    def __add__(self, part: Array) -> Slices:
+        self.whole = part if self.whole is None else self.whole + part
+        return self
+
+    def total(self) -> Array:
+        """The sum. Slices of one axis that do not overlap take one concatenation."""
+        runs: list[list[tuple[tuple[int, int, int], Patch]]] = []
+        for span, patch in sorted(self.patches, key=lambda item: item[0]):
+            fitting = (run for run in runs if run[-1][0][0] == span[0] and run[-1][0][2] <= span[1])
+            if (run := next(fitting, None)) is None:
+                runs.append(run := [])
+            run.append((span, patch))
+        for run in runs:
+            self += run[0][1].dense() if len(run) == 1 else _joined(run)
+        return self.whole
+
+
+def _span(patch: Patch) -> tuple[int, int, int] | None:
+    """The axis, start and stop of a patch that is one unbroken slice."""
+    if patch.base is not None or patch.arrays or patch.index[-1] is not ... or not patch.index[:-1]:
+        return None
+    *before, key, _ = patch.index
+    if key is None or any(part != slice(None) for part in before):
+        return None
+    taken: Any = range(patch.shape[len(before)])[key]
+    if type(taken) is int:
+        return len(before), taken, taken + 1
+    return (len(before), taken.start, taken.stop) if taken.step == 1 and taken else None
+
+
+def _joined(run: list[tuple[tuple[int, int, int], Patch]]) -> Array:
+    (axis, _, _), first = run[0]
+
+    def shape(length: int) -> tuple[int, ...]:
+        return (*first.shape[:axis], length, *first.shape[axis + 1 :])
+
+    def gap(length: int) -> list[Tensor]:
+        return [constant(np.zeros((), first.dtype)).expand(shape(length))] if length else []
+
+    parts, end = [], 0
+    for (_, start, stop), patch in run:
+        parts += [*gap(start - end), patch.values.reshape(shape(stop - start))]
+        end = stop
+    return concatenate(*parts, *gap(first.shape[axis] - end), axis=axis)
 
 
 def _is_small(patch: Patch) -> bool:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions import arguments
 from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Op
+
+Sizes: TypeAlias = int | Sequence[int]
+"""One number for all the spatial axes, or one for each."""
 
 
 def suggestion(word: object, known: Collection[str]) -> str:
@@ -35,6 +39,25 @@ def check_fraction(what: str, value: float) -> None:
         raise ValueError(f"{what} must be from 0 to 1, not {value}.")
 
 
+def per_axis(name: str, sizes: Any, axes: int, least: int = 1) -> tuple[int, ...]:
+    """A setting as one whole number for each spatial axis."""
+    given = arguments.listed(sizes.tolist() if isinstance(sizes, Tensor) else sizes)
+    is_valid = all(hasattr(n, "__index__") and n is not True and n >= least for n in given)
+    if not is_valid or len(given) not in (1, axes):
+        raise ValueError(f"{name} must be one or {axes} whole numbers from {least}, not {sizes!r}.")
+    return tuple(map(int, given)) * (axes // len(given))
+
+
+def check_layout(layer: str, x: Tensor, axes: int) -> None:
+    """Refuse input that has no channels followed by ``axes`` spatial axes."""
+    if x.ndim - axes not in (1, 2):
+        spatial = ("length", "height, width", "depth, height, width")[axes - 1]
+        raise ShapeError(
+            f"{layer} needs input of shape (batch, channels, {spatial}), or one sample without "
+            f"the batch axis, not {x.shape}."
+        )
+
+
 def floating(data: Any, like: Tensor | None = None) -> Tensor:
     """``data`` as a Tensor of floats, in the dtype of the parameter ``like`` if there is one."""
     return arguments.floating(data, None if like is None else like.dtype)
@@ -55,3 +78,10 @@ def is_result_of(x: Tensor, op: Op) -> bool:
     while node is not None and node.op is not None and node.op.view and node.parents:
         node = node.parents[0]
     return node is not None and node.op is op
+
+
+def tensors_of(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """One tensor or several, as a list."""
+    if hasattr(parameters, "parameters"):
+        raise TypeError("Pass model.parameters(), not the model.")
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)

@@ -34,8 +34,8 @@ class ColumnCheck:
 
 def expect_columns(model: Module, columns: Mapping[int, list[Any]]) -> None:
     """Give the model a ``ColumnCheck`` in place of any that it has; or with no columns, none."""
-    for key, hook in list((model._pre_hooks or {}).items()):
+    for key, hook in list(model._forward_pre_hooks.items()):
         if isinstance(hook, ColumnCheck):
-            del vars(model)["_pre_hooks"][key]
+            del model._forward_pre_hooks[key]
     if columns:
         model.register_forward_pre_hook(ColumnCheck(columns))

@@ -11,7 +11,8 @@ import numpy as np
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.core.mutation import assign
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
+from tinygrad_mlp.core.tensor import Tensor, as_tensor
+from tinygrad_mlp.core.tensor import constant as _constant
 from tinygrad_mlp.functions.generator import Generator, default_generator
 from tinygrad_mlp.functions.sampling import randn
 from tinygrad_mlp.nn.arguments import check_choice
@@ -19,12 +20,14 @@ from tinygrad_mlp.nn.arguments import check_choice
 __all__ = [
     "calculate_gain",
     "constant_",
+    "dirac_",
     "eye_",
     "kaiming_normal_",
     "kaiming_uniform_",
     "normal_",
     "ones_",
     "orthogonal_",
+    "sparse_",
     "trunc_normal_",
     "uniform_",
     "xavier_normal_",
@@ -34,6 +37,7 @@ __all__ = [
 
 _GAINS = {
     **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d", "sigmoid"), 1.0),
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), 1.0),
     "tanh": 5 / 3,
     "relu": math.sqrt(2),
     "selu": 3 / 4,
@@ -59,6 +63,11 @@ def fans(tensor: Tensor) -> tuple[int, int]:
     return max(tensor.shape[1] * window, 1), max(tensor.shape[0] * window, 1)
 
 
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
+    check_choice("mode", mode.lower(), ("fan_in", "fan_out"))
+    return fans(tensor)[mode.lower() == "fan_out"]
+
+
 def _fill(tensor: Tensor, values: Any) -> Tensor:
     with no_grad():
         return assign(tensor, as_tensor(values, tensor.dtype), "Initialising")
@@ -75,7 +84,7 @@ def _normal(shape: tuple[int, ...], generator: Generator | None) -> Tensor:
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
     """The same value everywhere."""
-    return _fill(tensor, constant(np.full(tensor.shape, val, tensor.dtype)))
+    return _fill(tensor, _constant(np.full(tensor.shape, val, tensor.dtype)))
 
 
 def zeros_(tensor: Tensor) -> Tensor:
@@ -92,7 +101,7 @@ def eye_(tensor: Tensor) -> Tensor:
     """The identity matrix, so that a Linear layer passes its input on."""
     if tensor.ndim != 2:
         raise ShapeError(f"eye_ needs a matrix, not shape {tensor.shape}.")
-    return _fill(tensor, constant(np.eye(tensor.shape[0], tensor.shape[1])))
+    return _fill(tensor, _constant(np.eye(tensor.shape[0], tensor.shape[1])))
 
 
 def uniform_(
@@ -146,8 +155,7 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | Non
 
 
 def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
-    check_choice("mode", mode, ("fan_in", "fan_out"))
-    return calculate_gain(nonlinearity, a) / math.sqrt(fans(tensor)[mode == "fan_out"])
+    return calculate_gain(nonlinearity, a) / math.sqrt(_calculate_correct_fan(tensor, mode))
 
 
 def kaiming_uniform_(
@@ -180,3 +188,32 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
     q, r = np.linalg.qr(_normal((max(rows, columns), min(rows, columns)), generator).numpy())
     q = q * np.sign(np.diag(r))  # QR's own choice of signs would bias the draw
     return _fill(tensor, gain * (q if rows >= columns else q.T).reshape(tensor.shape))
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """The filters that make a convolution pass on as many of its channels as it can."""
+    if tensor.ndim not in (3, 4, 5) or len(tensor) % groups:
+        raise ShapeError(
+            f"dirac_ needs a convolution's weight in {groups} group(s): {tensor.shape}."
+        )
+    values = np.zeros(tensor.shape)
+    centre: Any = (..., *[n // 2 for n in tensor.shape[2:]])
+    values[centre] = np.tile(np.eye(len(tensor) // groups, tensor.shape[1]), (groups, 1))
+    return _fill(tensor, _constant(values))
+
+
+def sparse_(
+    tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None
+) -> Tensor:
+    """Normal draws, with a share ``sparsity`` of each column set to zero (Martens, 2010)."""
+    if tensor.ndim != 2:
+        raise ShapeError(f"sparse_ needs a matrix, not shape {tensor.shape}.")
+    kept = _uniform(tensor.shape, generator).argsort(0) >= math.ceil(sparsity * len(tensor))
+    return _fill(tensor, _normal(tensor.shape, generator) * std * kept)
+
+
+# Names that older programs use.
+_calculate_fan_in_and_fan_out = fans
+constant, dirac, eye, normal, orthogonal = constant_, dirac_, eye_, normal_, orthogonal_
+kaiming_normal, kaiming_uniform, sparse = kaiming_normal_, kaiming_uniform_, sparse_
+uniform, xavier_normal, xavier_uniform = uniform_, xavier_normal_, xavier_uniform_

@@ -14,11 +14,13 @@ from tinygrad_mlp.core.modes import current_scope, no_grad
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn import init as schemes
 from tinygrad_mlp.nn.arguments import check_choice, check_fraction, floating
-from tinygrad_mlp.nn.containers import Sequential
-from tinygrad_mlp.nn.layers import activations
-from tinygrad_mlp.nn.layers.basic import Dropout, Identity, Lambda, Linear
-from tinygrad_mlp.nn.layers.normalization import BatchNorm1d, LayerNorm, RMSNorm
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.modules import activation as activations
+from tinygrad_mlp.nn.modules.batchnorm import BatchNorm1d
+from tinygrad_mlp.nn.modules.container import Sequential
+from tinygrad_mlp.nn.modules.dropout import Dropout
+from tinygrad_mlp.nn.modules.linear import Identity, Lambda, Linear
+from tinygrad_mlp.nn.modules.normalization import LayerNorm, RMSNorm
 
 ACTIVATIONS: dict[str, Callable[[], Module]] = {
     "relu": activations.ReLU,
@@ -77,6 +79,7 @@ class MLP(Sequential):
         norm: "batch", "layer", "rms", or a function from a width to a module. It comes between
             each hidden layer and its activation.
         bias: Whether the layers have biases.
+        device: The CPU, or None.
         dtype: That of the parameters.
     """
 
@@ -90,6 +93,7 @@ class MLP(Sequential):
         dropout: float = 0.0,
         norm: Any = None,
         bias: bool = True,
+        device: Any = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
@@ -101,7 +105,7 @@ class MLP(Sequential):
             norm = NORMS[norm]
         for number, (inputs, width) in enumerate(itertools.pairwise(self.sizes), 1):
             hidden = number < len(self.sizes) - 1
-            layer = Linear(inputs, width, bias, dtype=dtype)
+            layer = Linear(inputs, width, bias, device, dtype)
             after = _activation(activation if hidden else output_activation)
             _initialise(layer, _default_scheme(after) if init is None else init)
             normaliser = norm(width) if hidden and norm else None

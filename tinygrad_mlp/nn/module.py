@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import builtins
 import reprlib
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from inspect import getattr_static
 from threading import get_ident
+from types import MethodType
 from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 
 import numpy as np
 
 from tinygrad_mlp.core.modes import current_scope, no_grad
-from tinygrad_mlp.core.node import Handle
 from tinygrad_mlp.core.passes import clear_gradients
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.construction import check_device
-from tinygrad_mlp.nn.arguments import suggestion
-from tinygrad_mlp.nn.loading import IncompatibleKeys, load_into
-from tinygrad_mlp.nn.parameter import Parameter
+from tinygrad_mlp.nn.hooks import Hookable, call_with_hooks
+from tinygrad_mlp.nn.loading import Stateful
+from tinygrad_mlp.nn.members import dotted, look_up, member_dict, members_of, slot_of, unique
+from tinygrad_mlp.nn.parameter import Buffer, Parameter
 from tinygrad_mlp.nn.turns import turns
 from tinygrad_mlp.support import tree
+from tinygrad_mlp.support.locks import load
 
 if TYPE_CHECKING:
     from tinygrad_mlp.stubs.calls import HasForward, P, R
@@ -31,8 +35,11 @@ stand_ins: ContextVar[frozenset[int]] = ContextVar("stand_ins", default=frozense
 ITEMS = "_items"
 """The attribute in which a container keeps its contents. It is left out of their names."""
 
+_HOOK_NAMES = {name for name in vars(Hookable) if name.endswith("_hooks")}
+_DEVICES = ("cpu", "cuda", "mps", "xpu", "meta")
 
-class Module:
+
+class Module(Stateful):
     """The base of all layers and networks. Set attributes in ``__init__``; define ``forward``.
 
     Parameters and submodules may be attributes, or sit in lists, tuples and dicts that are.
@@ -41,8 +48,7 @@ class Module:
     # Class-level defaults keep instances small, and make ``super().__init__()`` optional.
     training: bool = True
     _persistent: Mapping[str, bool] = {}  # the buffers, by name
-    _pre_hooks: dict[int, Callable[..., Any]] | None = None
-    _hooks: dict[int, Callable[..., Any]] | None = None
+    _declared: frozenset[str] = frozenset()  # the parameters that are plain tensors
     #: The attributes that ``repr`` shows.
     _shown: ClassVar[tuple[str, ...]] = ()
     #: ``to`` converts the module's own buffers to no dtype narrower than this.
@@ -67,30 +73,24 @@ class Module:
         try:
             if turns.holders:
                 turns.wait_for_holders()
-            if self._pre_hooks:
-                for hook in list(self._pre_hooks.values()):
-                    if (changed := hook(self, args)) is not None:
-                        args = changed if isinstance(changed, tuple) else (changed,)
+            if (
+                self._forward_hooks
+                or self._forward_pre_hooks
+                or self._backward_hooks
+                or self._backward_pre_hooks
+            ):
+                return call_with_hooks(self, args, kwargs)
             if len(args) == 1 and not kwargs:  # a plain call is much quicker than an unpacked one
-                output = self.forward(args[0])
-            else:
-                output = self.forward(*args, **kwargs)
-            if self._hooks:
-                for hook in list(self._hooks.values()):
-                    if (changed := hook(self, args, output)) is not None:
-                        output = changed
-            return output
+                return self.forward(args[0])
+            return self.forward(*args, **kwargs)
         finally:
             turns.calls.remove(call)
             current_scope.reset(token)
 
-    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> Handle:
-        """Call ``hook(module, args)`` before ``forward``. What it returns replaces the args."""
-        return Handle(vars(self).setdefault("_pre_hooks", {}), hook)
-
-    def register_forward_hook(self, hook: Callable[..., Any]) -> Handle:
-        """Call ``hook(module, args, output)`` after ``forward``. It may return a new output."""
-        return Handle(vars(self).setdefault("_hooks", {}), hook)
+    def compile(self, **options: Any) -> None:
+        """Run ``forward`` as native code from now on. ``options`` are those of ``tg.compile``."""
+        compiled = load("tinygrad_mlp").compile(type(self).forward, **options)
+        vars(self)["forward"] = MethodType(compiled, self)
 
     # Adding things
 
@@ -104,7 +104,19 @@ class Module:
                 )
             if name in self._persistent:
                 value = as_tensor(value)
+            elif isinstance(value, Buffer):
+                self._persistent = {**self._persistent, name: value.persistent}
         object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._forget(name)
+
+    def _forget(self, name: str) -> None:
+        if name in self._persistent:
+            self._persistent = {key: kept for key, kept in self._persistent.items() if key != name}
+        if name in self._declared:
+            self._declared -= {name}
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Keep a tensor that is not learnt. A persistent one is part of ``state_dict()``."""
@@ -119,34 +131,80 @@ class Module:
         """The same as setting the attribute ``name``."""
         self._register(name, module, Module)
 
-    def _register(self, name: str, value: Any, kind: type) -> None:
+    register_module = add_module
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Put ``module`` at the dotted name ``target``. With ``strict``, one must be there."""
+        if not isinstance(module, Module):
+            raise TypeError(f"{target!r} must be a Module, not {type(module).__name__}.")
+        for path, parent in self.named_modules(remove_duplicate=False):
+            for name in parent._modules:
+                if dotted(path, name) == target:
+                    parent._modules[name] = module
+                    return
+        path, _, name = target.rpartition(".")
+        if strict or hasattr(self.get_submodule(path), name):
+            raise AttributeError(f"There is no submodule {target!r} to replace.")
+        self.get_submodule(path).add_module(name, module)
+
+    def _register(self, name: str, value: Any, kind: builtins.type) -> None:
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{name!r} must be a {kind.__name__}, not {type(value).__name__}.")
-        if not name or "." in name or getattr(type(self), name, None) is not None:
+        if not name or "." in name or getattr_static(type(self), name, None) is not None:
             raise KeyError(f"The name {name!r} is empty, has a dot, or is taken by a method.")
         setattr(self, name, value)
 
+    # PyTorch keeps a module's members in three dicts, which much code reads and writes.
+
+    _parameters = member_dict("parameters")
+    _buffers = member_dict("buffers")
+    _modules = member_dict("modules")
+
+    def _members_called(self, kind: str) -> dict[str, Any]:
+        if kind == "buffers":
+            return {name: vars(self).get(name) for name in self._persistent}
+        return dict(self._own_parameters() if kind == "parameters" else self._members(Module))
+
+    def _attributes_for(self, name: str, kind: str | None) -> dict[str, Any]:
+        """The dict in which the member ``name`` is, or in which a new one of that kind belongs."""
+        return vars(self)
+
+    def _put(self, kind: str, name: str, member: Any) -> None:
+        holder, key = slot_of(self._attributes_for(name, kind), name)
+        holder[key] = member
+        if kind == "buffers":
+            self._persistent = {**self._persistent, name: self._persistent.get(name, True)}
+        else:
+            self._forget(name)
+        if kind == "parameters" and not isinstance(member, Parameter | None):
+            self._declared |= {name}
+
+    def _take_out(self, name: str) -> None:
+        holder, key = slot_of(self._attributes_for(name, None), name)
+        del holder[key]
+        self._forget(name)
+
     # Finding things
 
-    def _members(self, kind: type) -> list[tuple[str, Any]]:
+    def _members(self, kind: builtins.type) -> list[tuple[str, Any]]:
         """The tensors, or the modules, that this module holds itself, by name."""
         found: list[tuple[str, Any]] = []
         for name, value in list(vars(self).items()):
             if isinstance(value, kind):
                 found.append((name, value))
-            elif isinstance(value, tree.CONTAINERS) and name not in ("_hooks", "_pre_hooks"):
+            elif isinstance(value, tree.CONTAINERS) and name not in _HOOK_NAMES:
                 found += members_of(value, "" if name == ITEMS else name, kind)
         return found
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The modules directly inside this one, with their names."""
-        return _unique(self._members(Module))
+        return unique(self._members(Module))
 
     def named_modules(
-        self, *, prefix: str = "", remove_duplicate: bool = True
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
-        """This module and all those inside it, with their dotted names."""
-        seen: set[int] = set()
+        """This module and all those inside it but not in ``memo``, with their dotted names."""
+        seen = set(map(id, memo or ()))
         stack: list[tuple[str, Module, tuple[int, ...]]] = [(prefix, self, ())]
         while stack:
             name, module, above = stack.pop()
@@ -158,22 +216,26 @@ class Module:
                 stack.append((dotted(name, key), member, (*above, id(module))))
 
     def _own_parameters(self) -> list[tuple[str, Tensor]]:
-        swapped, tensors = stand_ins.get(), self._members(Tensor)
-        return [(k, v) for k, v in tensors if isinstance(v, Parameter) or id(v) in swapped]
+        swapped = stand_ins.get()
+        return [
+            (name, x)
+            for name, x in self._members(Tensor)
+            if isinstance(x, Parameter) or id(x) in swapped or name in self._declared
+        ]
 
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
         return [(k, v) for k in self._persistent if isinstance(v := vars(self).get(k), Tensor)]
 
     def _gather(
-        self, own: Callable[[Module], Any], prefix: str, recurse: bool, unique: bool
+        self, own: Callable[[Module], Any], prefix: str, recurse: bool, once: bool
     ) -> Iterator[tuple[str, Tensor]]:
-        modules = self.named_modules(prefix=prefix, remove_duplicate=unique)
+        modules = self.named_modules(prefix=prefix, remove_duplicate=once)
         found = (
             (dotted(path, name), tensor)
             for path, module in (modules if recurse else [(prefix, self)])
             for name, tensor in own(module)
         )
-        return _unique(found) if unique else found
+        return unique(found) if once else found
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -191,9 +253,9 @@ class Module:
         """The modules directly inside this one."""
         return (module for _, module in self.named_children())
 
-    def modules(self) -> Iterator[Module]:
+    def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
         """This module and all those inside it."""
-        return (module for _, module in self.named_modules())
+        return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
     def parameters(self, recurse: bool = True) -> Iterator[Tensor]:
         """The parameters, to hand to an optimiser. A shared one comes once."""
@@ -205,15 +267,15 @@ class Module:
 
     def get_submodule(self, target: str) -> Module:
         """The module with the dotted name ``target``."""
-        return _look_up(self.named_modules(remove_duplicate=False), target, "submodule")
+        return look_up(self.named_modules(remove_duplicate=False), target, "submodule")
 
     def get_parameter(self, target: str) -> Tensor:
         """The parameter with the dotted name ``target``."""
-        return _look_up(self.named_parameters(remove_duplicate=False), target, "parameter")
+        return look_up(self.named_parameters(remove_duplicate=False), target, "parameter")
 
     def get_buffer(self, target: str) -> Tensor:
         """The buffer with the dotted name ``target``."""
-        return _look_up(self.named_buffers(remove_duplicate=False), target, "buffer")
+        return look_up(self.named_buffers(remove_duplicate=False), target, "buffer")
 
     # Changing everything inside
 
@@ -228,19 +290,23 @@ class Module:
             fn(module)
         return self
 
+    def _on_children(self, action: Callable[[Module], object]) -> None:
+        """Recurse through a method that a child may override."""
+        above = _visiting.get() | {id(self)}
+        token = _visiting.set(above)
+        try:
+            for child in self.children():
+                if id(child) not in above:
+                    action(child)
+        finally:
+            _visiting.reset(token)
+
     def train(self, mode: bool = True) -> Self:
         """Switch dropout and batch statistics on, or off with ``mode=False``."""
         if not isinstance(mode, bool):
             raise ValueError("train() takes True or False. To fit a model to data, use tg.fit.")
         self.training = mode
-        above = _switching.get() | {id(self)}
-        token = _switching.set(above)
-        try:
-            for child in self.children():  # a child may override train()
-                if id(child) not in above:
-                    child.train(mode)
-        finally:
-            _switching.reset(token)
+        self._on_children(lambda child: child.train(mode))
         return self
 
     def eval(self) -> Self:
@@ -257,29 +323,50 @@ class Module:
         """Forget the gradients of the parameters."""
         clear_gradients(self.parameters(), set_to_none)
 
-    def to(self, *args: Any, device: Any = None, dtype: Any = None) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Give each parameter and buffer the values of ``fn`` of it, and keep the objects."""
+        if recurse:
+            self._on_children(lambda child: child._apply(fn))
+        with no_grad():
+            for name, tensor in self._own_parameters() + self._own_buffers():
+                new = fn(tensor)
+                if name in self._persistent and new.dtype.kind == "f" and new is not tensor:
+                    wanted = np.promote_types(new.dtype, self._narrowest_buffer)
+                    new = new if wanted == new.dtype else tensor.astype(wanted)
+                if new is not tensor:
+                    tensor.data = new
+                    tensor.grad = tensor.grad  # the setter converts it
+        return self
+
+    def to(
+        self,
+        *args: Any,
+        device: Any = None,
+        dtype: Any = None,
+        non_blocking: bool = False,
+        memory_format: Any = None,
+    ) -> Self:
         """Convert floating parameters and buffers to a dtype, in place. The device is "cpu"."""
         for arg in args:
-            if isinstance(arg, str) and arg.partition(":")[0] in ("cpu", "cuda", "mps", "xpu"):
+            is_device = isinstance(arg, str) and arg.partition(":")[0] in _DEVICES
+            if is_device or type(arg) is int:
                 device = arg
-            else:
+            elif arg is not None and not isinstance(arg, bool):
                 dtype = arg.dtype if isinstance(arg, Tensor) else arg
         check_device(device)
         if dtype is None:
             return self
         if np.dtype(dtype).kind != "f":
             raise TypeError(f"A module's parameters must be floats, not {np.dtype(dtype)}.")
-        with no_grad():
-            buffers = [
-                (buffer, np.promote_types(dtype, module._narrowest_buffer))
-                for module in self.modules()
-                for _, buffer in module._own_buffers()
-            ]
-            for tensor, wanted in [*[(p, dtype) for p in self.parameters()], *buffers]:
-                if tensor.dtype.kind == "f" and tensor.dtype != wanted:
-                    tensor.data = tensor.astype(wanted)
-                    tensor.grad = tensor.grad  # the setter converts it
-        return self
+        return self._apply(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        """The module itself, whose tensors have their memory already."""
+        return self.to(device=device)
+
+    def cuda(self, device: Any = None) -> Self:
+        """Raise, as there is only the CPU."""
+        return self.to("cuda")
 
     def cpu(self) -> Self:
         """The module itself: it is always on the CPU."""
@@ -293,23 +380,18 @@ class Module:
         """Convert to float32, in place."""
         return self.to(np.float32)
 
-    # Saving and showing
+    def half(self) -> Self:
+        """Convert to float16, in place."""
+        return self.to(np.float16)
 
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
-        """Parameters and persistent buffers by name. They share the module's memory."""
+    def type(self, dst_type: Any) -> Self:
+        """Convert to a dtype, or to that of a class such as ``tg.DoubleTensor``."""
+        return self.to(as_tensor(0.0).type(dst_type))
 
-        def own(module: Module) -> list[tuple[str, Tensor]]:
-            kept = [(k, v) for k, v in module._own_buffers() if module._persistent[k]]
-            return module._own_parameters() + kept
+    # Showing
 
-        found = self._gather(own, "", recurse=True, unique=False)
-        return {prefix + name: tensor if keep_vars else tensor.detach() for name, tensor in found}
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True
-    ) -> IncompatibleKeys:
-        """Copy values in. If anything does not fit, say all that is wrong and change nothing."""
-        return load_into(self.state_dict(keep_vars=True), state_dict, strict, type(self).__name__)
+    def _get_name(self) -> str:
+        return type(self).__name__
 
     def extra_repr(self) -> str:
         """The settings that ``repr`` shows between the brackets."""
@@ -322,37 +404,8 @@ class Module:
         if lines:
             body = "\n".join([settings, *lines] if settings else lines)
             settings = f"\n{textwrap.indent(body, '  ')}\n"
-        return f"{type(self).__name__}({settings})"
+        return f"{self._get_name()}({settings})"
 
 
-_switching: ContextVar[frozenset[int]] = ContextVar("switching", default=frozenset())
-"""The modules whose ``train`` is running, so that a child that refers to its parent ends."""
-
-
-def dotted(prefix: str, name: object) -> str:
-    """``prefix.name``, or just the name."""
-    return f"{prefix}.{name}" if prefix else str(name)
-
-
-def members_of(container: Any, name: str, kind: type) -> list[tuple[str, Any]]:
-    """The instances of ``kind`` in a list, tuple or dict, at any depth, by dotted name."""
-    held = set(map(type, container.values() if isinstance(container, dict) else container))
-    if not any(issubclass(each, (kind, *tree.CONTAINERS)) for each in held):
-        return []  # as for sizes, or a long log of numbers
-    parts = tree.walk(container, (name,) if name else ())
-    return [(".".join(map(str, path)), x) for path, x in parts if isinstance(x, kind)]
-
-
-def _unique(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    seen = set()
-    for name, value in pairs:
-        if id(value) not in seen:
-            seen.add(id(value))
-            yield name, value
-
-
-def _look_up(pairs: Iterator[tuple[str, Any]], target: str, kind: str) -> Any:
-    found = dict(pairs)
-    if target not in found:
-        raise AttributeError(f"There is no {kind} {target!r}.{suggestion(target, found)}")
-    return found[target]
+_visiting: ContextVar[frozenset[int]] = ContextVar("visiting", default=frozenset())
+"""The modules whose children are being visited, so that a child that refers to its parent ends."""

@@ -1,4 +1,4 @@
-"""``Parameter``: a tensor that a module learns."""
+"""The tensors that a module learns, and those that it only keeps."""
 
 from __future__ import annotations
 
@@ -17,14 +17,30 @@ class Parameter(Tensor):
     It shares the memory of ``data`` if that is a Tensor, and copies anything else.
     """
 
-    def __init__(self, data: Any = (), requires_grad: bool = True, name: str | None = None) -> None:
+    def __init__(
+        self, data: Any = None, requires_grad: bool = True, name: str | None = None
+    ) -> None:
         if isinstance(data, Tensor) and np.asarray(data._array).flags.writeable:
             become(self, unnamed(data.detach()), requires_grad, name)
         else:  # an expanded or read-only tensor could not be trained
-            become(self, copy_of(data), requires_grad, name)
+            become(self, copy_of(() if data is None else data), requires_grad, name)
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
+
+
+class Buffer(Tensor):
+    """A tensor that is registered as a buffer when it is set as a module's attribute."""
+
+    def __init__(self, data: Any = None, *, persistent: bool = True) -> None:
+        is_tensor = isinstance(data, Tensor)
+        become(
+            self,
+            unnamed(data.detach()) if is_tensor else copy_of(data if data is not None else ()),
+            False,
+            None,
+        )
+        self.persistent = persistent
 
 
 def filled(shape: tuple[int, ...], value: float, device: Any, dtype: Any) -> np.ndarray:

@@ -9,7 +9,8 @@ from typing import Any
 
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.nn.arguments import suggestion
-from tinygrad_mlp.nn.module import ITEMS, Module, dotted, members_of, stand_ins
+from tinygrad_mlp.nn.members import dotted, members_of
+from tinygrad_mlp.nn.module import ITEMS, Module, stand_ins
 from tinygrad_mlp.nn.turns import turns
 from tinygrad_mlp.support import tree
 

@@ -13,7 +13,7 @@ from tinygrad_mlp.compiler.frontend.allowed import Trust
 from tinygrad_mlp.compiler.frontend.bytecode import CodeSummary
 from tinygrad_mlp.compiler.frontend.facts import Fact
 from tinygrad_mlp.compiler.frontend.refusal import Refusal
-from tinygrad_mlp.support.callsite import PACKAGE, Position, Site
+from tinygrad_mlp.support.callsite import PACKAGE, Position, Site, is_ours
 
 _REFLECTIVE_METHODS = ("__dict__", "__getattribute__", "__getattr__", *allowed.SETTERS)
 _ON_DEMAND = allowed.CONSTRUCTORS | allowed.TEXT | allowed.SETTERS
@@ -25,6 +25,11 @@ def _package(file: str) -> str:
 
 def _is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
+
+
+def _is_our_property(thing: Any) -> bool:
+    getter = thing.fget if type(thing) is property else None
+    return type(getter) is types.FunctionType and is_ours[getter.__code__.co_filename]
 
 
 class AttributeSet:
@@ -165,6 +170,8 @@ class Names:
             if name in _ON_DEMAND:
                 return constructed and name in allowed.CONSTRUCTORS
             is_data = type(fact.value) not in (types.FunctionType, staticmethod, classmethod)
+            if _is_our_property(fact.value) and not self._reads_any:
+                return every_method  # our layers read their own properties only by name
             # Python calls methods such as __call__ and __getitem__ without naming them.
             return bool(every_method or (all_data and is_data) or _is_special(name))
 

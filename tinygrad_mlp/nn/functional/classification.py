@@ -13,7 +13,7 @@ from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.nn.arguments import check_fraction, floating, is_result_of, whole_numbers
-from tinygrad_mlp.nn.functional.losses import reduced, weighted_log
+from tinygrad_mlp.nn.functional.losses import chosen_reduction, reduced, weighted_log
 from tinygrad_mlp.nn.functional.precision import in_float32
 from tinygrad_mlp.ops import softmax
 from tinygrad_mlp.ops.indexing import check_range
@@ -22,7 +22,7 @@ from tinygrad_mlp.ops.reductions import mean
 from tinygrad_mlp.ops.shape import transpose
 from tinygrad_mlp.support.callsite import warn
 
-__all__ = ["cross_entropy", "nll_loss", "one_hot"]
+__all__ = ["cross_entropy", "multi_margin_loss", "multilabel_margin_loss", "nll_loss", "one_hot"]
 
 
 def _hits(labels: Tensor, classes: int) -> Tensor:
@@ -60,10 +60,8 @@ def _all_count(labels: Tensor, ignore_index: int) -> bool:
     return active_trace.get() is None and not np.count_nonzero(labels._array == ignore_index)
 
 
-def _labels(
-    loss: str, input: Tensor, target: Tensor, ignore_index: int
-) -> tuple[Tensor, Tensor | None]:
-    """The labels with 0 for the ignored ones, and a mask of those that count (None for all)."""
+def _one_for_each_row(loss: str, input: Tensor, target: Tensor) -> Tensor:
+    """``target`` in the shape of ``input`` without its classes."""
     wanted = input.shape[:1] + input.shape[2:] if input.ndim > 1 else ()
     if target.shape != wanted:
         if target.ndim > input.ndim and target.shape[:1] == input.shape[:1] != (1,):
@@ -78,7 +76,14 @@ def _labels(
                 "a row, use binary_cross_entropy_with_logits."
             )
         target = target.reshape(wanted)
-    labels = whole_numbers(target, f"The labels of {loss}")
+    return target
+
+
+def _labels(
+    loss: str, input: Tensor, target: Tensor, ignore_index: int
+) -> tuple[Tensor, Tensor | None]:
+    """The labels with 0 for the ignored ones, and a mask of those that count (None for all)."""
+    labels = whole_numbers(_one_for_each_row(loss, input, target), f"The labels of {loss}")
     if _all_count(labels, ignore_index):
         return labels, None
     counted = labels != ignore_index
@@ -103,8 +108,9 @@ def cross_entropy(
     input: Any,
     target: Any,
     weight: Any = None,
-    *,
+    size_average: bool | None = None,
     ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
@@ -118,6 +124,8 @@ def cross_entropy(
             "cross_entropy applies softmax itself, and a second one makes learning slow. Give it "
             "the logits: remove the softmax from the end of the model."
         )
+    if size_average is not None or reduce is not None:
+        reduction = chosen_reduction(reduction, size_average, reduce)
     plain = weight is None and reduction == "mean" and not label_smoothing
     if plain and isinstance(input, Tensor) and isinstance(target, Tensor):
         shape = input.shape  # the commonest case needs no sorting out
@@ -166,12 +174,13 @@ def nll_loss(
     input: Any,
     target: Any,
     weight: Any = None,
-    *,
+    size_average: bool | None = None,
     ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """``cross_entropy`` for input that already holds log-probabilities."""
-    input = floating(input)
+    input, reduction = floating(input), chosen_reduction(reduction, size_average, reduce)
     if is_result_of(input, softmax.softmax):
         warn("nll_loss needs log-probabilities. Use log_softmax in place of softmax.")
     logs = _classes_last("nll_loss", input)
@@ -181,3 +190,57 @@ def nll_loss(
     losses = -masked(logs, hits).sum(-1)
     shares = None if weights is None else masked(weights, hits).sum(-1)
     return _over_labels(losses if shares is None else losses * shares, shares, counted, reduction)
+
+
+@composite
+@in_float32
+def multi_margin_loss(
+    input: Any,
+    target: Any,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Any = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """``max(0, margin - x[y] + x[i]) ** p`` for each wrong class, over the number of classes."""
+    x = floating(input)
+    if p not in (1, 2) or x.ndim not in (1, 2):
+        raise ValueError(
+            f"multi_margin_loss needs p of 1 or 2 and (batch, classes): {p}, {x.shape}."
+        )
+    labels = whole_numbers(_one_for_each_row("multi_margin_loss", x, as_tensor(target)), "Labels")
+    hits = _hits(labels, x.shape[-1])
+    gaps = (margin - masked(x, hits).sum(-1, keepdim=True) + x).relu()
+    losses = masked(gaps**p, ~hits).mean(-1)
+    if (weights := _class_weights("multi_margin_loss", weight, x)) is not None:
+        losses = losses * masked(weights, hits).sum(-1)
+    return reduced(losses, reduction, size_average, reduce)
+
+
+@composite
+@in_float32
+def multilabel_margin_loss(
+    input: Any,
+    target: Any,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """The hinge loss of each right class against each wrong one, over the number of classes.
+
+    A row of ``target`` lists the right classes, up to the first -1.
+    """
+    x, labels = floating(input), whole_numbers(target, "The labels of multilabel_margin_loss")
+    if x.ndim not in (1, 2) or labels.shape != x.shape:
+        raise ShapeError(
+            f"multilabel_margin_loss needs input and target of one shape, (batch, classes), not "
+            f"{x.shape} and {labels.shape}."
+        )
+    is_listed = ((labels < 0).cumsum(-1) == 0)[..., None]
+    hits = _hits(masked(labels, is_listed[..., 0]), x.shape[-1]) & is_listed
+    scores = x[..., None, :]
+    gaps = (1 - masked(scores, hits).sum(-1, keepdim=True) + scores).relu()
+    losses = masked(gaps, is_listed & ~hits.any(-2, keepdim=True)).sum(-2).mean(-1)
+    return reduced(losses, reduction, size_average, reduce)

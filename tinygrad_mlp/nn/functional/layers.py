@@ -1,26 +1,19 @@
-"""The dense layer, dropout, embeddings and attention."""
+"""The dense layers."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-import numpy as np
-
 from tinygrad_mlp.core.dtypes import FLOATS
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
-from tinygrad_mlp.functions.generator import default_generator
-from tinygrad_mlp.nn.arguments import check_fraction, floating, whole_numbers
-from tinygrad_mlp.nn.functional.activations import delivered
+from tinygrad_mlp.core.tensor import Tensor, as_tensor
+from tinygrad_mlp.nn.arguments import floating
 from tinygrad_mlp.ops import linalg
-from tinygrad_mlp.ops.indexing import check_range
-from tinygrad_mlp.ops.logic import masked, where
-from tinygrad_mlp.ops.reductions import widened
 
-__all__ = ["dropout", "embedding", "identity", "linear", "scaled_dot_product_attention"]
+__all__ = ["bilinear", "identity", "linear"]
 
 
 def identity(input: Any) -> Any:
@@ -73,59 +66,14 @@ def _linear_error(shape: tuple[int, ...], sizes: tuple[int, ...], bias: Any) -> 
 
 
 @composite
-def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Zero each element with probability ``p``, and scale the rest to keep the mean."""
-    check_fraction("The dropout probability", p)
-    x = floating(input)
-    if not training or p == 0:
-        return x
-    kept = default_generator.uniform(x.shape, np.dtype(np.float32)) >= p
-    return delivered(masked(x, kept) * (1 / (1 - p) if p < 1 else 0), input, inplace)
-
-
-def padding_row(padding_idx: int, rows: int) -> int:
-    """``padding_idx`` counted from the first row."""
-    if not -rows <= padding_idx < rows:
-        raise ValueError(f"padding_idx {padding_idx} is not one of the {rows} embeddings.")
-    return padding_idx % rows
-
-
-@composite
-def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Tensor:
-    """The rows of ``weight`` that ``input`` names. Row ``padding_idx`` gets no gradient."""
-    table = as_tensor(weight)
-    if table.ndim != 2:
-        raise ShapeError(f"embedding needs a weight of shape (rows, size), not {table.shape}.")
-    indices = whole_numbers(input, "The indices of an embedding")
-    rows = table[check_range(indices, size=len(table), what="embedding index")]
-    if padding_idx is None:
-        return rows if indices.ndim else rows.clone()  # one index selects a view
-    return where((indices == padding_row(padding_idx, len(table)))[..., None], rows.detach(), rows)
-
-
-@composite
-def scaled_dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-) -> Tensor:
-    """``softmax(query @ key.mT * scale + mask) @ value``, over the last two axes.
-
-    A boolean ``attn_mask`` is True where attention is allowed; a float one is added.
-    """
-    query = floating(query)
-    q = widened(query)
-    scores = q @ floating(key, q).mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
-    if is_causal:
-        scores = where(constant(np.tri(*scores.shape[-2:], dtype=bool)), scores, -math.inf)
-    if attn_mask is not None:
-        mask = as_tensor(attn_mask)
-        if mask.dtype.kind not in "bf":
-            raise TypeError("attn_mask must be boolean (True to attend) or floats to add.")
-        boolean = mask.dtype == bool
-        scores = where(mask, scores, -math.inf) if boolean else scores + mask.astype(q.dtype)
-    return (dropout(scores.softmax(-1), dropout_p) @ floating(value, q)).astype(query.dtype)
+def bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Tensor:
+    """``input1 @ weight[k] @ input2 + bias[k]`` for each output ``k``."""
+    w = floating(weight)
+    a, b = floating(input1, w), floating(input2, w)
+    if w.ndim != 3 or a.shape[:-1] != b.shape[:-1] or a.shape[-1:] + b.shape[-1:] != w.shape[1:]:
+        raise ShapeError(
+            f"bilinear got inputs of shapes {a.shape} and {b.shape}, and a weight of {w.shape}. "
+            "It needs (..., in1), (..., in2) and (out, in1, in2)."
+        )
+    out = (linear(b, w.flatten(0, 1)).unflatten(-1, w.shape[:2]) * a[..., None, :]).sum(-1)
+    return out if bias is None else out + floating(bias, w)

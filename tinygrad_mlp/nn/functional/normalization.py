@@ -16,10 +16,19 @@ from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.registry import with_keywords
 from tinygrad_mlp.nn.arguments import floating
 from tinygrad_mlp.nn.functional.precision import in_float32
+from tinygrad_mlp.nn.functional.sliding import padded, windows_of
 from tinygrad_mlp.ops.logic import where
 from tinygrad_mlp.ops.reductions import deviations, widened
 
-__all__ = ["batch_norm", "cosine_similarity", "group_norm", "layer_norm", "normalize", "rms_norm"]
+__all__ = [
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "local_response_norm",
+    "normalize",
+    "rms_norm",
+]
 
 
 def as_shape(sizes: int | Sequence[int]) -> tuple[int, ...]:
@@ -94,13 +103,66 @@ def batch_norm(
     axes = (0, *range(2, x.ndim))
     standard, variance = _standardised(x, axes, eps)
     with no_grad():
-        mean = widened(x).mean(axes, keepdim=True)
-        for running, new in (running_mean, mean), (running_var, variance * (count / (count - 1))):
-            if running is not None:
-                running = as_tensor(running)
-                old = widened(running)
-                assign(running, old + momentum * (new.reshape(old.shape) - old))
+        _move(running_mean, widened(x).mean(axes), momentum)
+        _move(running_var, variance * (count / (count - 1)), momentum)
     return _affine(standard, weight, bias, x)
+
+
+def _move(running: Any, new: Tensor, momentum: Any) -> None:
+    """Move a running statistic, if there is one, towards that of this batch."""
+    if running is not None:
+        running = as_tensor(running)
+        old = widened(running)
+        assign(running, old + momentum * (new.reshape(old.shape) - old))
+
+
+@composite
+def instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each channel (axis 1) of each sample, or else use the running statistics."""
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    x, weight, bias, *_ = _prepared(
+        "instance_norm",
+        input,
+        1,
+        None,
+        weight=weight,
+        bias=bias,
+        mean=running_mean,
+        var=running_var,
+    )
+    count, axes = math.prod(x.shape[2:]), tuple(range(2, x.ndim))
+    if count < 2:
+        raise ValueError(f"instance_norm needs several values in a channel, but got {x.shape}.")
+    standard, variance = _standardised(x, axes, eps)
+    if len(x) and not (running_mean is None and running_var is None):
+        with no_grad():
+            _move(running_mean, widened(x).mean((0, *axes)), momentum)
+            _move(running_var, variance.mean(0) * (count / (count - 1)), momentum)
+    return _affine(standard, weight, bias, x)
+
+
+@composite
+@in_float32
+def local_response_norm(
+    input: Any, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """``x / (k + alpha * mean(x²)) ** beta``, with the mean over ``size`` neighbouring channels."""
+    x = floating(input)
+    if x.ndim < 3:
+        raise ShapeError(f"local_response_norm needs (batch, channels, ...), not {x.shape}.")
+    squares = padded(x * x, (0, 0) * (x.ndim - 2) + (size // 2, (size - 1) // 2))
+    (window,) = windows_of(1, size, 1, 1)
+    return x / (k + alpha * window.cut(squares, 1, at=0).mean(0)) ** beta
 
 
 @composite
@@ -154,13 +216,3 @@ def normalize(input: Any, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> T
     x = floating(input)
     length = x.norm(p, dim, keepdim=True)
     return x / where(length < eps, eps, length)
-
-
-@with_keywords
-@composite
-def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    """The cosine of the angle between vectors that lie along ``dim``."""
-    a, b = floating(x1), floating(x2)
-    shape = np.broadcast_shapes(a.shape, b.shape)
-    first, second = (normalize(widened(x).expand(shape), 2, dim, eps) for x in (a, b))
-    return (first * second).sum(dim).astype(np.result_type(a.dtype, b.dtype))

@@ -22,7 +22,7 @@ class _Container(Module):
         self._items = {}
 
     def _checked(self, item: Any) -> Any:
-        if isinstance(item, self._kind):
+        if item is None or isinstance(item, self._kind):
             return item
         if self._kind is Parameter:
             return Parameter(item)
@@ -40,9 +40,23 @@ class _Container(Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, self._kind) or name in vars(self).get(ITEMS, ()):
-            self._items[name] = self._checked(value)
+            vars(self).pop(name, None)  # such as a None that held its place
+            vars(self).setdefault(ITEMS, {})[name] = self._checked(value)
         else:
             super().__setattr__(name, value)
+
+    def _attributes_for(self, name: str, kind: str | None) -> dict[str, Any]:
+        held = "modules" if self._kind is Module else "parameters"
+        if name not in self._items and (kind != held or name.partition(".")[0] in vars(self)):
+            return vars(self)
+        self._items = dict(self._items)  # a shallow copy of the module must keep its own
+        return self._items
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._items:
+            del self._items[name]
+        else:
+            super().__delattr__(name)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -113,11 +127,17 @@ class _List(_Container):
 class ModuleList(_List):
     """A list of modules. A plain list works too; this one has a Module's methods."""
 
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        super().__init__(modules)
+
 
 class ParameterList(_List):
     """A list of parameters. Tensors and arrays that are added become parameters."""
 
     _kind = Parameter
+
+    def __init__(self, values: Iterable[Any] | None = None) -> None:
+        super().__init__(values)
 
 
 class Sequential(_List):
@@ -133,6 +153,11 @@ class Sequential(_List):
 
     def _part(self, items: dict[str, Any]) -> Sequential:
         return Sequential(items)
+
+    def __mul__(self, times: int) -> Sequential:
+        return Sequential(*list(self) * times)
+
+    __rmul__ = __mul__
 
     def forward(self, input: Any) -> Any:
         """Pass ``input`` through each module in turn."""
@@ -166,8 +191,18 @@ class _Dict(_Container, MutableMapping[str, Any]):
 class ModuleDict(_Dict):
     """Modules by name. A plain dict works too; this one has a Module's methods."""
 
+    def __init__(self, modules: Any = None) -> None:
+        super().__init__(modules)
+
 
 class ParameterDict(_Dict):
     """Parameters by name. Tensors and arrays that are added become parameters."""
 
     _kind = Parameter
+
+    def __init__(self, parameters: Any = None) -> None:
+        super().__init__(parameters)
+
+    def copy(self) -> ParameterDict:
+        """Another dict of the same parameters."""
+        return ParameterDict(self)

@@ -6,25 +6,42 @@ from typing import Any
 
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.nn import functional as F
-from tinygrad_mlp.nn.layers.configured import Configured
+from tinygrad_mlp.nn.init import constant_
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.nn.modules.attention import MultiheadAttention
+from tinygrad_mlp.nn.modules.configured import Configured
 from tinygrad_mlp.nn.parameter import Parameter, filled
 
 __all__ = [
+    "CELU",
     "ELU",
     "GELU",
+    "GLU",
     "SELU",
+    "Hardshrink",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
     "LeakyReLU",
     "LogSigmoid",
     "LogSoftmax",
     "Mish",
+    "MultiheadAttention",
     "PReLU",
+    "RReLU",
     "ReLU",
+    "ReLU6",
     "SiLU",
     "Sigmoid",
     "Softmax",
+    "Softmax2d",
+    "Softmin",
     "Softplus",
+    "Softshrink",
+    "Softsign",
     "Tanh",
+    "Tanhshrink",
+    "Threshold",
 ]
 
 
@@ -107,16 +124,108 @@ class LogSoftmax(Configured, function=F.log_softmax):
     dim: int | None = None
 
 
+class ReLU6(_MaybeInPlace, function=F.relu6):
+    """``min(max(x, 0), 6)``."""
+
+
+class Hardsigmoid(_MaybeInPlace, function=F.hardsigmoid):
+    """A line from 0 at -3 to 1 at 3, and flat beyond."""
+
+
+class Hardswish(_MaybeInPlace, function=F.hardswish):
+    """``x * hardsigmoid(x)``."""
+
+
+class Hardtanh(Configured, function=F.hardtanh):
+    """``x`` limited to a range."""
+
+    min_val: float = -1.0
+    max_val: float = 1.0
+    inplace: bool = False
+
+
+class CELU(Configured, function=F.celu):
+    """``alpha * elu(x / alpha)``."""
+
+    alpha: float = 1.0
+    inplace: bool = False
+
+
+class Threshold(Configured, function=F.threshold):
+    """``x`` where it is above ``threshold``, and ``value`` elsewhere."""
+
+    threshold: float
+    value: float
+    inplace: bool = False
+
+
+class Hardshrink(Configured, function=F.hardshrink):
+    """0 within ``lambd`` of zero, and ``x`` elsewhere."""
+
+    lambd: float = 0.5
+
+
+class Softshrink(Configured, function=F.softshrink):
+    """``x`` moved towards zero by ``lambd``, and no further."""
+
+    lambd: float = 0.5
+
+
+class Tanhshrink(Configured, function=F.tanhshrink):
+    """``x - tanh(x)``."""
+
+
+class Softsign(Configured, function=F.softsign):
+    """``x / (1 + |x|)``."""
+
+
+class GLU(Configured, function=F.glu):
+    """The first half of ``dim``, times the sigmoid of the second."""
+
+    dim: int = -1
+
+
+class Softmin(Configured, function=F.softmin):
+    """``softmax(-x)``, along ``dim``."""
+
+    dim: int | None = None
+
+
+class Softmax2d(Configured):
+    """Probabilities over the channels of each pixel."""
+
+    def forward(self, input: Any) -> Tensor:
+        """Apply the function."""
+        return F.softmax(input, -3)
+
+
+class RReLU(Configured):
+    """A leaky ReLU with random slopes from ``lower`` to ``upper``; in eval mode, their mean."""
+
+    lower: float = 1 / 8
+    upper: float = 1 / 3
+    inplace: bool = False
+
+    def forward(self, input: Any) -> Tensor:
+        """Apply the function."""
+        return F.rrelu(input, self.lower, self.upper, self.training, self.inplace)
+
+
 class PReLU(Module):
     """A leaky ReLU that learns its slope: one in all, or one for each channel."""
 
     _shown = ("num_parameters",)
+    init = 0.25
 
     def __init__(
         self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
     ) -> None:
-        self.num_parameters = num_parameters
+        self.num_parameters, self.init = num_parameters, init
         self.weight = Parameter(filled((num_parameters,), init, device, dtype))
+
+    def reset_parameters(self) -> None:
+        """Go back to the first slope."""
+        constant_(self.weight, self.init)
 
     def forward(self, input: Any) -> Tensor:
         """Apply the function."""

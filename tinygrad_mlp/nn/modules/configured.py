@@ -15,7 +15,7 @@ from tinygrad_mlp.nn.module import Module
 
 @dataclass_transform(eq_default=False)
 class Configured(Module):
-    """A ``function`` with settings, which a subclass declares like the fields of a dataclass."""
+    """A ``function`` with settings, all of which one subclass declares as a dataclass would."""
 
     _function: ClassVar[Any]
 

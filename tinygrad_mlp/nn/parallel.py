@@ -1,0 +1,22 @@
+"""``DataParallel``, as PyTorch runs it on a machine with no GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tinygrad_mlp.nn.module import Module
+
+__all__ = ["DataParallel"]
+
+
+class DataParallel(Module):
+    """Calls ``module``. The keys of its state dict start with ``module.``."""
+
+    def __init__(
+        self, module: Module, device_ids: Any = None, output_device: Any = None, dim: int = 0
+    ) -> None:
+        self.module, self.device_ids, self.dim = module, list[int](), dim
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Call the module."""
+        return self.module(*inputs, **kwargs)

@@ -1,0 +1,146 @@
+"""``scan``: a loop that carries a state along the first axis of its input."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.modes import no_grad
+from tinygrad_mlp.core.node import Spec
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, snapshot
+from tinygrad_mlp.functions.joining import stack
+from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, matching, rebuild
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+) -> tuple[Any, Any]:
+    """Run ``carry, y = f(carry, x)`` for each row ``x`` of ``xs``, starting from ``init``.
+
+    Return the last carry and the stacked ``y``. All may be nested lists, tuples and dicts, and may
+    hold None. The carry keeps its form, shapes and dtypes.
+
+    Args:
+        f: One step. It may use tensors from outside, which get their gradients too.
+        init: The first carry. A Python number takes the dtype that ``f`` gives it.
+        xs: What to loop over, along the first axis. With None, ``f`` gets None ``length`` times.
+        length: The number of steps, if ``xs`` does not say.
+        reverse: Go from the last row to the first. Each ``y`` still has the place of its ``x``.
+        unroll: Accepted for JAX's sake. Compiled code always holds every step.
+    """
+    xs = map_leaves(_tensor, xs)
+    steps = range(_length(xs, length))[:: -1 if reverse else 1]
+    if not steps:  # only a call can tell the shapes of the empty results
+        with no_grad():
+            row = map_leaves(lambda x: x if x is None else x.new_zeros(x.shape[1:]), xs)
+            first, _, y = _first_step(f, init, row)
+        kept = [
+            new if _is_number(old) else _tensor(old)
+            for old, new in zip(leaves(init), first, strict=True)
+        ]
+        return rebuild(init, kept), map_leaves(lambda y: y if y is None else y[None][:0], y)
+
+    columns = leaves(xs)
+    rows = (rebuild(xs, [x if x is None else x[i] for x in columns]) for i in steps)
+    first, carry, y = _first_step(f, init, next(rows))
+    carry_specs, outputs = _specs(first), [leaves(y)]
+    output_specs = _specs(outputs[0])
+    for row in rows:
+        new, output = _pair(f(rebuild(init, carry), row))
+        carry = _checked(init, carry_specs, new, "The new carry")
+        outputs.append(list(map(_kept, _checked(y, output_specs, output, "The output y"))))
+    by_leaf = zip(*outputs[:: steps.step], strict=True)
+    return rebuild(init, carry), rebuild(
+        y, [None if ys[0] is None else stack(ys) for ys in by_leaf]
+    )
+
+
+def _tensor(x: Any) -> Any:
+    return None if x is None else as_tensor(x)
+
+
+def _kept(y: Tensor | None) -> Tensor | None:
+    """A later step may write to a tensor that is both the carry and the output."""
+    return None if y is None else snapshot(y)
+
+
+def _is_number(x: Any) -> bool:
+    return type(x) in (bool, int, float)
+
+
+def _length(xs: Any, length: int | None) -> int:
+    found = {} if length is None else {"length": operator.index(length)}
+    for label, x in labelled_leaves(xs, "xs"):
+        if x is not None:
+            if not x.ndim:
+                raise ShapeError(f"scan loops along the first axis, but {label} has none.")
+            found[label] = len(x)
+    if len(set(found.values())) != 1 or min(found.values()) < 0:
+        given = ", ".join(f"{label}: {n}" for label, n in found.items()) or "neither xs nor length"
+        raise ValueError(f"scan needs one number of steps, but got {given}.")
+    return min(found.values())
+
+
+def _pair(result: Any) -> Any:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError("The function of scan must return a pair: (carry, y), or (carry, None).")
+    return result
+
+
+def _first_step(f: Callable[..., Any], init: Any, row: Any) -> tuple[list[Any], list[Any], Any]:
+    """The leaves of the carry before and after, and the output.
+
+    If the step widens a carry that was a Python number, it runs again from that dtype.
+    """
+    given = leaves(init)
+    floats = [x.dtype for x in leaves(row) if x is not None and x.dtype.kind == "f"]
+    guess = np.result_type(*floats) if floats else None
+    dtypes = [guess if type(x) is float else None for x in given]
+    for _ in range(2):
+        # Copies, so that a step which writes to its carry leaves the caller's tensors alone.
+        first: list[Any] = [
+            x if x is None else as_tensor(x, dtype) for x, dtype in zip(given, dtypes, strict=True)
+        ]
+        new, y = _pair(f(rebuild(init, [x if x is None else x.clone() for x in first]), row))
+        found = map(_tensor, matching(init, new, "The new carry"))
+        triples = list(zip(given, first, found, strict=True))
+        dtypes = [b.dtype if _is_number(x) and b is not None else None for x, _, b in triples]
+        if all(dtype is None or dtype == a.dtype for dtype, a in zip(dtypes, first, strict=True)):
+            break
+    carry = _checked(init, _specs(first), new, "The new carry")
+    return first, carry, map_leaves(lambda y: _kept(_tensor(y)), y)
+
+
+def _specs(tensors: list[Any]) -> list[Spec | None]:
+    return [None if x is None else Spec(x.shape, x.dtype) for x in tensors]
+
+
+def _checked(form: Any, specs: list[Spec | None], tree: Any, what: str) -> list[Any]:
+    """The leaves of ``tree``, which must be nested as ``form`` is, and have these specs."""
+    found = [
+        as_tensor(x, spec.dtype) if spec and _is_number(x) else _tensor(x)
+        for x, spec in zip(matching(form, tree, what), specs, strict=True)
+    ]
+    if _specs(found) != specs:
+        for (label, _), new, old in zip(
+            labelled_leaves(form, what), _specs(found), specs, strict=True
+        ):
+            if new != old:
+                raise TypeError(
+                    f"{label} is {_described(new)}, but was {_described(old)}. "
+                    "In scan it must stay the same."
+                )
+    return found
+
+
+def _described(spec: Spec | None) -> str:
+    return "None" if spec is None else f"{spec.dtype} of shape {spec.shape}"
