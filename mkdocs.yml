@@ -49,6 +49,7 @@ nav:
       - reference/ops.md
       - reference/autograd.md
       - reference/linalg.md
+      - reference/special.md
       - reference/return_types.md
       - reference/nn.md
       - reference/functional.md

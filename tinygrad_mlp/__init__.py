@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy import dtype, finfo, iinfo, newaxis
 
-from tinygrad_mlp import autograd, linalg, return_types
+from tinygrad_mlp import autograd, linalg, return_types, special
 from tinygrad_mlp import functions as _functions
 from tinygrad_mlp.autograd.primitive import primitive
 from tinygrad_mlp.core import passes as _passes
@@ -212,6 +212,7 @@ __all__ = [
     "set_num_threads",
     "set_printoptions",
     "set_rng_state",
+    "special",
     "strided",
     "summary",
     "tensor",
@@ -230,7 +231,7 @@ __all__.extend([*_functions.FUNCTIONS, *_NAMED_DTYPES])
 
 _keep_freed_memory()
 globals().update(_functions.FUNCTIONS | _NAMED_DTYPES)  # tg.sum, tg.float32 and so on
-for _path in __name__, autograd.__name__, linalg.__name__, return_types.__name__:
+for _path in __name__, autograd.__name__, linalg.__name__, return_types.__name__, special.__name__:
     _publish(_path)
 
 # The rest loads on first use, so that importing this package costs little more than NumPy.

@@ -9,14 +9,39 @@ from tinygrad_mlp.functions.arguments import Dims
 from tinygrad_mlp.functions.devices import Layout
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.return_types import Device, ElementCount, Extremes, Picked, SignedLog
+from tinygrad_mlp.return_types import QR, SVD, Eigh, LeastSquares, TransposedSVD
 
 def cholesky(A: Any, upper: bool = False, *, out: Tensor | None = None) -> Tensor: """The lower triangular L with ``L @ L.mT == A``, for a symmetric positive definite A."""
+def cond(A: Any, p: Any = None, *, out: Tensor | None = None) -> Tensor: """The condition number: the ``p``-norm of A times that of its inverse. By default p is 2."""
+def cross(input: Any, other: Any, *, dim: int = -1, axis: int = -1, out: Tensor | None = None) -> Tensor: """The cross products of the vectors along ``dim``."""
 def det(A: Any, *, out: Tensor | None = None) -> Tensor: """The determinant. Its gradient is right for singular matrices too."""
+def eigh(A: Any, UPLO: str | None = None) -> Eigh: """The eigenvalues and eigenvectors of the symmetric part of A.
+
+    With ``UPLO`` of "L" or "U", the matrix is the mirror image of that triangle of A."""
+def eigvalsh(A: Any, UPLO: str | None = None, *, out: Tensor | None = None) -> Tensor: """The eigenvalues of ``eigh``."""
 def inv(A: Any, *, out: Tensor | None = None) -> Tensor: """The inverse. To apply it to something, ``solve`` is faster and more exact."""
+def lstsq(A: Any, b: Any, rcond: float | None = None, *, driver: str | None = None) -> LeastSquares: """The shortest X for which ``A @ X`` is nearest to ``b``, which may hold vectors.
+
+    The ``driver`` only chooses the other results, as in PyTorch. "gelsy" gives the rank, "gels"
+    the residuals of tall matrices, and "gelsd" and "gelss" also the singular values."""
 def matmul(input: Any, other: Any) -> Tensor: """The matrix product. Vectors count as a row or a column; leading axes broadcast."""
-def matrix_norm(A: Any, ord: Any = 'fro', dim: Dims = (-2, -1), keepdim: bool = False, *, dtype: Any = None, axis: Dims = (-2, -1), keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The Frobenius norm, or the extreme sum of a column (``ord`` ±1) or of a row (±inf)."""
+def matrix_exp(A: Any, *, out: Tensor | None = None) -> Tensor: """The matrix exponential, ``I + A + A @ A / 2 + ...``."""
+def matrix_norm(A: Any, ord: Any = 'fro', dim: Dims = (-2, -1), keepdim: bool = False, *, dtype: Any = None, axis: Dims = (-2, -1), keepdims: bool = False, out: Tensor | None = None) -> Tensor: """A norm of each matrix: by default Frobenius's.
+
+    ``ord`` ±1 is the extreme sum of a column, ±inf that of a row, ±2 the extreme singular value,
+    and "nuc" the sum of the singular values."""
 def matrix_power(A: Any, n: int, *, out: Tensor | None = None) -> Tensor: """A multiplied by itself ``n`` times. A negative ``n`` takes the inverse."""
+def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None, out: Tensor | None = None) -> Tensor: """How many singular values are above ``atol`` (or ``tol``), and ``rtol`` times the largest."""
+def multi_dot(tensors: Sequence[Any], *, out: Tensor | None = None) -> Tensor: """The product of several matrices, in a cheap order. The first and the last may be vectors."""
 def norm(A: Any, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """A vector norm over one dimension, a matrix norm over two. By default the Euclidean."""
+def pinv(A: Any, rcond: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None, out: Tensor | None = None) -> Tensor: """The pseudoinverse, without the singular values that ``matrix_rank`` would not count.
+
+    ``rcond`` is another name for ``rtol``."""
+def qr(A: Any, mode: str = 'reduced') -> QR: """The QR decomposition. Q is square in the mode "complete", and empty in the mode "r"."""
 def slogdet(A: Any, *, out: tuple[Tensor, Tensor] | None = None) -> SignedLog: """The determinant in a form that does not overflow."""
 def solve(A: Any, B: Any, *, left: bool = True, out: Tensor | None = None) -> Tensor: """The X with ``A @ X == B``, or with ``X @ A == B`` if not ``left``. B may hold vectors."""
+def solve_triangular(A: Any, B: Any, *, upper: bool, left: bool = True, unitriangular: bool = False, out: Tensor | None = None) -> Tensor: """``solve``, reading one triangle of A. If ``unitriangular``, its diagonal counts as ones."""
+def svd(A: Any, full_matrices: bool = True, *, driver: None = None) -> SVD: """The singular value decomposition. U and Vh are square, unless not ``full_matrices``."""
+def svdvals(A: Any, *, driver: None = None, out: Tensor | None = None) -> Tensor: """The singular values, from the largest."""
+def vecdot(x: Any, y: Any, *, dim: int = -1, axis: int = -1, out: Tensor | None = None) -> Tensor: """The dot products of the vectors along ``dim``, after broadcasting."""
 def vector_norm(x: Any, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The norm of the elements along ``dim``, or of them all."""

@@ -135,6 +135,8 @@ KINKED = {"x": np.array([0.0, 1.0, 1.0, -1.0, 0.5]), "y": np.array([0.0, 1.0, 2.
             "(x*0).norm()",
             "(x*0).std()",
         ],
+        *["x.cummax(0)[0]", "x.cummin(0)[0]", "x.copysign(y - 1)"],
+        *[f"x.scatter_reduce(0, y.long().abs(), x, {how!r})" for how in ("amax", "amin", "prod")],
         *["x**2", "x**1", "x**0", "x.abs()**(y+2)", "x.clamp(y,y+1)", "x.clamp(1,0)", "x.atan2(y)"],
     ],
 )
@@ -159,6 +161,9 @@ def test_promotion(dtype):
         outcome(m, f"{expression}, m.cat([x, i]), x > 0.5", arrays) for m in (tg, torch)
     )
     assert [x.dtype for x in ours] == [x.dtype for x in theirs]
+    for other in "bool", "uint8", "int8", "int64", "float16", "float64":
+        ours, theirs = (m.promote_types(getattr(m, dtype), getattr(m, other)) for m in (tg, torch))
+        assert f"torch.{ours}" == str(theirs)
 
 
 @pytest.mark.parametrize(

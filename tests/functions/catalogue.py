@@ -9,6 +9,8 @@ is plain NumPy, or None if the expression itself runs on NumPy with the same mea
 import re
 
 import numpy as np
+import scipy.linalg
+import scipy.special
 
 _rng = np.random.default_rng(0)
 ARRAYS = {
@@ -39,7 +41,16 @@ def softmax(x, axis):
     return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
 
 
+def grouped(x, index, src, how, include_self):
+    x = x.copy()
+    for row, column in np.ndindex(x.shape):
+        if group := [x[row, column]] * include_self + list(src[row, index[row] == column]):
+            x[row, column] = how(group)
+    return x
+
+
 HELPERS = {"np": np, "put": put, "softmax": softmax, "rows": np.arange(3)[:, None]}
+HELPERS |= {"sp": scipy.special, "expm": scipy.linalg.expm, "grouped": grouped}
 
 CALLS = {
     # Elementwise
@@ -70,6 +81,12 @@ CALLS = {
     "m.logical_and(i, k), m.logical_or(i, k), m.logical_xor(i, k), m.logical_not(i)": None,
     "a < b, a <= b, a > 0, 0 >= a, i == 2, i != 2, 3 in i, 9 in i": None,
     "m.hypot(a, b), m.arctan2(a, b), m.logaddexp(a, v), m.maximum(a, v), m.minimum(a, v)": None,
+    "m.copysign(a, b), m.copysign(i, -0.0), m.nextafter(a, b)": "np.copysign(a, b), -1.0 * i, np.nextafter(a, b)",
+    # Special functions
+    "a.lgamma(), a.digamma(), p.erfinv(), p.polygamma(1), m.polygamma(2, p), m.polygamma(0, p)": "sp.gammaln(a), sp.psi(a), sp.erfinv(p), sp.polygamma(1, p), sp.polygamma(2, p), sp.psi(p)",
+    "(p + 1).mvlgamma(3), m.igamma(i.double() + 0.5, 3 * p), m.igammac(i.double() + 1, 9 * p)": "sp.multigammaln(p + 1, 3), sp.gammainc(i + 0.5, 3 * p), sp.gammaincc(i + 1, 9 * p)",
+    "m.special.erfcx(a), m.special.ndtr(a), m.special.log_ndtr(4 * a), m.special.ndtri(p)": "sp.erfcx(a), sp.ndtr(a), sp.log_ndtr(4 * a), sp.ndtri(p)",
+    "m.special.entr(p), m.special.xlog1py(a, p), m.special.expit(a), m.special.gammaln(p), m.special.psi(p)": "sp.entr(p), sp.xlog1py(a, p), sp.expit(a), sp.gammaln(p), sp.psi(p)",
     # Reductions
     "a.sum(), c.sum((0, -1)), c.sum(axis=1, keepdims=True), s.sum(), e.sum(0), k.sum(), i.sum(1)": None,
     "a.mean(), c.mean((0, 2)), c.mean(axis=-1, keepdims=True), s.mean(), e.mean(1)": None,
@@ -91,6 +108,7 @@ CALLS = {
     "*a.topk(2), *a.topk(1, 0, largest=False), a.topk(0).values": "np.sort(a)[:, :1:-1], a.argsort()[:, :1:-1], a.min(0)[None], a.argmin(0)[None], a[:, :0]",
     "c.flatten().topk(2).values, c.flatten().topk(2, largest=False).indices": "np.sort(c, None)[:-3:-1], c.argsort(None)[:2]",
     "*a.kthvalue(2), a.median(), *a.median(0), i.median(), s.median()": "np.sort(a)[:, 1], a.argsort()[:, 1], np.sort(a, None)[5], np.median(a, 0), a.argsort(0)[1], 1, s",
+    "*a.cummax(1), a.cummin(0).values, i.cummax(1).indices, i.cummin(-1).indices, *s.cummax(0)": "np.maximum.accumulate(a, 1), np.stack([a[:, :end].argmax(1) for end in (1, 2, 3, 4)], 1), np.minimum.accumulate(a), [[0, 1, 2, 2], [0, 1, 1, 1], [0, 0, 2, 2]], [[0, 0, 0, 0], [0, 1, 2, 2], [0, 1, 1, 1]], s, 0",
     "m.quantile(a, 0.3), m.quantile(c, 0.5, 1), m.quantile(a, 1.0, 0)": None,
     "m.unique(i), *m.unique(i, return_inverse=True, return_counts=True), m.bincount(j, minlength=5)": None,
     "m.bincount(j, j.double())": "np.bincount(j, j)",
@@ -119,6 +137,8 @@ CALLS = {
     "a.gather(1, i), a.gather(1, i[:2, :3]), s.gather(0, j[1])": "a[rows, i], a[rows[:2], i[:2, :3]], s",
     "a.take_along_dim(i[:1], 1), a.take_along_dim(j), a.index_select(1, j), a.take(i), a.masked_select(k[0])": "a[:, i[0]], a.take(j), a[:, j], a.take(i), a[:, k[0]].ravel()",
     "a.scatter(1, u, b[:, :2]), a.scatter(1, u, 5.0), a.scatter(1, u, value=2), a.scatter_add(1, i, b)": "put(a, (rows, u), b[:, :2]), put(a, (rows, u), 5), put(a, (rows, u), 2), put(a, (rows, i), b, True)",
+    "[a.scatter_reduce(1, i, b, how) for how in ('sum', 'prod', 'mean', 'amax', 'amin')]": "[grouped(a, i, b, how, True) for how in (np.sum, np.prod, np.mean, np.max, np.min)]",
+    "[a.scatter_reduce(1, i, b, how, include_self=False) for how in ('sum', 'prod', 'mean', 'amax', 'amin')]": "[grouped(a, i, b, how, False) for how in (np.sum, np.prod, np.mean, np.max, np.min)]",
     "a.index_add(0, j, b, alpha=2), a.index_copy(0, j[:2], b[:2]), a.index_fill(1, j, 3)": "put(a, j, 2 * b, True), put(a, j[:2], b[:2]), put(a, (..., j), 3)",
     "a.index_put((j, j), w, accumulate=True), a.index_put((k,), s)": "put(a, (j, j), w, True), put(a, k, s)",
     "k.nonzero(), *k.nonzero(as_tuple=True)": "np.argwhere(k), *k.nonzero()",
@@ -138,6 +158,19 @@ CALLS = {
     "[m.linalg.matrix_power(q / 4, power) for power in (0, 1, 5, -2)]": None,
     "m.linalg.norm(c), m.linalg.norm(v, 1), m.linalg.norm(a, axis=1), m.linalg.vector_norm(c, ord=3)": None,
     "[m.linalg.norm(a, order) for order in ('fro', 1, -1, m.inf, -m.inf)] + [m.linalg.matrix_norm(c)]": None,
+    "[m.linalg.norm(a, order) for order in ('nuc', 2, -2)] + [m.linalg.norm(c, 2, (2, 0), True), m.linalg.cond(q), m.linalg.cond(a, -2)]": None,
+    "a.norm('nuc'), m.linalg.svdvals(c), m.linalg.eigvalsh(q + q.mT), m.linalg.matrix_rank(c), m.linalg.matrix_rank(w[:, None] * v)": "np.linalg.norm(a, 'nuc'), np.linalg.svdvals(c), np.linalg.eigvalsh(q + q.mT), [3, 3], 1",
+    "[abs(x) for x in (*m.linalg.svd(c, False), *m.linalg.svd(q))]": None,
+    "[abs(x) for x in (*m.linalg.eigh(q + q.mT), *m.linalg.eigh(q + q.mT, 'U'), *m.linalg.svd(a.T, False))]": None,
+    "[abs(x) for x in a.svd()]": "[abs(x).T if x.shape == (3, 4) else abs(x) for x in np.linalg.svd(a, False)]",
+    "*m.linalg.qr(c), *m.linalg.qr(c.mT), *m.linalg.qr(q, 'complete'), m.linalg.qr(a.T)[1]": None,
+    "m.linalg.pinv(c), m.linalg.pinv(a.T), m.linalg.pinv(q + q.mT, hermitian=True)": None,
+    "q.pinverse(), m.linalg.lstsq(a.T, v).solution, m.linalg.lstsq(c, q).solution": "np.linalg.inv(q), np.linalg.lstsq(a.T, v)[0], np.linalg.pinv(c) @ q",
+    "m.linalg.lstsq(a.T, b.T, driver='gelsd').residuals": "np.linalg.lstsq(a.T, b.T)[1]",
+    "m.linalg.solve_triangular(q, c, upper=True), m.linalg.solve_triangular(q, a.T, upper=False, left=False, unitriangular=True)": "np.linalg.solve(np.triu(q), c), a.T @ np.linalg.inv(np.tril(q, -1) + np.eye(3))",
+    "c.cholesky_solve(q.tril()), m.cholesky_solve(a, q.triu(), upper=True), q.tril().cholesky_inverse()": "np.linalg.solve(np.tril(q) @ np.tril(q).mT, c), np.linalg.solve(np.triu(q).mT @ np.triu(q), a), np.linalg.inv(np.tril(q) @ np.tril(q).mT)",
+    "m.linalg.matrix_exp(q / 4), (3 * (q - q.mT)).matrix_exp()": "expm(q / 4), expm(3 * (q - q.mT))",
+    "m.linalg.cross(q, q[:1].mT), m.cross(a, b, 0), m.linalg.vecdot(c, a), m.linalg.multi_dot([w, a, b.T, q[0]])": "np.cross(q, q[:1].mT), np.cross(a, b, axis=0), np.vecdot(c, a), w @ a @ b.T @ q[0]",
     # New tensors and casts
     "m.zeros_like(a), m.ones_like(i), m.full_like(a, 0.1), m.full((2,), 3), m.full((2,), True), m.arange(4), m.arange(5, 0, -2)": None,
     "m.zeros(2, 3), m.ones(size=(2,)), m.eye(2, 3), m.arange(0, 1, 0.25), m.linspace(0, 1, 3), m.logspace(0, 2, 3)": "np.zeros((2, 3)), np.ones(2), np.eye(2, 3), np.arange(0, 1, 0.25), np.linspace(0, 1, 3), np.logspace(0, 2, 3)",

@@ -76,7 +76,7 @@ REFUSED = {
         "e.argmin(0)": "no element",
         "a.topk(5)": "from 0 to 4",
         "a.quantile(2)": "from 0 to 1",
-        "a.norm('nuc')": "number",
+        "a.norm('max')": "number",
         "a.clamp()": "min, max",
         "a.div(b, rounding_mode='up')": "rounding_mode",
         "a @ b": r"\(3, 4\) and \(3, 4\).*\.T",
@@ -116,7 +116,6 @@ REFUSED = {
         "np.pad(a, -1)": "at least 0",
         "m.tensor(np.ma.array([1], mask=[True]))": "masked",
     },
-    NotImplementedError: {"m.linalg.matrix_norm(a, 2)": "order 2"},
 }
 
 

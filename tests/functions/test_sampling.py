@@ -27,6 +27,8 @@ DISCRETE = {
     "random_": (lambda: tg.zeros(N).random_(2), [1, 1]),
     "bernoulli": (lambda: tg.bernoulli(tg.full((N,), 0.25)), [3, 1]),
     "bernoulli_": (lambda: tg.zeros(N).bernoulli_(0.75), [1, 3]),
+    "poisson": (lambda: tg.poisson(tg.ones(N)).clamp_max(2), [1, 1, math.e - 2]),
+    "binomial": (lambda: tg.binomial(tg.full((N,), 2.0), tg.tensor(0.25)), [9, 6, 1]),
     "with replacement": (lambda: tg.multinomial(WEIGHTS, N, True), WEIGHTS),
     "without": (lambda: tg.multinomial(tg.tensor(WEIGHTS).expand(N, 6), 2)[:, 0], WEIGHTS),
 }

@@ -24,6 +24,8 @@ SEEDS = st.binary(min_size=8, max_size=8).map(int.from_bytes)
 # Just past the sizes at which forwards and rules change their method.
 LONG_SIDES = (5, 9, 33, 65, 130, 520, 1030, 4100, 17000)
 MOST_ELEMENTS = 40_000
+# These take a whole quadrature for each element.
+FEWER_ELEMENTS = {"incomplete_gamma": 1100, "log_gamma_quantile": 1100}
 
 
 class Layout(NamedTuple):
@@ -42,12 +44,12 @@ def domain_of(op, position):
     return op.domain[min(position, len(op.domain) - 1)]
 
 
-def _lengthened(rng, shapes):
+def _lengthened(rng, shapes, most):
     """The shapes with some sizes made long. Equal sizes stay equal, so the shapes still fit."""
     sides = sorted({n for shape in shapes for n in shape})
     for side in rng.permutation(sides[1:] if sides[:1] == [1] and sides[1:] else sides):
         tries = [[tuple(new if n == side else n for n in s) for s in shapes] for new in LONG_SIDES]
-        fitting = [found for found in tries if max(map(math.prod, found)) <= MOST_ELEMENTS]
+        fitting = [found for found in tries if max(map(math.prod, found)) <= most]
         if fitting:
             shapes = fitting[rng.integers(len(fitting), size=2).max()]
     return shapes
@@ -56,8 +58,8 @@ def _lengthened(rng, shapes):
 class _Drawing:
     """What the layout of each family draws from."""
 
-    def __init__(self, draw, least, long):
-        self.draw, self.least, self.long = draw, least, long
+    def __init__(self, draw, least, long, most):
+        self.draw, self.least, self.long, self.most = draw, least, long, most
         # Hypothesis favours the simplest choice. Where all choices matter alike, NumPy makes it.
         self.rng = np.random.default_rng(draw(SEEDS))
 
@@ -65,7 +67,7 @@ class _Drawing:
         return options[self.rng.integers(len(options))]
 
     def sized(self, shapes):
-        return _lengthened(self.rng, shapes) if self.long else shapes
+        return _lengthened(self.rng, shapes, self.most) if self.long else shapes
 
     def shape(self, min_dims=0, min_side=None):
         least = self.least if min_side is None else min_side
@@ -91,13 +93,15 @@ def _stacked(d, op):
         [name for name in core.strip("(,->").split(",") if name]
         for core in op.signature.split(")")[:-1]
     ]
-    names = sorted({name for core in cores for name in core})
+    names = sorted({name for core in [*cores, result] for name in core})
     sides = [1] if d.pick(range(6)) == 0 else [1, 2, 2, 3, 3, 4, 4]
     sizes = {name: d.pick(sides) for name in names}
     stack = tuple(d.pick([1, 2, 3]) for _ in range(d.pick([0, 1, 2])))
     pairs = [*zip(d.broadcastable(len(cores), stack), cores, strict=True)]
     # What the op makes on the way must not be too large either. A factorisation takes n³ steps.
     pairs += [(stack, ["n"] * 3 if core == ["n", "n"] else core) for core in [*cores, result]]
+    if cores == [["m", "n"]]:
+        pairs += [(stack, ["m", "n", "n"]), (stack, ["m", "m", "n"])]
     return Layout(d.sized([(*s, *map(sizes.get, core)) for s, core in pairs])[: len(cores)], {})
 
 
@@ -188,7 +192,7 @@ LAYOUTS = {
 @st.composite
 def layouts(draw, op, empty=False, long=False):
     """The shapes and settings of a call. Axes may be ``empty``, or ``long``."""
-    d = _Drawing(draw, 0 if empty else 1, long)
+    d = _Drawing(draw, 0 if empty else 1, long, FEWER_ELEMENTS.get(op.name, MOST_ELEMENTS))
     layout = LAYOUTS[op.name if op.family == "shape" else op.family](d, op)
     layout.params.update({name: d.pick(options) for name, options in op.settings.items()})
     return layout

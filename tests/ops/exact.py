@@ -8,6 +8,7 @@ import math
 import operator
 
 import mpmath
+import scipy.special
 from mpmath import mp
 
 
@@ -17,6 +18,26 @@ def _erfc(x):
 
 def _softplus(x):
     return mp.log1p(mp.exp(x))
+
+
+def _erfcx(x):
+    if x < -27:
+        return mp.nan  # far beyond any dtype
+    return mp.erfc(x) * mp.exp(x * x) if x < 30 else mp.hyperu(0.5, 0.5, x * x) / mp.sqrt(mp.pi)
+
+
+def _ndtri(p):
+    """Newton's method, from SciPy's answer. Each step doubles the digits."""
+    if not 0 < p < 1:
+        return mp.nan
+    x = mp.mpf(scipy.special.ndtri(float(p)))
+    for _ in range(3):
+        x -= (mp.ncdf(x) - p) / mp.npdf(x)
+    return x
+
+
+def _unless_pole(function):
+    return lambda x: mp.nan if x <= 0 and mp.isint(x) else function(x)
 
 
 def _power(x, y):
@@ -38,6 +59,11 @@ DEFINITIONS = {
     "log2": lambda x: mp.log(x, 2),
     "erf": lambda x: 1 - _erfc(x) if abs(x) >= 30 else mp.erf(x),
     "erfc": _erfc,
+    "erfcx": _erfcx,
+    "ndtri": _ndtri,
+    "lgamma": _unless_pole(lambda x: mp.re(mp.loggamma(x))),
+    "digamma": _unless_pole(mp.digamma),
+    "copysign": lambda x, y: abs(x) if y >= 0 else -abs(x),
     "sigmoid": lambda x: 1 / (1 + mp.exp(-x)),
     "softplus": _softplus,
     "logaddexp": lambda x, y: mp.log(mp.exp(x) + mp.exp(y)),
@@ -50,8 +76,12 @@ DEFINITIONS = {
 }
 
 
+# These are slow, and their slopes are never exponentially small, so fewer bits do.
+_SLOW = {DEFINITIONS[name] for name in ("erfcx", "ndtri", "lgamma", "digamma")} | {mp.erfinv}
+
+
 def definition(op):
-    if op.family == "elementwise":
+    if op.family == "elementwise" and not op.settings:
         return DEFINITIONS.get(op.name) or getattr(mpmath, op.name, None)
 
 
@@ -68,7 +98,10 @@ def value_and_slopes(function, point):
     """The function at a point, and its slope in each coordinate. NaN where they are not real."""
     spread = sum(abs(math.frexp(x)[1]) if x else 500 for x in point)
     step = mp.ldexp(1, -(spread + 120))
-    with mp.workprec(2 * spread + 120 + 1100):  # enough to see float64's smallest slope beside 1
+    bits = 2 * spread + 120 + 1100  # enough to see float64's smallest slope beside 1
+    if function in _SLOW:
+        step, bits = mp.ldexp(abs(point[0]) or 1, -100), 200 + spread * (abs(point[0]) < 1)
+    with mp.workprec(bits):
         point = [mp.mpf(x) for x in point]
         found = [_real(function, point)]
         for i, x in enumerate(point):

@@ -1,4 +1,4 @@
-"""Derives the coefficients in ops/special.py. It needs mpmath: python tests/ops/fit_erf.py"""
+"""Derives the coefficients in ops/erf.py. It needs mpmath: python tests/ops/fit_erf.py"""
 
 import mpmath as mp
 

@@ -24,10 +24,12 @@ STATED = {
     **dict.fromkeys(["sign", "floor", "round", "floor_divide"], _zero),  # the edge of a step
     **dict.fromkeys(["maximum", "minimum"], lambda x, y: [0.5, 0.5]),
     **dict.fromkeys(["clamp_min", "clamp_max"], lambda x, bound: [1, 0]),
+    "nextafter": _zero,  # where it has arrived
     "amax": _shared(np.max),
     "amin": _shared(np.min),
     # Across a jump, the slope of the side that the value belongs to.
     "remainder": lambda x, y: [1, -x / y],
+    "copysign": lambda x, y: [np.sign(x) * np.copysign(1, y), 0],
     "atan2": lambda y, x: [1 / np.where(x == 0, np.inf, x), 0],
     # At a probability of 0 or 1 the logarithm stops at -100, and its slope at 1e12.
     "probability_cross_entropy": lambda p, y, least: [

@@ -128,6 +128,8 @@ def test_gradients(op):
 # These rules subtract numbers of about this size, so their slopes are exact in absolute terms only.
 CANCELLING = {
     "tanh": lambda x: np.abs(np.tanh(x)),
+    "erfcx": lambda x: 8.0 * ((x > 0) & (x < 28)),
+    "lgamma": lambda x: 4 * np.log(np.abs(x) + 3),
     "sigmoid": lambda x: 1.0 * (x > 0),
     "logit_cross_entropy": lambda x, t: np.minimum(np.abs(t), np.abs(1 - t)) * (np.abs(x) < 40),
 }

@@ -10,6 +10,7 @@ from tinygrad_mlp.functions import (
     conversion,
     copying,
     creation,
+    decompositions,
     devices,
     elementwise,
     indexing,
@@ -23,6 +24,7 @@ from tinygrad_mlp.functions import (
     sampling,
     shape,
     sorting,
+    special,
     statistics,
     typed,
 )

@@ -115,23 +115,6 @@ def exp2(input: Any) -> Tensor:
 
 
 @arithmetic
-@composite
-def logit(input: Any, eps: float | None = None) -> Tensor:
-    """The inverse of the sigmoid. With ``eps``, the input is first kept that far from 0 and 1."""
-    p = floating(input) if eps is None else clamp(input, eps, 1 - eps)
-    return (p / (1 - p)).log()
-
-
-@arithmetic
-@composite
-def xlogy(input: Any, other: Any) -> Tensor:
-    """``input * log(other)``, which is 0 where ``input`` is."""
-    pair = [operand(input), operand(other)]
-    x, y = (as_tensor(each, common_dtype(pair, floating=True)) for each in pair)
-    return x * where((x == 0) & ((y <= 0) | (y == math.inf)), 1.0, y).log()
-
-
-@arithmetic
 def deg2rad(input: Any) -> Tensor:
     """Degrees as radians."""
     return as_tensor(input) * (math.pi / 180)
@@ -264,6 +247,12 @@ def masked_fill(input: Any, mask: Any, value: Any) -> Tensor:
     """``input``, with ``value`` where ``mask`` is true."""
     x = as_tensor(input)
     return where(as_mask(mask, "masked_fill"), as_tensor(value, x.dtype), x)
+
+
+@public(method=False)
+def promote_types(type1: Any, type2: Any) -> np.dtype:
+    """The dtype in which tensors of these two dtypes are combined."""
+    return common_dtype([np.empty(0, type1), np.empty(0, type2)], floating=False)
 
 
 @public()

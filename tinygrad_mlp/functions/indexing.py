@@ -16,6 +16,8 @@ from tinygrad_mlp.functions.elementwise import as_mask
 from tinygrad_mlp.functions.registry import public
 from tinygrad_mlp.functions.shape import along, atleast_1d, broadcast_tensors, reshaped
 from tinygrad_mlp.ops import indexing, logic
+from tinygrad_mlp.ops.elementwise import difference
+from tinygrad_mlp.ops.shape import concatenate
 
 
 def _whole_numbers(index: Any, name: str) -> Tensor:
@@ -152,6 +154,59 @@ def scatter_add(input: Any, dim: int, index: Any, src: Any) -> Tensor:
     x = atleast_1d(input)
     result = added(x, _key(x, dim, index, "scatter_add"), _source(src, index, x.dtype))
     return reshaped(result, np.shape(input))
+
+
+@public(in_place=True)
+@composite
+def scatter_reduce(
+    input: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """``input``, with the "sum", "prod", "mean", "amax" or "amin" of all that goes to each place.
+
+    ``src`` goes where ``gather`` would read. A place's own element takes part if ``include_self``,
+    and stays as it is if nothing goes there.
+    """
+    if reduce not in ("sum", "prod", "mean", "amax", "amin"):
+        raise ValueError(f'reduce must be "sum", "prod", "mean", "amax" or "amin", not {reduce!r}.')
+    x = atleast_1d(input)
+    own, everywhere = x.flatten(), constant(np.arange(x.numel()))
+    ids = picked(everywhere.reshape(x.shape), _key(x, dim, index, "scatter_reduce"))
+    values = _source(src, index, x.dtype).expand(ids.shape).flatten()
+    most, ids = ids.size(dim) + 1, ids.flatten()
+    if include_self:
+        ids, values = concatenate(everywhere, ids, axis=0), concatenate(own, values, axis=0)
+    counts = added(ids.new_zeros(own.shape), ids, 1)
+    if reduce == "prod":
+        result = _products(own, ids, values, most)
+    elif reduce in ("amax", "amin"):
+        result = _extremes(own, ids, values, reduce == "amax")
+    else:
+        result = added(own.new_zeros(own.shape), ids, values)
+    if reduce == "mean":
+        rounding = None if x.dtype.kind == "f" else "floor"
+        result = result.div(counts.clamp_min(1), rounding_mode=rounding).astype(x.dtype)
+    return reshaped(result.where(counts > 0, own), np.shape(input))
+
+
+def _products(own: Tensor, ids: Tensor, values: Tensor, most: int) -> Tensor:
+    """Sort the values into runs of at most ``most``, and multiply along each run by doubling."""
+    ids, order = ids.sort()
+    values, positions = values[order], constant(np.arange(len(ids)))
+    for bit in range((most - 1).bit_length()):
+        in_run = (ids.roll(2**bit) == ids) & (positions >= 2**bit)
+        values = values * values.roll(2**bit).where(in_run, values.new_ones(()))
+    return _written(own, ids, values)  # the last of each run wins
+
+
+def _extremes(own: Tensor, ids: Tensor, values: Tensor, largest: bool) -> Tensor:
+    """The extreme of each group, whose gradient the values that tie for it share."""
+    best = apply(indexing.extreme_at, _written(own, ids, values), values, ids, largest=largest)
+    if not values.requires_grad:
+        return best
+    wins = (values == best[ids]) | values.isnan()
+    ties = added(ids.new_zeros(own.shape), ids, wins)
+    shared = added(own.new_zeros(own.shape), ids, (values / ties[ids]).where(wins, 0))
+    return shared + difference(best, shared.detach())  # which takes out the division's rounding
 
 
 @public(in_place=True)

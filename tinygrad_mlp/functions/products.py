@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
+from tinygrad_mlp.functions.arguments import axis_of
 from tinygrad_mlp.functions.contractions import tensordot
-from tinygrad_mlp.functions.registry import public
-from tinygrad_mlp.functions.shape import reshaped
+from tinygrad_mlp.functions.registry import public, with_keywords
+from tinygrad_mlp.functions.shape import broadcast_tensors, reshaped
 from tinygrad_mlp.ops import elementwise, linalg
 
 
@@ -153,3 +157,41 @@ def kron(input: Any, other: Any) -> Tensor:
 def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
     """The distance from each row of ``x1`` to each row of ``x2``, from their differences."""
     return (as_tensor(x1).unsqueeze(-2) - as_tensor(x2).unsqueeze(-3)).norm(p, -1)
+
+
+@with_keywords
+@composite
+def vecdot(x: Any, y: Any, *, dim: int = -1) -> Tensor:
+    """The dot products of the vectors along ``dim``, after broadcasting."""
+    return (as_tensor(x) * as_tensor(y)).sum(dim)
+
+
+@with_keywords
+@composite
+def multi_dot(tensors: Sequence[Any]) -> Tensor:
+    """The product of several matrices, in a cheap order. The first and the last may be vectors."""
+    xs = [as_tensor(x) for x in tensors]
+    if len(xs) < 2:
+        raise ValueError(f"multi_dot needs at least two tensors, but got {len(xs)}.")
+    while len(xs) > 1:  # the longest shared side goes first
+        i = max(range(len(xs) - 1), key=lambda i: xs[i].size(-1))
+        xs[i : i + 2] = [matmul(xs[i], xs[i + 1])]
+    return xs[0]
+
+
+@public()
+@composite
+def cross(input: Any, other: Any, dim: int | None = None) -> Tensor:
+    """The cross products of the vectors along ``dim``: by default the first of size 3."""
+    a, b = broadcast_tensors(input, other)
+    dim = (a.shape.index(3) if 3 in a.shape else -1) if dim is None else dim
+    shapes, from_end = (np.shape(input), np.shape(other)), axis_of(dim, a.ndim) - a.ndim
+    if any(len(shape) < -from_end or shape[from_end:][:1] != (3,) for shape in shapes):
+        raise ShapeError(f"cross of {shapes[0]} and {shapes[1]}: dim {dim} must have size 3.")
+    return (a * b.roll(-1, dim) - a.roll(-1, dim) * b).roll(-1, dim)
+
+
+@with_keywords
+def linalg_cross(input: Any, other: Any, *, dim: int = -1) -> Tensor:
+    """The cross products of the vectors along ``dim``."""
+    return cross(input, other, dim)

@@ -14,6 +14,7 @@ from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.arguments import Dims, axes_of, axis_of, floating
 from tinygrad_mlp.functions.elementwise import isnan, where
+from tinygrad_mlp.functions.matrices import matrix_norm
 from tinygrad_mlp.functions.registry import public
 from tinygrad_mlp.functions.shape import permuted, reshaped
 from tinygrad_mlp.ops import Op, reductions, scans
@@ -159,8 +160,10 @@ def norm(
     x = floating(input, dtype)
     if p in ("fro", 2, None):
         return _reduce(reductions.norm, x, dim, keepdim)
+    if p == "nuc":
+        return matrix_norm(x, p, tuple(range(x.ndim)) if dim is None else dim, keepdim)
     if isinstance(p, str):
-        raise ValueError(f'The order of a norm must be a number or "fro", not {p!r}.')
+        raise ValueError(f'The order of a norm must be a number, "fro" or "nuc", not {p!r}.')
     return _p_norm(widened(x), p, dim, keepdim).astype(x.dtype)
 
 

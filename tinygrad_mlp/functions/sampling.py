@@ -16,6 +16,8 @@ from tinygrad_mlp.functions.arguments import floating, operand
 from tinygrad_mlp.functions.creation import add_like, dtype_or_default, factory, leaf, new_shape
 from tinygrad_mlp.functions.generator import Generator, default_generator
 from tinygrad_mlp.functions.registry import public
+from tinygrad_mlp.functions.shape import broadcast_tensors
+from tinygrad_mlp.ops import random
 from tinygrad_mlp.ops.logic import checked
 
 
@@ -135,9 +137,13 @@ def normal(
     return leaf(randn(shape, generator=generator, dtype=dtype) * std + mean, **options)
 
 
+def _probabilities(input: Any) -> Tensor:
+    p = floating(input).detach()
+    return checked(p, (p >= 0) & (p <= 1), demand="Probabilities must be from 0 to 1")
+
+
 def _flips(p: Any, shape: tuple[int, ...], generator: Generator | None) -> Tensor:
-    p = floating(p).detach()
-    p = checked(p, (p >= 0) & (p <= 1), demand="Probabilities must be from 0 to 1")
+    p = _probabilities(p)
     return _uniform(shape, np.promote_types(p.dtype, float32), generator) < p
 
 
@@ -147,6 +153,25 @@ def bernoulli(input: Any, p: float | None = None, *, generator: Generator | None
     """1 with each element's probability, or with ``p`` if that is given, and otherwise 0."""
     x = as_tensor(input)
     return _flips(x if p is None else p, x.shape, generator).astype(x.dtype)
+
+
+@public(method=False)
+@composite
+def poisson(input: Any, generator: Generator | None = None) -> Tensor:
+    """Counts from the Poisson distribution, with each element as the rate."""
+    rate = floating(input).detach()
+    rate = checked(rate, (rate >= 0) & (rate < 1e18), demand="Rates must be from 0 to 1e18")
+    return random.poisson(_uniform((), float64, generator), rate.flatten()).reshape(rate.shape)
+
+
+@public(method=False)
+@composite
+def binomial(count: Any, prob: Any, generator: Generator | None = None) -> Tensor:
+    """How many of ``count`` trials succeed, each with the probability ``prob``."""
+    n, p = broadcast_tensors(as_tensor(count).detach(), _probabilities(prob))
+    n = checked(n, (n >= 0) & (n < 1e18), demand="Counts must be from 0 to 1e18")
+    draw = _uniform((), float64, generator)
+    return random.binomial(draw, n.flatten(), p.flatten()).reshape(p.shape)
 
 
 @public()

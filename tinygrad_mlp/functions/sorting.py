@@ -85,6 +85,22 @@ def min(
 
 
 @public()
+@composite
+def cummax(input: Any, dim: int) -> Picked:
+    """The largest element so far along ``dim``, and its index. Of equals, the last counts."""
+    x = as_tensor(input)
+    return _pick(x, run_along(scans.running_leader, x, dim, largest=True), dim)
+
+
+@public()
+@composite
+def cummin(input: Any, dim: int) -> Picked:
+    """The smallest element so far along ``dim``, and its index. Of equals, the last counts."""
+    x = as_tensor(input)
+    return _pick(x, run_along(scans.running_leader, x, dim, largest=False), dim)
+
+
+@public()
 def argsort(input: Any, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
     """The indices that sort along ``dim``. Equal elements always keep their order."""
     return run_along(scans.argsort, as_tensor(input), dim, descending=bool(descending), count=None)

@@ -1,7 +1,10 @@
 """The primitives, one file a family, on plain arrays. Nothing here knows of ``Tensor``."""
 
 from tinygrad_mlp.ops import (
+    decompositions,
     elementwise,
+    erf,
+    gamma,
     indexing,
     linalg,
     logic,

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.ops import special
 from tinygrad_mlp.ops.logic import keep_zeros, masked
 from tinygrad_mlp.ops.op import Array, Op, Rule, declare
 
@@ -93,6 +92,24 @@ floor_divide = _piecewise_linear("floor_divide", np.floor_divide, _flat, _flat, 
 
 abs_ = _on_any_dtype("abs", np.absolute, lambda g, out, x: g * np.sign(x), kinks=lambda x: x)
 sign = _piecewise_linear("sign", np.sign, _flat, kinks=lambda x: x)
+
+
+def sign_of_bit(x: Array) -> Array:
+    """1 or -1, also for the two zeros, which their reciprocals tell apart."""
+    return 1 - 2 * ((x < 0) | (1 / x < 0)).astype(x.dtype)
+
+
+copysign = elementwise(
+    "copysign",
+    np.copysign,
+    lambda g, out, x, y: g * np.sign(x) * sign_of_bit(y),
+    _flat,
+    kinks=lambda x, y: np.minimum(np.abs(x), np.abs(y)),
+    expansion=lambda x, y: np.abs(x) * sign_of_bit(y),
+)
+nextafter = elementwise(
+    "nextafter", np.nextafter, lambda g, out, x, y: masked(g, x != y), _flat, kinks=operator.sub
+)
 floor = elementwise("floor", np.floor, _flat, steep=False, kinks=_to_integer)
 round_ = elementwise(
     "round", np.rint, _flat, steep=False, kinks=lambda x: _to_integer(x + 0.5), public=("round",)
@@ -157,19 +174,6 @@ atan2 = elementwise(
     kinks=lambda y, x: np.hypot(y, np.maximum(x, 0)),
 )
 
-
-erf = elementwise(
-    "erf",
-    special.erf,
-    lambda g, out, x: g * (2 / math.sqrt(math.pi)) * np.exp(-x * x),
-    composed=True,
-)
-erfc = elementwise(
-    "erfc",
-    special.erfc,
-    lambda g, out, x: g * (-2 / math.sqrt(math.pi)) * np.exp(-x * x),
-    composed=True,
-)
 
 sigmoid = elementwise(
     "sigmoid",

@@ -164,6 +164,27 @@ setitem: Op = declare(
 )
 
 
+def _extreme_at(base: Array, values: Array, ids: Array, largest: bool) -> Array:
+    stack = np.broadcast_shapes(base.shape[:-1], values.shape[:-1], ids.shape[:-1])
+    out = np.broadcast_to(base, (*stack, base.shape[-1])).copy()
+    flat, values = np.broadcast_arrays(ids + numbered(stack)[..., None] * base.shape[-1], values)
+    (np.maximum if largest else np.minimum).at(out.reshape(-1), flat.ravel(), values.ravel())
+    return out
+
+
+# The largest or smallest of each element of ``base`` and the ``values`` whose ``ids`` point to it.
+extreme_at = declare(
+    "extreme_at",
+    "stacked",
+    _extreme_at,
+    promotion=None,
+    signature="(m),(n),(n)->(m)",
+    kinds="ffi",
+    settings={"largest": [False, True]},
+    prepare=lambda base, values, ids: (base, values, ids % base.shape[-1]),
+)
+
+
 def _check_range(indices: Array, size: int, what: str) -> Array:
     if np.count_nonzero(outside := (indices < 0) | (indices >= size)):
         bad = indices[outside].flat[0]

@@ -1,5 +1,6 @@
-"""Matrix products and factorisations. Operands are matrices, or stacks of them."""
+"""Matrix products, inverses, determinants and exponentials. Operands may be stacks."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from tinygrad_mlp.ops.logic import keep_zeros, masked
 from tinygrad_mlp.ops.op import Array, Op, Rule, declare
 from tinygrad_mlp.ops.reductions import norm, sum_along
 from tinygrad_mlp.ops.scans import product_of_others
+from tinygrad_mlp.ops.shape import concatenate
 
 _SMALL = 1 << 14
 
@@ -59,16 +61,16 @@ linear = declare(
 )
 
 
-def _invertible(a: Array, *others: Array) -> tuple[Array, ...]:
+def well_conditioned(a: Array, *others: Array) -> tuple[Array, ...]:
     """The matrix with its small singular values raised, so that it is far from singular."""
-    u, singular, vh = np.linalg.svd(a)
+    u, singular, vh = np.linalg.svd(a, full_matrices=False)
     largest = singular[..., :1] + (singular[..., :1] == 0)
     return (u * np.maximum(singular, largest / 10)[..., None, :] @ vh, *others)
 
 
 def _positive_definite(a: Array) -> tuple[Array]:
     """A matrix whose symmetric part is positive definite, and far from singular."""
-    u, singular, _ = np.linalg.svd(*_invertible(a))
+    u, singular, _ = np.linalg.svd(*well_conditioned(a))
     return (u * singular[..., None, :] @ u.mT + (a - a.mT) / 2,)
 
 
@@ -88,14 +90,60 @@ def _solve_rules(needed: Sequence[bool], g: Array, out: Array, a: Array, b: Arra
 
 
 solve = _on_square(
-    "solve", np.linalg.solve, "(n,n),(n,k)->(n,k)", joint=_solve_rules, prepare=_invertible
+    "solve", np.linalg.solve, "(n,n),(n,k)->(n,k)", joint=_solve_rules, prepare=well_conditioned
 )
 inv = _on_square(
     "inv",
     np.linalg.inv,
     "(n,n)->(n,n)",
     lambda g, out, a: -(out.mT @ g @ out.mT),
-    prepare=_invertible,
+    prepare=well_conditioned,
+)
+
+
+def triangle(a: Array, upper: bool) -> Array:
+    """Each square matrix, with zeros below the diagonal (``upper``) or above it."""
+    lower = np.tri(a.shape[-1], dtype=bool)
+    return masked(a, lower.T if upper else lower)
+
+
+def _substituted(a: Array, b: Array) -> Array:
+    """Back substitution by halves. LU finds nothing to pivot or to eliminate in the blocks."""
+    half = a.shape[-1] // 2
+    if half < 24:
+        return np.linalg.solve(np.triu(a), b)
+    last = _substituted(a[..., half:, half:], b[..., half:, :])
+    first = _substituted(a[..., :half, :half], b[..., :half, :] - a[..., :half, half:] @ last)
+    return np.concatenate([first, last], -2)
+
+
+def _solve_triangular(a: Array, b: Array, upper: bool) -> Array:
+    if upper:
+        return _substituted(a, b)
+    return _substituted(a[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :].copy()
+
+
+def _triangular_rules(
+    needed: Sequence[bool], g: Array, out: Array, a: Array, b: Array, upper: bool
+) -> list[Array]:
+    back = solve_triangular(a.mT, g, upper=not upper)
+    return [triangle(-back @ out.mT, upper) if needed[0] else None, back]
+
+
+def _heavy_diagonal(a: Array, b: Array) -> tuple[Array, Array]:
+    """A matrix whose two triangles are both far from singular."""
+    weights = np.abs(a).sum(-1, keepdims=True) / 2 + ~a.any(-1, keepdims=True)
+    return a + np.copysign(weights, a) * np.eye(a.shape[-1], dtype=a.dtype), b
+
+
+# This reads only one triangle of ``a``.
+solve_triangular: Op = _on_square(
+    "solve_triangular",
+    _solve_triangular,
+    "(n,n),(n,k)->(n,k)",
+    joint=_triangular_rules,
+    settings={"upper": [False, True]},
+    prepare=_heavy_diagonal,
 )
 
 
@@ -105,10 +153,10 @@ def symmetric_part(a: Array) -> Array:
 
 
 def _cholesky_rule(g: Array, out: Array, a: Array) -> Array:
-    size = a.shape[-1]
-    lower = np.tri(size, dtype=bool)
-    inner = masked(out.mT @ masked(g, lower), lower) * (1 - np.eye(size, dtype=a.dtype) / 2)
-    return symmetric_part(solve(out.mT, solve(out.mT, inner).mT))
+    inner = triangle(out.mT @ triangle(g, upper=False), upper=False)
+    inner = inner * (1 - np.eye(a.shape[-1], dtype=a.dtype) / 2)
+    half_way = solve_triangular(out.mT, inner, upper=True)
+    return symmetric_part(solve_triangular(out.mT, half_way.mT, upper=True))
 
 
 # This factors the symmetric part of ``a``, so that the gradient is right for any change to it.
@@ -125,7 +173,7 @@ log_abs_det = _on_square(
     lambda a: np.linalg.slogdet(a).logabsdet,
     "(n,n)->()",
     lambda g, out, a: per_matrix(g) * inv(a).mT,
-    prepare=_invertible,
+    prepare=well_conditioned,
 )
 det_sign = _on_square("det_sign", lambda a: np.linalg.slogdet(a).sign, "(n,n)->()")
 det = _on_square(
@@ -190,3 +238,36 @@ cofactors_slope: Op = _on_square(
     _cofactors_slope_rule,
     lambda g, out, a, h: cofactors_slope(a, g),
 )
+
+# The coefficients of the numerator of Padé's approximation of degree 13 to exp, from the lowest.
+_PADE = tuple(math.comb(13, k) / math.perm(26, k) for k in range(14))
+
+
+def _matrix_exp(a: Array) -> Array:
+    """Higham (2005): halve until the norm is below 5.37, approximate, and square as often."""
+    finite = np.isfinite(a).all(axis=(-2, -1), keepdims=True)
+    x = np.where(finite, a, 0).astype(np.float64)
+    size = np.abs(x).sum(-2, keepdims=True).max(-1, keepdims=True, initial=0)
+    halvings = np.maximum(np.frexp(size / 5.37)[1], 0)
+    x = np.ldexp(x, -halvings)
+    square, power = x @ x, np.eye(a.shape[-1])
+    even, odd = _PADE[0] * power, _PADE[1] * power
+    for k in range(2, 14, 2):
+        power = power @ square
+        even, odd = even + _PADE[k] * power, odd + _PADE[k + 1] * power
+    odd = odd @ x
+    result = np.linalg.solve(even - odd, even + odd)
+    for done in range(halvings.max(initial=0)):
+        result = np.where(done < halvings, result @ result, result)
+    return np.where(finite, result, np.nan).astype(a.dtype)
+
+
+def _matrix_exp_rule(g: Array, out: Array, a: Array) -> Array:
+    """The exponential of [[A, G], [0, A]] has the derivative along G in its top right corner."""
+    n, axis, scale = a.shape[-1], a.ndim - 1, nonzero_norm(g)  # a large G would cost A its digits
+    top = concatenate(a.mT, g / scale, axis=axis)
+    bottom = concatenate(np.zeros_like(a), a.mT, axis=axis)
+    return matrix_exp(concatenate(top, bottom, axis=axis - 1))[..., :n, n:] * scale
+
+
+matrix_exp: Op = _on_square("matrix_exp", _matrix_exp, "(n,n)->(n,n)", _matrix_exp_rule)

@@ -20,3 +20,30 @@ def _uniform(counter: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
 
 # Draws from [0, 1): the next ``prod(shape)`` numbers of the stream, from ``counter`` on.
 uniform = declare("uniform", "random", _uniform, promotion=None, composed=True)
+
+
+def _counts(draw: Array, *settings: Array, law: str) -> Array:
+    def row(draw: Array, *settings: Array) -> Array:
+        return getattr(np.random.default_rng(int(draw * 2**53)), law)(*settings)
+
+    signature = f"(),{','.join(['(n)'] * len(settings))}->(n)"
+    return np.vectorize(row, [settings[-1].dtype], signature=signature)(draw, *settings)
+
+
+# Counts, by NumPy's rejection samplers. A uniform ``draw`` of ours seeds each row.
+poisson = declare(
+    "poisson",
+    "stacked",
+    lambda draw, rate: _counts(draw, rate, law="poisson"),
+    signature="(),(n)->(n)",
+    domain=((0.0, math.inf),),
+    promotion=None,
+)
+binomial = declare(
+    "binomial",
+    "stacked",
+    lambda draw, trials, p: _counts(draw, trials.astype(np.int64), p, law="binomial"),
+    signature="(),(n),(n)->(n)",
+    domain=((0.0, math.inf), (0.0, math.inf), (0.0, 1.0)),
+    promotion=None,
+)

@@ -159,3 +159,15 @@ argsort = declare(
     promotion=None,
     settings={"descending": [False, True], "count": [None, 1]},
 )
+
+
+def _leaders(x: Array, axis: int, largest: bool) -> Array:
+    best = (np.maximum if largest else np.minimum).accumulate(x, axis)
+    positions = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return np.maximum.accumulate(positions * ((x == best) | (x != x)), axis)
+
+
+# The position of the largest or smallest element so far: the last of equals, or the last NaN.
+running_leader = declare(
+    "running_leader", "along", _leaders, promotion=None, settings={"largest": [False, True]}
+)

@@ -8,6 +8,7 @@ from tinygrad_mlp.functions.arguments import Dims
 from tinygrad_mlp.functions.devices import Layout
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.return_types import Device, ElementCount, Extremes, Picked, SignedLog
+from tinygrad_mlp.return_types import QR, SVD, Eigh, LeastSquares, TransposedSVD
 
 def abs(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``abs``."""
 def absolute(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``abs``."""
@@ -59,6 +60,7 @@ def atleast_3d(a: Any, b: Any, /, *more: Any) -> tuple[Tensor, ...]: ...
 def baddbmm(input: Any, batch1: Any, batch2: Any, *, beta: float = 1, alpha: float = 1, out: Tensor | None = None) -> Tensor: """``beta * input + alpha * bmm(batch1, batch2)``."""
 def bernoulli(input: Any, p: float | None = None, *, generator: Generator | None = None, out: Tensor | None = None) -> Tensor: """1 with each element's probability, or with ``p`` if that is given, and otherwise 0."""
 def bincount(input: Any, weights: Any = None, minlength: int = 0, *, out: Tensor | None = None) -> Tensor: """How often each of 0, 1, 2, ... occurs, or the sum of its weights."""
+def binomial(count: Any, prob: Any, generator: Generator | None = None, *, out: Tensor | None = None) -> Tensor: """How many of ``count`` trials succeed, each with the probability ``prob``."""
 def bitwise_and(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``bitwise_and``."""
 def bitwise_left_shift(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``left_shift``."""
 def bitwise_not(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``bitwise_not``."""
@@ -76,6 +78,8 @@ def cat(tensors: Iterable[Any], dim: int = 0, *, axis: int = 0, out: Tensor | No
 def cdist(x1: Any, x2: Any, p: float = 2.0, compute_mode: str | None = None, *, out: Tensor | None = None) -> Tensor: """The distance from each row of ``x1`` to each row of ``x2``, from their differences."""
 def ceil(input: Any, *, out: Tensor | None = None) -> Tensor: """The smallest whole number that is not below each element."""
 def cholesky(A: Any, upper: bool = False, *, out: Tensor | None = None) -> Tensor: """The lower triangular L with ``L @ L.mT == A``, for a symmetric positive definite A."""
+def cholesky_inverse(input: Any, upper: bool = False, *, out: Tensor | None = None) -> Tensor: """The inverse of the matrix whose Cholesky factor is ``input``."""
+def cholesky_solve(input: Any, input2: Any, upper: bool = False, *, out: Tensor | None = None) -> Tensor: """The X with ``A @ X == input``, where ``input2`` is the Cholesky factor of A."""
 def chunk(input: Any, chunks: int, dim: int = 0, *, axis: int = 0) -> tuple[Tensor, ...]: """At most ``chunks`` views of one size (the last may be smaller)."""
 def clamp(input: Any, min: Any = None, max: Any = None, *, out: Tensor | None = None) -> Tensor: """Each element, moved into the range from ``min`` to ``max``."""
 def clamp_max(input: Any, max: Any, *, out: Tensor | None = None) -> Tensor: """Each element, lowered to ``max`` if it is above."""
@@ -87,11 +91,21 @@ def combinations(input: Any, r: int = 2, with_replacement: bool = False, *, out:
 def concat(tensors: Iterable[Any], dim: int = 0, *, axis: int = 0, out: Tensor | None = None) -> Tensor: """The tensors joined along a dimension that they have."""
 def concatenate(tensors: Iterable[Any], dim: int = 0, *, axis: int = 0, out: Tensor | None = None) -> Tensor: """The tensors joined along a dimension that they have."""
 def conj(input: Tensor, *, out: Tensor | None = None) -> Tensor: """The tensor itself, as its elements are real."""
+def copysign(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``copysign``."""
 def corrcoef(input: Any, *, out: Tensor | None = None) -> Tensor: """Pearson's correlations of the rows."""
 def cos(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``cos``."""
 def cosh(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``cosh``."""
 def count_nonzero(input: Any, dim: Dims = None, *, keepdim: bool = False, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """How many elements are not zero."""
 def cov(input: Any, *, correction: float = 1, fweights: Any = None, aweights: Any = None, out: Tensor | None = None) -> Tensor: """The covariances of the rows. ``fweights`` count the columns, and ``aweights`` weight them."""
+def cross(input: Any, other: Any, dim: int | None = None, *, axis: int | None = None, out: Tensor | None = None) -> Tensor: """The cross products of the vectors along ``dim``: by default the first of size 3."""
+@overload
+def cummax(input: Any, dim: int, *, out: tuple[Tensor, Tensor] | None = None) -> Picked: """The largest element so far along ``dim``, and its index. Of equals, the last counts."""
+@overload
+def cummax(input: Any, *, axis: int, out: tuple[Tensor, Tensor] | None = None) -> Picked: ...
+@overload
+def cummin(input: Any, dim: int, *, out: tuple[Tensor, Tensor] | None = None) -> Picked: """The smallest element so far along ``dim``, and its index. Of equals, the last counts."""
+@overload
+def cummin(input: Any, *, axis: int, out: tuple[Tensor, Tensor] | None = None) -> Picked: ...
 def cumprod(input: Any, dim: int | None = None, *, dtype: Any = None, axis: int | None = None, out: Tensor | None = None) -> Tensor: """The running product along ``dim``, or of the flattened tensor."""
 def cumsum(input: Any, dim: int | None = None, *, dtype: Any = None, axis: int | None = None, out: Tensor | None = None) -> Tensor: """The running sum along ``dim``, or of the flattened tensor."""
 def cumulative_trapezoid(y: Any, x: Any = None, *, dx: float | None = None, dim: int = -1, axis: int = -1, out: Tensor | None = None) -> Tensor: """``trapezoid``, from the first point to each later one."""
@@ -103,6 +117,7 @@ def diag_embed(input: Any, offset: int = 0, dim1: int = -2, dim2: int = -1, *, a
 def diagflat(input: Any, offset: int = 0, *, out: Tensor | None = None) -> Tensor: """The matrix that has all the elements of ``input`` on a diagonal."""
 def diagonal(input: Any, offset: int = 0, dim1: int = 0, dim2: int = 1, *, axis1: int = 0, axis2: int = 1, out: Tensor | None = None) -> Tensor: """A view of a diagonal of two dimensions, as the last dimension."""
 def diff(input: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None, *, axis: int = -1, out: Tensor | None = None) -> Tensor: """The differences between neighbours along ``dim``, taken ``n`` times."""
+def digamma(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``digamma``."""
 def dist(input: Any, other: Any, p: float = 2, *, out: Tensor | None = None) -> Tensor: """The ``p``-norm of ``input - other``."""
 def div(input: Any, other: Any, *, rounding_mode: str | None = None, out: Tensor | None = None) -> Tensor: """``input / other``, rounded down ("floor") or towards zero ("trunc") if asked."""
 def divide(input: Any, other: Any, *, rounding_mode: str | None = None, out: Tensor | None = None) -> Tensor: """``input / other``, rounded down ("floor") or towards zero ("trunc") if asked."""
@@ -115,6 +130,7 @@ def eq(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The e
 def equal(input: Any, other: Any) -> bool: """Whether the shapes and all the elements are the same."""
 def erf(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``erf``."""
 def erfc(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``erfc``."""
+def erfinv(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``erfinv``."""
 def exp(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``exp``."""
 def exp2(input: Any, *, out: Tensor | None = None) -> Tensor: """``2 ** input``."""
 def expm1(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``expm1``."""
@@ -147,6 +163,8 @@ def histc(input: Any, bins: int = 100, min: float = 0, max: float = 0, *, out: T
 def hsplit(input: Any, indices_or_sections: Any) -> tuple[Tensor, ...]: """``tensor_split`` of the columns, or of a vector. A number of parts must divide the size."""
 def hstack(tensors: Iterable[Any], *, out: Tensor | None = None) -> Tensor: """Vectors end to end, or matrices side by side."""
 def hypot(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``hypot``."""
+def igamma(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The probability that a gamma variable of concentration ``input`` is below ``other``."""
+def igammac(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """``1 - igamma(input, other)``, which keeps its digits where that is small."""
 @overload
 def index_add(input: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1, out: Tensor | None = None) -> Tensor: """``input``, with ``alpha * source`` added where ``index_select`` would read."""
 @overload
@@ -183,6 +201,7 @@ def left_shift(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: 
 def lerp(input: Any, end: Any, weight: Any, *, out: Tensor | None = None) -> Tensor: """The point ``weight`` of the way from ``input`` to ``end``, exact at both ends."""
 def less(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``lt``."""
 def less_equal(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``le``."""
+def lgamma(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``lgamma``."""
 def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """``steps`` evenly spaced numbers, from ``start`` to ``end``."""
 def log(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``log``."""
 def log10(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``log10``."""
@@ -210,6 +229,7 @@ def masked_fill(input: Any, mask: Any, value: Any, *, out: Tensor | None = None)
 def masked_scatter(input: Any, mask: Any, source: Any, *, out: Tensor | None = None) -> Tensor: """``input``, with the elements of ``source``, in order, where ``mask`` is true."""
 def masked_select(input: Any, mask: Any, *, out: Tensor | None = None) -> Tensor: """A vector of the elements where ``mask`` is true."""
 def matmul(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The matrix product. Vectors count as a row or a column; leading axes broadcast."""
+def matrix_exp(A: Any, *, out: Tensor | None = None) -> Tensor: """The matrix exponential, ``I + A + A @ A / 2 + ...``."""
 def matrix_power(A: Any, n: int, *, out: Tensor | None = None) -> Tensor: """A multiplied by itself ``n`` times. A negative ``n`` takes the inverse."""
 @overload
 def max(input: Any, *, keepdim: bool = False, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The largest element; with ``dim``, (values, indices); with a tensor, ``maximum``.
@@ -247,6 +267,7 @@ def mul(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The 
 def multinomial(input: Any, num_samples: int, replacement: bool = False, *, generator: Generator | None = None, out: Tensor | None = None) -> Tensor: """Indices into each row of weights, drawn in proportion to the weights."""
 def multiply(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``mul``."""
 def mv(input: Any, vec: Any, *, out: Tensor | None = None) -> Tensor: """The product of a matrix and a vector."""
+def mvlgamma(input: Any, p: int, *, out: Tensor | None = None) -> Tensor: """The logarithm of the multivariate gamma function of dimension ``p``."""
 def nan_to_num(input: Any, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None, *, out: Tensor | None = None) -> Tensor: """``input`` with numbers for NaN and infinity: by default 0 and the dtype's extremes."""
 def nanmean(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The mean of the elements that are not NaN."""
 def nansum(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The sum of the elements that are not NaN."""
@@ -258,6 +279,7 @@ def ne(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The e
 def neg(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``neg``."""
 def negative(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``neg``."""
 def nelement(input: Any) -> int: """The number of elements."""
+def nextafter(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``nextafter``."""
 @overload
 def nonzero(input: Any, *, as_tuple: Literal[False] = False, out: Tensor | None = None) -> Tensor: """The position of each element that is not zero: one row each, or one vector a dimension."""
 @overload
@@ -273,8 +295,12 @@ def pad(input: Any, pad: Sequence[int], mode: str = 'constant', value: Any = Non
 
     ``mode`` is "constant", "reflect", "replicate" or "circular". Negative widths cut."""
 def permute(input: Any, *order: Any, dims: Any = None, out: Tensor | None = None) -> Tensor: """The dimensions in a new order."""
+def pinverse(input: Any, rcond: float = 1e-15, *, out: Tensor | None = None) -> Tensor: """``linalg.pinv``."""
+def poisson(input: Any, generator: Generator | None = None, *, out: Tensor | None = None) -> Tensor: """Counts from the Poisson distribution, with each element as the rate."""
+def polygamma(n: int, input: Any, *, out: Tensor | None = None) -> Tensor: """The ``n``-th derivative of ``digamma``."""
 def pow(input: Any, exponent: Any, *, out: Tensor | None = None) -> Tensor: """``input ** exponent``."""
 def prod(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The product over ``dim``, or over everything."""
+def promote_types(type1: Any, type2: Any) -> np.dtype: """The dtype in which tensors of these two dtypes are combined."""
 def quantile(input: Any, q: Any, dim: Dims = None, keepdim: bool = False, *, interpolation: str = 'linear', axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The value below which the share ``q`` of the elements lies.
 
     Between two elements it is "linear", or takes the "lower", "higher", "nearest" or "midpoint"."""
@@ -314,6 +340,13 @@ def scatter(input: Any, *, axis: int, index: Any, src: Any = None, value: Any = 
 def scatter_add(input: Any, dim: int, index: Any, src: Any, *, out: Tensor | None = None) -> Tensor: """``input``, with ``src`` added where ``gather`` would read."""
 @overload
 def scatter_add(input: Any, *, axis: int, index: Any, src: Any, out: Tensor | None = None) -> Tensor: ...
+@overload
+def scatter_reduce(input: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True, out: Tensor | None = None) -> Tensor: """``input``, with the "sum", "prod", "mean", "amax" or "amin" of all that goes to each place.
+
+    ``src`` goes where ``gather`` would read. A place's own element takes part if ``include_self``,
+    and stays as it is if nothing goes there."""
+@overload
+def scatter_reduce(input: Any, *, axis: int, index: Any, src: Any, reduce: str, include_self: bool = True, out: Tensor | None = None) -> Tensor: ...
 def searchsorted(sorted_sequence: Any, input: Any, *, out_int32: bool = False, right: bool = False, side: str | None = None, sorter: Any = None, out: Tensor | None = None) -> Tensor: """Where each value belongs in a sorted row: before equal ones, or with ``right`` after them."""
 @overload
 def select(input: Any, dim: int, index: int, *, out: Tensor | None = None) -> Tensor: """One slice along ``dim``, without that dimension."""
@@ -342,6 +375,7 @@ def std_mean(input: Any, dim: Dims = None, unbiased: bool | None = None, keepdim
 def sub(input: Any, other: Any, *, alpha: Any = 1, out: Tensor | None = None) -> Tensor: """``input - alpha * other``."""
 def subtract(input: Any, other: Any, *, alpha: Any = 1, out: Tensor | None = None) -> Tensor: """``input - alpha * other``."""
 def sum(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The sum over ``dim``, or over everything."""
+def svd(input: Any, some: bool = True, compute_uv: bool = True) -> TransposedSVD: """``linalg.svd``, but reduced if ``some``, and with V for Vh. Zeros unless ``compute_uv``."""
 def swapaxes(input: Any, axis0: int, axis1: int, *, out: Tensor | None = None) -> Tensor: """With two dimensions exchanged."""
 def swapdims(input: Any, axis0: int, axis1: int, *, out: Tensor | None = None) -> Tensor: """With two dimensions exchanged."""
 def t(input: Any, *, out: Tensor | None = None) -> Tensor: """The transpose of a matrix. Vectors and numbers stay as they are."""

@@ -8,6 +8,7 @@ from tinygrad_mlp.functions.arguments import Dims
 from tinygrad_mlp.functions.devices import Layout
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.return_types import Device, ElementCount, Extremes, Picked, SignedLog
+from tinygrad_mlp.return_types import QR, SVD, Eigh, LeastSquares, TransposedSVD
 
 class Casts:
     def bool(self) -> Tensor: """The tensor as bool."""
@@ -171,6 +172,8 @@ class TensorMethods(Casts):
     def ceil_(self) -> Self: """``ceil``, written into this tensor."""
     def char(self) -> Tensor: """The tensor as int8."""
     def cholesky(self, upper: bool = False) -> Tensor: """The lower triangular L with ``L @ L.mT == A``, for a symmetric positive definite A."""
+    def cholesky_inverse(self, upper: bool = False) -> Tensor: """The inverse of the matrix whose Cholesky factor is ``input``."""
+    def cholesky_solve(self, input2: Any, upper: bool = False) -> Tensor: """The X with ``A @ X == input``, where ``input2`` is the Cholesky factor of A."""
     def chunk(self, chunks: int, dim: int = 0, *, axis: int = 0) -> tuple[Tensor, ...]: """At most ``chunks`` views of one size (the last may be smaller)."""
     def clamp(self, min: Any = None, max: Any = None) -> Tensor: """Each element, moved into the range from ``min`` to ``max``."""
     def clamp_(self, min: Any = None, max: Any = None) -> Self: """``clamp``, written into this tensor."""
@@ -184,6 +187,8 @@ class TensorMethods(Casts):
     def contiguous(self, memory_format: Any = None) -> Tensor: """The tensor itself if it is contiguous, and otherwise a copy that is."""
     def copy(self) -> Tensor: """NumPy's name for ``clone``."""
     def copy_(self, src: Any, non_blocking: bool = False) -> Tensor: """Write ``src`` into this tensor, broadcast to its shape and cast to its dtype."""
+    def copysign(self, other: Any) -> Tensor: """The elementwise ``copysign``."""
+    def copysign_(self, other: Any) -> Self: """``copysign``, written into this tensor."""
     def corrcoef(self) -> Tensor: """Pearson's correlations of the rows."""
     def cos(self) -> Tensor: """The elementwise ``cos``."""
     def cos_(self) -> Self: """``cos``, written into this tensor."""
@@ -192,7 +197,16 @@ class TensorMethods(Casts):
     def count_nonzero(self, dim: Dims = None, *, keepdim: bool = False, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """How many elements are not zero."""
     def cov(self, *, correction: float = 1, fweights: Any = None, aweights: Any = None) -> Tensor: """The covariances of the rows. ``fweights`` count the columns, and ``aweights`` weight them."""
     def cpu(self, memory_format: Any = None) -> Tensor: """The tensor itself, which is on the CPU already."""
+    def cross(self, other: Any, dim: int | None = None, *, axis: int | None = None, out: Tensor | None = None) -> Tensor: """The cross products of the vectors along ``dim``: by default the first of size 3."""
     def cuda(self, *_: Any, **__: Any) -> None: """Raise, as there is only the CPU."""
+    @overload
+    def cummax(self, dim: int, *, out: tuple[Tensor, Tensor] | None = None) -> Picked: """The largest element so far along ``dim``, and its index. Of equals, the last counts."""
+    @overload
+    def cummax(self, *, axis: int, out: tuple[Tensor, Tensor] | None = None) -> Picked: ...
+    @overload
+    def cummin(self, dim: int, *, out: tuple[Tensor, Tensor] | None = None) -> Picked: """The smallest element so far along ``dim``, and its index. Of equals, the last counts."""
+    @overload
+    def cummin(self, *, axis: int, out: tuple[Tensor, Tensor] | None = None) -> Picked: ...
     def cumprod(self, dim: int | None = None, *, dtype: Any = None, axis: int | None = None, out: Tensor | None = None) -> Tensor: """The running product along ``dim``, or of the flattened tensor."""
     def cumprod_(self, dim: int | None = None, *, dtype: Any = None, axis: int | None = None) -> Self: """``cumprod``, written into this tensor."""
     def cumsum(self, dim: int | None = None, *, dtype: Any = None, axis: int | None = None, out: Tensor | None = None) -> Tensor: """The running sum along ``dim``, or of the flattened tensor."""
@@ -210,6 +224,8 @@ class TensorMethods(Casts):
     def diagflat(self, offset: int = 0) -> Tensor: """The matrix that has all the elements of ``input`` on a diagonal."""
     def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1, *, axis1: int = 0, axis2: int = 1, out: Tensor | None = None) -> Tensor: """A view of a diagonal of two dimensions, as the last dimension."""
     def diff(self, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None, *, axis: int = -1, out: Tensor | None = None) -> Tensor: """The differences between neighbours along ``dim``, taken ``n`` times."""
+    def digamma(self) -> Tensor: """The elementwise ``digamma``."""
+    def digamma_(self) -> Self: """``digamma``, written into this tensor."""
     def dim(self) -> int: """The number of dimensions."""
     def dist(self, other: Any, p: float = 2) -> Tensor: """The ``p``-norm of ``input - other``."""
     def div(self, other: Any, *, rounding_mode: str | None = None) -> Tensor: """``input / other``, rounded down ("floor") or towards zero ("trunc") if asked."""
@@ -226,6 +242,8 @@ class TensorMethods(Casts):
     def erf_(self) -> Self: """``erf``, written into this tensor."""
     def erfc(self) -> Tensor: """The elementwise ``erfc``."""
     def erfc_(self) -> Self: """``erfc``, written into this tensor."""
+    def erfinv(self) -> Tensor: """The elementwise ``erfinv``."""
+    def erfinv_(self) -> Self: """``erfinv``, written into this tensor."""
     def exp(self) -> Tensor: """The elementwise ``exp``."""
     def exp2(self) -> Tensor: """``2 ** input``."""
     def exp2_(self) -> Self: """``exp2``, written into this tensor."""
@@ -276,6 +294,10 @@ class TensorMethods(Casts):
     def hsplit(self, indices_or_sections: Any) -> tuple[Tensor, ...]: """``tensor_split`` of the columns, or of a vector. A number of parts must divide the size."""
     def hypot(self, other: Any) -> Tensor: """The elementwise ``hypot``."""
     def hypot_(self, other: Any) -> Self: """``hypot``, written into this tensor."""
+    def igamma(self, other: Any) -> Tensor: """The probability that a gamma variable of concentration ``input`` is below ``other``."""
+    def igamma_(self, other: Any) -> Self: """``igamma``, written into this tensor."""
+    def igammac(self, other: Any) -> Tensor: """``1 - igamma(input, other)``, which keeps its digits where that is small."""
+    def igammac_(self, other: Any) -> Self: """``igammac``, written into this tensor."""
     @overload
     def index_add(self, dim: int, index: Any, source: Any, *, alpha: Any = 1, out: Tensor | None = None) -> Tensor: """``input``, with ``alpha * source`` added where ``index_select`` would read."""
     @overload
@@ -339,6 +361,8 @@ class TensorMethods(Casts):
     def less_(self, other: Any) -> Self: """``lt``, written into this tensor."""
     def less_equal(self, other: Any) -> Tensor: """The elementwise ``le``."""
     def less_equal_(self, other: Any) -> Self: """``le``, written into this tensor."""
+    def lgamma(self) -> Tensor: """The elementwise ``lgamma``."""
+    def lgamma_(self) -> Self: """``lgamma``, written into this tensor."""
     def log(self) -> Tensor: """The elementwise ``log``."""
     def log10(self) -> Tensor: """The elementwise ``log10``."""
     def log10_(self) -> Self: """``log10``, written into this tensor."""
@@ -381,6 +405,7 @@ class TensorMethods(Casts):
     def masked_scatter_(self, mask: Any, source: Any) -> Self: """``masked_scatter``, written into this tensor."""
     def masked_select(self, mask: Any) -> Tensor: """A vector of the elements where ``mask`` is true."""
     def matmul(self, other: Any) -> Tensor: """The matrix product. Vectors count as a row or a column; leading axes broadcast."""
+    def matrix_exp(self) -> Tensor: """The matrix exponential, ``I + A + A @ A / 2 + ...``."""
     def matrix_power(self, n: int) -> Tensor: """A multiplied by itself ``n`` times. A negative ``n`` takes the inverse."""
     @overload
     def max(self, *, keepdim: bool = False, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The largest element; with ``dim``, (values, indices); with a tensor, ``maximum``.
@@ -421,6 +446,8 @@ class TensorMethods(Casts):
     def multiply(self, other: Any) -> Tensor: """The elementwise ``mul``."""
     def multiply_(self, other: Any) -> Self: """``mul``, written into this tensor."""
     def mv(self, vec: Any) -> Tensor: """The product of a matrix and a vector."""
+    def mvlgamma(self, p: int) -> Tensor: """The logarithm of the multivariate gamma function of dimension ``p``."""
+    def mvlgamma_(self, p: int) -> Self: """``mvlgamma``, written into this tensor."""
     def nan_to_num(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor: """``input`` with numbers for NaN and infinity: by default 0 and the dtype's extremes."""
     def nan_to_num_(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Self: """``nan_to_num``, written into this tensor."""
     def nanmean(self, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The mean of the elements that are not NaN."""
@@ -445,6 +472,8 @@ class TensorMethods(Casts):
     def new_ones(self, *sizes: Any, size: Any = None, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False) -> Tensor: """``ones``, with the dtype of this tensor."""
     def new_tensor(self, data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, *, pin_memory: bool = False) -> Tensor: """``tensor``, with the dtype of this tensor."""
     def new_zeros(self, *sizes: Any, size: Any = None, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False) -> Tensor: """``zeros``, with the dtype of this tensor."""
+    def nextafter(self, other: Any) -> Tensor: """The elementwise ``nextafter``."""
+    def nextafter_(self, other: Any) -> Self: """``nextafter``, written into this tensor."""
     @overload
     def nonzero(self, *, as_tuple: Literal[False] = False) -> Tensor: """The position of each element that is not zero: one row each, or one vector a dimension."""
     @overload
@@ -458,6 +487,9 @@ class TensorMethods(Casts):
     def outer(self, vec2: Any) -> Tensor: """The matrix of all products of an element of one vector with one of the other."""
     def permute(self, *order: Any, dims: Any = None) -> Tensor: """The dimensions in a new order."""
     def pin_memory(self) -> Tensor: """The tensor itself: pinning only speeds up copies to a GPU."""
+    def pinverse(self, rcond: float = 1e-15) -> Tensor: """``linalg.pinv``."""
+    def polygamma(self, n: int) -> Tensor: """The ``n``-th derivative of ``digamma``."""
+    def polygamma_(self, input: Any) -> Self: """``polygamma``, written into this tensor."""
     def pow(self, exponent: Any) -> Tensor: """``input ** exponent``."""
     def pow_(self, exponent: Any) -> Self: """``pow``, written into this tensor."""
     def prod(self, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The product over ``dim``, or over everything."""
@@ -516,6 +548,17 @@ class TensorMethods(Casts):
     @overload
     def scatter_add_(self, *, axis: int, index: Any, src: Any) -> Self: ...
     @overload
+    def scatter_reduce(self, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True, out: Tensor | None = None) -> Tensor: """``input``, with the "sum", "prod", "mean", "amax" or "amin" of all that goes to each place.
+
+        ``src`` goes where ``gather`` would read. A place's own element takes part if ``include_self``,
+        and stays as it is if nothing goes there."""
+    @overload
+    def scatter_reduce(self, *, axis: int, index: Any, src: Any, reduce: str, include_self: bool = True, out: Tensor | None = None) -> Tensor: ...
+    @overload
+    def scatter_reduce_(self, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True) -> Self: """``scatter_reduce``, written into this tensor."""
+    @overload
+    def scatter_reduce_(self, *, axis: int, index: Any, src: Any, reduce: str, include_self: bool = True) -> Self: ...
+    @overload
     def select(self, dim: int, index: int, *, out: Tensor | None = None) -> Tensor: """One slice along ``dim``, without that dimension."""
     @overload
     def select(self, *, axis: int, index: int, out: Tensor | None = None) -> Tensor: ...
@@ -558,6 +601,7 @@ class TensorMethods(Casts):
     def subtract(self, other: Any, *, alpha: Any = 1) -> Tensor: """``input - alpha * other``."""
     def subtract_(self, other: Any, *, alpha: Any = 1) -> Self: """``sub``, written into this tensor."""
     def sum(self, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The sum over ``dim``, or over everything."""
+    def svd(self, some: bool = True, compute_uv: bool = True) -> TransposedSVD: """``linalg.svd``, but reduced if ``some``, and with V for Vh. Zeros unless ``compute_uv``."""
     def swapaxes(self, axis0: int, axis1: int) -> Tensor: """With two dimensions exchanged."""
     def swapdims(self, axis0: int, axis1: int) -> Tensor: """With two dimensions exchanged."""
     def t(self) -> Tensor: """The transpose of a matrix. Vectors and numbers stay as they are."""

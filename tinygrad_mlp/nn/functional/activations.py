@@ -228,7 +228,7 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
     x = floating(input)
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps the lower tail
         return _gated(x, lambda x: sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
-    return _gated(x, lambda x: 0.5 * elementwise.erfc(x * -math.sqrt(0.5)))
+    return _gated(x, lambda x: 0.5 * (x * -math.sqrt(0.5)).erfc())
 
 
 @composite

@@ -1,0 +1,186 @@
+"""Decompositions where they are hard: repeated values, low rank, odd shapes and bad input."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import tinygrad_mlp as tg
+from tests.ops.oracle import assert_derivatives
+from tinygrad_mlp import linalg
+
+RNG = np.random.default_rng(0)
+
+
+def with_singular_values(values, m, n, turned=True):
+    u, v = (np.linalg.qr(RNG.normal(size=(k, k))).Q if turned else np.eye(k) for k in (m, n))
+    return u[:, : len(values)] * values @ v[:, : len(values)].T
+
+
+def with_eigenvalues(values, turned):
+    q = with_singular_values([1] * len(values), len(values), len(values), turned)
+    return q * values @ q.T
+
+
+def projector(columns):
+    return columns @ columns.mT
+
+
+def polar_factor(a):
+    u, _, vh = linalg.svd(a, False)
+    return u @ vh
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: linalg.eigvalsh(a).exp().sum(),
+        lambda a: linalg.eigh(a).eigenvalues[2:].sum(),
+        lambda a: projector(linalg.eigh(a).eigenvectors[:, :2]),
+    ],
+)
+def test_repeated_eigenvalues(function, turned):
+    assert_derivatives(function, [with_eigenvalues([-1, -1, 2, 2], turned)], order=1)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("shape", [(3, 3), (5, 3), (3, 4)])
+@pytest.mark.parametrize(
+    ("function", "order"),
+    [
+        (lambda a: linalg.svdvals(a).log().sum(), 1),
+        (lambda a: linalg.matrix_norm(a, "nuc"), 2),
+        (lambda a: linalg.matrix_norm(a, 2), 1),
+        (lambda a: projector(linalg.svd(a).U[:, 1:]), 1),
+        (lambda a: linalg.pinv(a, rtol=0.1), 1),
+        (polar_factor, 1),
+        (linalg.pinv, 2),
+        (lambda a: linalg.lstsq(a, a[:, 0] + 1).solution, 2),
+        (lambda a: linalg.matrix_exp(a[:3, :3]), 2),
+    ],
+)
+def test_repeated_singular_values(function, order, shape, turned):
+    assert_derivatives(function, [with_singular_values([3, 1, 1], *shape, turned)], order)
+
+
+@pytest.mark.parametrize("dtype", [tg.float32, tg.float64])
+@pytest.mark.parametrize("scale", [0, 1])
+@pytest.mark.parametrize("function", [linalg.eigh, linalg.svd, lambda a: linalg.svd(a[:2])])
+def test_gradients_are_finite_where_all_values_are_equal(function, scale, dtype):
+    a = (scale * tg.eye(3, dtype=dtype)).requires_grad_()
+    sum((part + 1).sin().sum() for part in function(a)).backward()
+    assert a.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: projector(linalg.svd(a).U[..., 2:]),
+        lambda a: projector(linalg.svd(a.mT).Vh[..., 2:, :].mT),
+        lambda a: projector(linalg.qr(a, "complete").Q[..., 2:]),
+        lambda a: linalg.svd(a[..., :3, :].mT).Vh[..., -1, :].abs(),
+    ],
+)
+def test_null_spaces_have_derivatives(function):
+    assert_derivatives(function, [RNG.normal(size=(2, 5, 2))])
+
+
+def test_a_pseudoinverse_that_leaves_out_large_values():
+    a = with_singular_values([4, 3, 1], 4, 3)
+    for options in {"rtol": 0.5}, {"atol": 2}, {"rtol": tg.tensor(0.5)}:
+        np.testing.assert_allclose(linalg.pinv(a, **options), np.linalg.pinv(a, 0.5), atol=1e-14)
+        assert linalg.matrix_rank(a, **options) == 2
+    assert_derivatives(lambda a: linalg.pinv(a, rtol=0.5), [a])
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (5, 3), (3, 5)])
+def test_a_pseudoinverse_of_low_rank(shape):
+    factors = [RNG.normal(size=(shape[0], 2)), RNG.normal(size=(2, shape[1]))]
+    assert_derivatives(lambda u, v: linalg.pinv(u @ v, rtol=1e-14), factors)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 3), (3, 5), (1, 1), (0, 3, 2), (3, 0), (0, 0)])
+@pytest.mark.parametrize("dtype", [tg.float32, tg.float64])
+def test_factors_have_numpys_shapes_and_multiply_back(shape, dtype):
+    a = tg.randn(shape, dtype=dtype, requires_grad=True)
+    values = a.detach().numpy()
+    for ours, numpys in [
+        (linalg.svd(a), np.linalg.svd(values)),
+        (linalg.svd(a, False), np.linalg.svd(values, False)),
+        (linalg.qr(a), np.linalg.qr(values)),
+        (linalg.qr(a, "complete"), np.linalg.qr(values, "complete")),
+        (linalg.eigh(a.mT @ a), np.linalg.eigh(values.mT @ values)),
+    ]:
+        assert [(x.shape, x.dtype) for x in ours] == [(x.shape, x.dtype) for x in numpys]
+        sum(x.sum() for x in ours).backward()
+    (u, s, vh), (q, r) = linalg.svd(a), linalg.qr(a, "complete")
+    k = s.shape[-1]
+    assert tg.allclose(u[..., :k] * s[..., None, :] @ vh[..., :k, :], a, atol=1e-5)
+    assert tg.allclose(q @ r, a, atol=1e-5) and tg.equal(r, r.triu())
+    for x in u, vh, q:
+        assert tg.allclose(projector(x), tg.eye(x.shape[-1]), atol=1e-5)
+
+
+def test_factors_can_be_written_to_apart():
+    u, s, vh = linalg.svd(tg.randn(3, 3))
+    assert all(x.is_contiguous() for x in (u, s, vh))
+    assert not np.shares_memory(u.numpy(), s.numpy())
+
+
+@pytest.mark.parametrize("triangle", "LU")
+def test_eigh_reads_the_triangle_that_is_named(triangle):
+    a = RNG.normal(size=(3, 3))
+    np.testing.assert_allclose(linalg.eigvalsh(a, triangle), np.linalg.eigvalsh(a, triangle))
+    assert_derivatives(lambda a: linalg.eigvalsh(a, triangle), [a])
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_large_triangular_systems(upper):
+    a, b = RNG.normal(size=(130, 130)) + 30 * np.eye(130), RNG.normal(size=(2, 130, 3))
+    wanted = [scipy.linalg.solve_triangular(a, each, lower=not upper) for each in b]
+    np.testing.assert_allclose(linalg.solve_triangular(a, b, upper=upper), wanted, atol=1e-14)
+
+
+def test_least_squares_keeps_the_digits_of_a_badly_conditioned_fit():
+    a = np.vander(np.linspace(0, 1, 50), 12)
+    x, residuals, rank, values = linalg.lstsq(a, a.sum(1), driver="gelsd")
+    assert abs(a @ x - a.sum(1)).max() < 1e-13 and residuals < 1e-26
+    assert (rank, values.shape) == (12, (12,))
+
+
+def test_matrix_exp_at_all_sizes_in_one_stack():
+    a = RNG.normal(size=(4, 4))
+    stack = np.stack([0 * a, 1e-9 * a, a, 40 * a, 1e3 * (a - a.T), np.nan * a])
+    found = linalg.matrix_exp(stack).numpy()
+    np.testing.assert_allclose(found[:-1], scipy.linalg.expm(stack[:-1]), rtol=1e-10)
+    assert np.isnan(found[-1]).all()
+    assert_derivatives(linalg.matrix_exp, [np.zeros((2, 2))], order=3)
+
+
+def test_the_condition_number_in_other_norms():
+    a = RNG.normal(size=(2, 3, 3))
+    for p in 1, np.inf, "fro", "nuc":
+        np.testing.assert_allclose(linalg.cond(a, p), np.linalg.cond(a, p))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: linalg.svd(tg.ones(3)), tg.ShapeError, "needs a matrix"),
+        (lambda: linalg.eigh(tg.ones(3, 2)), tg.ShapeError, "square"),
+        (lambda: linalg.matrix_exp(tg.ones(3, 2)), tg.ShapeError, "square"),
+        (lambda: linalg.eigh(tg.eye(2), "X"), ValueError, "UPLO"),
+        (lambda: linalg.qr(tg.eye(2), "raw"), ValueError, "mode"),
+        (lambda: linalg.svd(tg.eye(2) / 0), linalg.LinAlgError, "NaN or infinity"),
+        (lambda: linalg.lstsq(tg.ones(3, 2), tg.ones(2)), tg.ShapeError, "as many rows"),
+        (lambda: linalg.lstsq(tg.eye(2), tg.ones(2), driver="x"), ValueError, "driver"),
+        (lambda: linalg.solve_triangular(tg.eye(2), [1, 1], upper=True), tg.ShapeError, "vector"),
+        (lambda: linalg.cross(tg.ones(3, 3), tg.ones(3, 1)), tg.ShapeError, "size 3"),
+        (lambda: tg.cross(tg.ones(2), tg.ones(2)), tg.ShapeError, "size 3"),
+        (lambda: linalg.matrix_norm(tg.eye(2), 3), ValueError, "order"),
+        (lambda: linalg.multi_dot([tg.eye(2)]), ValueError, "at least two"),
+    ],
+)
+def test_bad_input(call, error, words):
+    with pytest.raises(error, match=words):
+        call()

@@ -1,0 +1,165 @@
+"""Factorisations into orthonormal vectors, and the pseudoinverse.
+
+An op has one result, so the factors come as one matrix, with the rows of each below the last's.
+"""
+
+import numpy as np
+
+from tinygrad_mlp.ops.elementwise import detach
+from tinygrad_mlp.ops.linalg import solve_triangular, symmetric_part, triangle, well_conditioned
+from tinygrad_mlp.ops.op import Array, declare
+from tinygrad_mlp.ops.reductions import amax
+
+
+def _finite(a: Array) -> Array:
+    if not np.isfinite(a).all():  # on which LAPACK may never return
+        raise np.linalg.LinAlgError("The matrix holds NaN or infinity")
+    return a
+
+
+def factors(packed: Array, rows: int) -> tuple[Array, Array, Array]:
+    """The first ``rows`` rows, the next one, and the rest."""
+    return packed[..., :rows, :], packed[..., rows : rows + 1, :], packed[..., rows + 1 :, :]
+
+
+def unless_rounding(divisor: Array, values: Array) -> Array:
+    """``divisor``, with infinity wherever it is no more than the rounding error of ``values``.
+
+    So the vectors of a repeated value are taken not to turn among themselves. No function that
+    depends only on the space which they span can tell.
+    """
+    if 0 in values.shape:
+        return divisor
+    largest = amax(np.abs(detach(values)), axis=(values.ndim - 1,), keepdims=True)
+    return np.where(np.abs(divisor) <= 16 * np.finfo(values.dtype).eps * largest, np.inf, divisor)
+
+
+def on_diagonal(row: Array) -> Array:
+    """The diagonal matrix that holds the numbers of a row."""
+    return np.where(np.eye(row.shape[-1], dtype=bool), row, 0)
+
+
+def _spaced(values: Array) -> Array:
+    """Rising values as a row, moved apart. If none is negative, they move away from zero too."""
+    size, start = np.abs(values).max(-1, keepdims=True), np.minimum(values[..., :1], 0)
+    gaps = np.maximum(np.diff(values, prepend=start), (size + (size == 0)) / 8)
+    return (start + gaps.cumsum(-1))[..., None, :]
+
+
+def _turned(a: Array) -> Array:
+    """``a``, rotated off the zeros and symmetries at which LAPACK's choice of signs jumps."""
+    size = a.shape[-2]
+    scrambled = np.sin(np.arange(1, 1 + size**2) ** 2).reshape(size, size)
+    return np.linalg.qr(scrambled).Q.astype(a.dtype) @ a
+
+
+def _with_distinct_eigenvalues(a: Array) -> tuple[Array]:
+    values, vectors = np.linalg.eigh(symmetric_part(a))
+    vectors = _turned(vectors)
+    return (vectors * _spaced(values) @ vectors.mT + (a - a.mT) / 2,)
+
+
+def _with_distinct_singular_values(a: Array) -> tuple[Array]:
+    u, values, vh = np.linalg.svd(a, full_matrices=False)
+    return (_turned(u) * _spaced(values[..., ::-1])[..., ::-1] @ _turned(vh.mT).mT,)
+
+
+def _eigh(a: Array) -> Array:
+    values, vectors = np.linalg.eigh(_finite(symmetric_part(a)))
+    return np.concatenate([vectors, values[..., None, :]], -2)
+
+
+def _eigh_rule(g: Array, out: Array, a: Array) -> Array:
+    (v, values, _), (g_v, g_values, _) = factors(out, a.shape[-2]), factors(g, a.shape[-2])
+    turning = v.mT @ g_v
+    inner = (turning - turning.mT) / (2 * unless_rounding(values - values.mT, values))
+    return v @ (inner + on_diagonal(g_values)) @ v.mT
+
+
+# The eigenvectors of the symmetric part of ``a``, as columns, above its eigenvalues.
+eigh = declare(
+    "eigh",
+    "stacked",
+    _eigh,
+    _eigh_rule,
+    signature="(n,n)->(p,n)",
+    prepare=_with_distinct_eigenvalues,
+)
+
+
+def _svd(a: Array) -> Array:
+    u, values, vh = np.linalg.svd(_finite(a), full_matrices=False)
+    return np.concatenate([u, values[..., None, :], vh.mT], -2)
+
+
+def _svd_rule(g: Array, out: Array, a: Array) -> Array:
+    (u, s, v), (g_u, g_s, g_v) = factors(out, a.shape[-2]), factors(g, a.shape[-2])
+    left, right = u.mT @ g_u, v.mT @ g_v
+    together = (left + right - (left + right).mT) / (2 * unless_rounding(s - s.mT, s))
+    apart = (left - right - (left - right).mT) / (2 * unless_rounding(s + s.mT, s))
+    gradient = u @ (together + apart + on_diagonal(g_s)) @ v.mT
+    if a.shape[-2] > a.shape[-1]:  # the longer vectors can also leave the space that they span
+        gradient = gradient + (g_u - u @ left) / unless_rounding(s, s) @ v.mT
+    if a.shape[-2] < a.shape[-1]:
+        gradient = gradient + u @ ((g_v - v @ right) / unless_rounding(s, s)).mT
+    return gradient
+
+
+# U, the singular values and V of the reduced singular value decomposition.
+svd = declare(
+    "svd",
+    "stacked",
+    _svd,
+    _svd_rule,
+    signature="(m,n)->(p,k)",
+    prepare=_with_distinct_singular_values,
+)
+
+
+def _qr_rule(g: Array, out: Array, a: Array) -> Array:
+    m = a.shape[-2]
+    q, r, g_q, g_r = out[..., :m, :], out[..., m:, :], g[..., :m, :], g[..., m:, :]
+    lower = triangle(r @ triangle(g_r, upper=True).mT - g_q.mT @ q, upper=False)
+    mirrored = np.where(np.tri(a.shape[-1], dtype=bool), lower, lower.mT)
+    return solve_triangular(r, (g_q + q @ mirrored).mT, upper=True).mT
+
+
+# Q above R, for a matrix that is at least as tall as it is wide.
+qr = declare(
+    "qr",
+    "stacked",
+    lambda a: np.concatenate(np.linalg.qr(a), -2),
+    _qr_rule,
+    signature="(m,n)->(p,n)",
+    prepare=lambda a: _with_distinct_singular_values(a if a.shape[-2] >= a.shape[-1] else a.mT),
+)
+
+# Orthonormal columns for all that the columns of ``a`` do not span.
+complement = declare(
+    "complement",
+    "stacked",
+    lambda a: np.linalg.qr(a, "complete").Q[..., a.shape[-1] :],
+    signature="(m,n)->(m,k)",
+    prepare=well_conditioned,
+)
+
+
+def _pinv_rule(g: Array, out: Array, a: Array, rtol: float) -> Array:
+    """Golub and Pereyra (1973). It holds for changes that leave the rank as it is."""
+    wide = a.shape[-2] < a.shape[-1]  # transposed, so that no product is larger than ``a``
+    g, p, a = (g.mT, out.mT, a.mT) if wide else (g, out, a)
+    beside_columns, beside_rows = g.mT - a @ (p @ g.mT), g - (p @ a) @ g
+    gradient = beside_columns @ (p @ p.mT) + p.mT @ (p @ beside_rows.mT - g @ p.mT)
+    return gradient.mT if wide else gradient
+
+
+# The pseudoinverse. Singular values of at most ``rtol`` times the largest count as zeros.
+pinv = declare(
+    "pinv",
+    "stacked",
+    lambda a, rtol: np.linalg.pinv(_finite(a), rtol),
+    _pinv_rule,
+    signature="(m,n)->(n,m)",
+    settings={"rtol": [1e-7]},
+    prepare=well_conditioned,
+)
