@@ -47,7 +47,7 @@ def contender(name, batch):
 
     gradients = func.vmap(func.grad(loss), (None, 0, 0))
     if name == "ours, compiled":
-        gradients = lib.compile(gradients, strict=True)
+        gradients = lib.compile(gradients, strict="pure")
     return lambda: gradients(params, x, y)
 
 

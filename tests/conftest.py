@@ -1,7 +1,11 @@
+import functools
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import tinygrad_mlp as tg
+from tinygrad_mlp import acceleration
+from tinygrad_mlp.lazy.replayer import Replayer
 
 settings.register_profile(
     "seeded",
@@ -13,8 +17,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--accelerate", action="store_true", help="run each test under replay")
+
+
+@pytest.fixture(autouse=True)
+def accelerated(request, monkeypatch):
+    """With ``--accelerate``, even a stretch that has never been seen before runs natively."""
+    if not request.config.getoption("accelerate"):
+        yield
+        return
+    monkeypatch.setattr(acceleration._own, "replayer", Replayer(acceleration._compile, patience=0))
+    with tg.accelerate():
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     tg.manual_seed(0)
     yield
     tg.set_default_dtype("float32")
+
+
+@pytest.fixture
+def pure_steps(monkeypatch):
+    """Have ``fit`` raise if it would replay its step."""
+    monkeypatch.setattr(tg.compiler, "compile", functools.partial(tg.compile, strict="pure"))

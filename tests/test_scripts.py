@@ -170,7 +170,7 @@ def observed(script, decorator):
 )
 def test_a_script_compiles_and_gives_its_eager_results(script):
     eager = observed(script, lambda function: function)
-    native = observed(script, functools.partial(tg.compile, strict=True))
+    native = observed(script, functools.partial(tg.compile, strict="pure"))
     assert len(eager) >= STEPS
     for found, expected in zip(native, eager, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, strict=True)

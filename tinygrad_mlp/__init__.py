@@ -85,6 +85,7 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
         version,
         viz,
     )
+    from tinygrad_mlp.acceleration import accelerate
     from tinygrad_mlp.amp import GradScaler, autocast
     from tinygrad_mlp.check import GradcheckError, explain, gradcheck
     from tinygrad_mlp.compiler import (
@@ -147,6 +148,7 @@ __all__ = [
     "Size",
     "Tensor",
     "TensorDataset",
+    "accelerate",
     "accelerator",
     "amp",
     "as_tensor",
@@ -244,6 +246,7 @@ _PACKAGES += [
 ]  # not in __all__: they would hide others
 _EXPORTS = {
     "amp": "autocast GradScaler",
+    "acceleration": "accelerate",
     "check": "gradcheck explain GradcheckError",
     "compiler": "compile get_num_threads set_num_threads CompileError CompileWarning",
     "training": "fit History save load DataLoader TensorDataset EarlyStopping CheckpointError",
@@ -260,7 +263,7 @@ def _load_on_first_use(name: str) -> Any:
         return _load(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{_elsewhere(name)}")
-    value = globals()[name] = getattr(_load_on_first_use(_HOMES[name]), name)
+    value = globals()[name] = getattr(_load(f"{__name__}.{_HOMES[name]}"), name)
     return value
 
 

@@ -44,7 +44,7 @@ def many_steps(work):
 
 
 def many_shapes(work):
-    step = tg.compile(scripts.training_step(work), strict=True)
+    step = tg.compile(scripts.training_step(work), strict="pure")
     sizes = iter(range(10**6))
 
     def steps(count):

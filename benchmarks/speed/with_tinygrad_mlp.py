@@ -72,7 +72,7 @@ def eager(work):
 
 
 def compiled(work):
-    return stepping(tg.compile(training_step(work), strict=True), work)
+    return stepping(tg.compile(training_step(work), strict="pure"), work)
 
 
 def fit(work):
@@ -94,7 +94,7 @@ def fit(work):
 
 
 def inference(work):
-    model, row = tg.compile(network(work).eval(), strict=True), tg.tensor(work.data()[0][0, :1])
+    model, row = tg.compile(network(work).eval(), strict="pure"), tg.tensor(work.data()[0][0, :1])
 
     @tg.no_grad()
     def run(count):

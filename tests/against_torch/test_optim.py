@@ -46,7 +46,7 @@ class Run:
 @pytest.mark.parametrize(("name", "settings"), OPTIMIZERS)
 def test_thirty_steps(name, settings, mode):
     ours, theirs = Run(tg, name, settings), Run(torch, name, settings)
-    step = tg.compile(ours.step, strict=True) if mode == "compiled" else ours.step
+    step = tg.compile(ours.step, strict="pure") if mode == "compiled" else ours.step
     for _ in range(30):
         assert step().item() == pytest.approx(theirs.step().item(), rel=1e-10)
     assert_allclose(ours.weights(), theirs.weights(), rtol=0, atol=1e-10)
@@ -70,7 +70,7 @@ def test_thirty_steps(name, settings, mode):
 )
 def test_thirty_steps_of_lbfgs(settings, mode):
     ours, theirs = Run(tg, "LBFGS", settings), Run(torch, "LBFGS", settings)
-    closure = tg.compile(ours.closure, strict=True) if mode == "compiled" else ours.closure
+    closure = tg.compile(ours.closure, strict="pure") if mode == "compiled" else ours.closure
     for _ in range(30):
         assert ours.opt.step(closure).item() == pytest.approx(theirs.step().item(), rel=1e-8)
     assert_allclose(ours.weights(), theirs.weights(), rtol=0, atol=1e-7)
@@ -115,7 +115,7 @@ def test_cycles_of_rate_and_momentum(cycle, name, mode):
     for run in runs:
         scheduler = CYCLES[cycle](run.lib.optim.lr_scheduler, run.opt)
         is_compiled = run.lib is tg and mode == "compiled"
-        step = tg.compile(run.step, strict=True) if is_compiled else run.step
+        step = tg.compile(run.step, strict="pure") if is_compiled else run.step
         for _ in range(30):
             step()
             scheduler.step()

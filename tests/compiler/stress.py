@@ -72,7 +72,7 @@ def jobs():
     def trained():
         model = nn.MLP([8, 256, 256, 2])
         model.load_state_dict(weights)
-        step = tg.compile(training_step(model, optim.Adam(model.parameters())), strict=True)
+        step = tg.compile(training_step(model, optim.Adam(model.parameters())), strict="pure")
         return [step(x, y).item() for _ in range(10)]
 
     losses = trained()

@@ -171,26 +171,26 @@ def test_dataframes_as_arguments(prepare):
         yield f(frame), f(frame + 1)
 
 
-@story(falls_back="array argument")
+@story(replayed="array argument")
 def test_pandas_code_on_an_argument(prepare):
     f = prepare(lambda d: tg.tensor(d["a"]) + tg.tensor(d.sum()))
     yield [f(pd.DataFrame({"a": [1.0, i], "b": [3.0, 4.0]})) for i in range(3)]
 
 
-@story(falls_back="long list")
+@story(replayed="long list")
 def test_a_list_of_numbers_as_data(prepare):
     f = prepare(lambda rows: tg.tensor(rows).sum(0))
     yield [f(np.full((20, 2), i).tolist()) for i in range(3)]
 
 
-@story(falls_back="it changes")
+@story(replayed="it changes")
 def test_a_kept_array_argument_is_the_caller_s_own(prepare):
     kept = []
     f, x = prepare(lambda x: kept.append(x)), np.ones(2)
     yield f(x), f(x), [item is x for item in kept]
 
 
-@story(falls_back="grad mode")
+@story(replayed="grad mode")
 def test_a_change_of_grad_mode_that_outlasts_the_call(prepare):
     f = prepare(lambda x: tg.set_grad_enabled(False) and x * 2)
     for _ in range(3):
@@ -207,14 +207,14 @@ def test_a_branch_on_a_name(prepare):
 # Shared memory
 
 
-@story(falls_back="NumPy array")
+@story(replayed="NumPy array")
 def test_a_write_to_a_closed_over_array(prepare):
     buffer = np.zeros(2, np.float32)
     f = prepare(lambda x: tg.from_numpy(buffer).add_(x).sum())
     yield [f(tg.ones(2) * i) for i in range(3)], buffer
 
 
-@story(falls_back="another way")
+@story(replayed="another way")
 def test_memory_written_as_a_tensor_and_read_as_an_array(prepare):
     w = tg.ones(2)
     same = w.numpy()
@@ -222,14 +222,14 @@ def test_memory_written_as_a_tensor_and_read_as_an_array(prepare):
     yield [f(tg.randn(2)) for _ in range(3)]
 
 
-@story(falls_back="shares")
+@story(replayed="shares")
 def test_a_strided_argument_that_overlaps_written_state(prepare):
     w = tg.arange(4.0)
     f = prepare(lambda x: w.add_(1) * x)
     yield f(tg.ones(4)), f(tg.ones(8)[::2]), f(w[::-1]), f(w[:1].expand(4))
 
 
-@story(falls_back="share the memory")
+@story(replayed="share the memory")
 def test_a_result_that_became_a_tensor_s_data(prepare):
     w = tg.zeros(2)
 
@@ -283,7 +283,7 @@ def test_a_function_whose_backward_reads_python_state(prepare):
 def test_a_random_primitive_cannot_be_played_again():
     rng = np.random.default_rng(0)
     noisy = tg.primitive(lambda x: x + rng.normal(size=x.shape)).defvjp(lambda g, out, x: g)
-    f, x = tg.compile(lambda x: noisy(x) ** 2, strict=True), tg.ones(3, requires_grad=True)
+    f, x = tg.compile(lambda x: noisy(x) ** 2, strict="pure"), tg.ones(3, requires_grad=True)
     f(x)
     with pytest.raises(RuntimeError, match="other values this time"):
         f(x).sum().backward()
@@ -291,7 +291,7 @@ def test_a_random_primitive_cannot_be_played_again():
 
 def test_a_compiled_module_is_a_module():
     inner = nn.MLP([2, 4, 2], dropout=0.5)
-    model = nn.Sequential(tg.compile(inner, strict=True), nn.Linear(2, 2))
+    model = nn.Sequential(tg.compile(inner, strict="pure"), nn.Linear(2, 2))
     assert list(model.state_dict()) == list(nn.Sequential(inner, nn.Linear(2, 2)).state_dict())
     assert not model.eval()[0].training and not inner.training
     model[0].note = "shared"
@@ -328,7 +328,7 @@ def test_loading_a_file(tmp_path):
     same_both_ways(loading, "load")
 
 
-@story(falls_back="passed to it")
+@story(replayed="passed to it")
 def test_a_key_that_is_renamed(prepare):
     f = prepare(lambda batch: batch.update(y=batch.pop("x")))
     for _ in range(3):
@@ -339,7 +339,7 @@ def test_kept_losses_do_not_keep_old_parameters():
     model, x = nn.Linear(300, 300), tg.randn(2, 300)
     optimizer = optim.SGD(model.parameters())
 
-    @tg.compile(strict=True)
+    @tg.compile(strict="pure")
     def gradients():
         optimizer.zero_grad()
         loss = model(x).sum()

@@ -70,7 +70,7 @@ def test_any_cycle_of_pieces(cycle):
 
 @pytest.mark.parametrize("cycle", [["backward"] * 3 + ["update"], ["whole", "backward"]])
 def test_programs_that_take_turns_need_no_rebinding(cycle, monkeypatch):
-    loop = Loop(functools.partial(tg.compile, strict=True))
+    loop = Loop(functools.partial(tg.compile, strict="pure"))
     for name in cycle * 4:
         loop.compiled[name]()
     monkeypatch.setattr("tinygrad_mlp.compiler.runtime.binding.Binding.bind", None)
@@ -82,7 +82,7 @@ def test_programs_that_take_turns_need_no_rebinding(cycle, monkeypatch):
 
 @pytest.mark.parametrize("piece", ["backward", "whole"])
 def test_eager_code_that_reads_gradients_causes_no_rebinding(piece, monkeypatch):
-    loop = Loop(functools.partial(tg.compile, strict=True))
+    loop = Loop(functools.partial(tg.compile, strict="pure"))
 
     def cycle():
         loop.compiled[piece]()

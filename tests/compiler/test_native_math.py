@@ -22,7 +22,7 @@ def samples(dtype):
 )
 def test_within_four_units_in_the_last_place(name, dtype):
     x = samples(dtype)
-    compiled = tg.compile(getattr(tg, name), strict=True)
+    compiled = tg.compile(getattr(tg, name), strict="pure")
     got = compiled(tg.tensor(x)).numpy()
     assert [kernel.kind for kernel in compiled.report().kernels] == ["native"]
     with np.errstate(all="ignore"):
@@ -36,7 +36,7 @@ def test_within_four_units_in_the_last_place(name, dtype):
 
 def test_a_long_float32_sum_keeps_its_digits():
     x = tg.full((3_000_000,), 0.1)
-    assert tg.compile(tg.sum, strict=True)(x).item() == pytest.approx(300_000, rel=1e-7)
+    assert tg.compile(tg.sum, strict="pure")(x).item() == pytest.approx(300_000, rel=1e-7)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64", "bool", "float16"])
@@ -47,7 +47,7 @@ def test_other_dtypes(dtype):
         y = x.flip(0)
         return x + y, x * y, tg.maximum(x, y), x < y, x.amax(0), x.amin(1), x.T.clone(), x.double()
 
-    for got, expected in zip(tg.compile(mixed, strict=True)(x), mixed(x), strict=True):
+    for got, expected in zip(tg.compile(mixed, strict="pure")(x), mixed(x), strict=True):
         np.testing.assert_array_equal(got.numpy(), expected.numpy(), strict=True)
 
 
@@ -57,5 +57,5 @@ def test_integer_arithmetic_and_powers():
         return *integers, x**-1, x**0.5, x**0, x**1.7, 2.0**x, x.prod(0)
 
     n, x = tg.arange(-35, 35), tg.rand(70) + 0.5
-    for got, expected in zip(tg.compile(mixed, strict=True)(n, x), mixed(n, x), strict=True):
+    for got, expected in zip(tg.compile(mixed, strict="pure")(n, x), mixed(n, x), strict=True):
         np.testing.assert_allclose(got.numpy(), expected.numpy(), 1e-5 * (got.dtype.kind == "f"))

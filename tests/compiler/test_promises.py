@@ -6,6 +6,7 @@ import functools
 import logging
 import pickle
 import random
+import re
 import time
 import types
 import warnings
@@ -28,7 +29,7 @@ def numbers(results):
     ]
 
 
-def same_both_ways(story, falls_back=None):
+def same_both_ways(story, replayed=None):
     """``story(prepare)`` yields what it sees, when ``prepare`` compiles and when it does not."""
 
     def told(prepare):
@@ -38,12 +39,14 @@ def same_both_ways(story, falls_back=None):
         return [value for seen in story(prepare) for value in numbers(seen)]
 
     expected = told(lambda function: function)
-    if falls_back:
-        with pytest.warns(tg.CompileWarning, match=falls_back) as caught:
-            got = told(tg.compile)
-        assert [warning.filename for warning in caught] == [story.__code__.co_filename]
+    if replayed:
+        made = []
+        got = told(lambda function: made.append(tg.compile(function, strict=True)) or made[-1])
+        (reason,) = filter(None, [function._on_arguments.impurity for function in made])
+        assert re.search(replayed, reason)
+        assert f"at {story.__code__.co_filename}:" in reason
     else:
-        got = told(functools.partial(tg.compile, strict=True))
+        got = told(functools.partial(tg.compile, strict="pure"))
     assert len(got) == len(expected) > 0
     for ours, theirs in zip(got, expected, strict=True):
         assert type(ours) is type(theirs)
@@ -51,9 +54,9 @@ def same_both_ways(story, falls_back=None):
             np.testing.assert_allclose(ours, theirs, 2e-4, 1e-5, strict=True)
 
 
-def story(falls_back=None):
+def story(replayed=None):
     def test_of(function):
-        return lambda: same_both_ways(function, falls_back)
+        return lambda: same_both_ways(function, replayed)
 
     return test_of
 
@@ -264,7 +267,7 @@ def test_arguments_that_are_the_same_tensor(prepare):
         yield f(a, a), f(a, b), f(b, a), f(b, b), a, b
 
 
-@story(falls_back="memory that")
+@story(replayed="memory that")
 def test_arguments_that_overlap(prepare):
     def bump(a, b):
         a += 1
@@ -420,19 +423,19 @@ def test_transforms_inside_and_outside(prepare):
 # What cannot be compiled
 
 
-@story(falls_back="branch")
+@story(replayed="branch")
 def test_a_branch_on_data(prepare):
     f = prepare(lambda x: 2 * x if x.sum() > 0 else 3 * x)
     yield [f(tg.tensor(sign)) for sign in (1.0, -1.0) * 20]
 
 
-@story(falls_back="array argument")
+@story(replayed="array argument")
 def test_a_branch_on_an_array(prepare):
     f = prepare(lambda x: tg.tensor(x) * (2 if x.sum() > 0 else 3))
     yield [f(np.array([sign])) for sign in (1.0, -1.0) * 2]
 
 
-@story(falls_back="array argument")
+@story(replayed="array argument")
 def test_a_write_to_an_array_argument(prepare):
     def f(x):
         x[0] += 1
@@ -442,13 +445,13 @@ def test_a_write_to_an_array_argument(prepare):
     yield f(x), f(x), f(x), x
 
 
-@story(falls_back="item")
+@story(replayed="item")
 def test_item_in_the_middle(prepare):
     f = prepare(lambda x: abs(x.sum().item()))
     yield [f(tg.randn(3)) for _ in range(4)]
 
 
-@story(falls_back="numpy")
+@story(replayed="numpy")
 def test_a_write_through_numpy(prepare):
     x = tg.zeros(2)
 
@@ -460,7 +463,7 @@ def test_a_write_through_numpy(prepare):
     yield f(), f(), f(), x
 
 
-@story(falls_back="mask")
+@story(replayed="mask")
 def test_a_shape_that_depends_on_data(prepare):
     f = prepare(lambda x: x[x > 0] * 2)
     yield [f(tg.randn(6)) for _ in range(4)]
@@ -484,8 +487,8 @@ def test_other_random_draws(source):
 @pytest.mark.parametrize("draw", [time.perf_counter, lambda: np.random.default_rng().normal()])
 def test_the_clock_and_unseeded_generators(draw):
     f = tg.compile(lambda x: x + draw())
-    with pytest.warns(tg.CompileWarning):
-        assert len({f(tg.zeros(1, dtype=tg.float64)).item() for _ in range(5)}) == 5
+    assert len({f(tg.zeros(1, dtype=tg.float64)).item() for _ in range(5)}) == 5
+    assert f.report().way == "replayed"
 
 
 @pytest.mark.parametrize("kind", ["list", "counter", "attribute", "argument", "iterator", "array"])
@@ -523,19 +526,18 @@ def test_python_side_effects(kind):
 def test_printing_and_logging_happen_on_every_call(capsys, caplog):
     printing = tg.compile(lambda x: print("step") or x * 2)
     logged = tg.compile(lambda x: logging.getLogger("job").warning("step") or x * 2)
-    with pytest.warns(tg.CompileWarning):
-        for _ in range(5):
-            printing(tg.ones(1)), logged(tg.ones(1))
+    for _ in range(5):
+        printing(tg.ones(1)), logged(tg.ones(1))
     assert capsys.readouterr().out.count("step") == len(caplog.records) == 5
 
 
-@story(falls_back="keeps changing")
+@story(replayed="keeps changing")
 def test_a_number_that_changes_on_every_call(prepare):
     f = prepare(lambda x, weight: x * weight)
     yield [f(tg.ones(2), i / 7) for i in range(60)]
 
 
-@story(falls_back="built before the call")
+@story(replayed="built before the call")
 def test_backward_through_an_outer_graph(prepare):
     w = tg.ones(2, requires_grad=True)
     f = prepare(lambda h: (h * h).sum().backward())
@@ -543,14 +545,14 @@ def test_backward_through_an_outer_graph(prepare):
         yield f(w * i), w.grad
 
 
-@story(falls_back="history")
+@story(replayed="history")
 def test_history_added_to_an_outer_tensor(prepare):
     w, total = tg.ones(2, requires_grad=True), tg.zeros(2)
     f = prepare(lambda: total.add_(w * w))
     yield f(), f(), f(), tg.autograd.grad(total.sum(), w)
 
 
-@story(falls_back="returns a")
+@story(replayed="returns a")
 def test_a_result_that_is_some_other_object(prepare):
     f = prepare(lambda x: types.SimpleNamespace(y=x * 2))
     yield [f(tg.randn(2)).y for _ in range(3)]
@@ -559,7 +561,7 @@ def test_a_result_that_is_some_other_object(prepare):
 def test_strict_raises_with_the_line_and_changes_nothing():
     total = tg.zeros(1)
 
-    @tg.compile(strict=True)
+    @tg.compile(strict="pure")
     def f(x):
         total.add_(1)
         return x if total > 0 else -x
@@ -588,7 +590,7 @@ def test_a_bad_label_raises_before_anything_changes(label):
         job.step(x, y)
     np.testing.assert_equal(numbers(job.everything()[::2]), before)
     job.run()
-    assert job.step.report().fallback is None
+    assert job.step.report().way == "pure"
 
 
 @pytest.mark.parametrize("index", [3, -4, 2**62, -(2**63)])
@@ -596,7 +598,7 @@ def test_a_bad_index_raises_for_reads_and_writes(index):
     def write(x, i):
         x[i] = 1.0
 
-    for f in (tg.compile(lambda x, i: x[i], strict=True), tg.compile(write, strict=True)):
+    for f in (tg.compile(lambda x, i: x[i], strict="pure"), tg.compile(write, strict=True)):
         x = tg.zeros(3, 2)
         f(x, tg.tensor([-3, 0]))
         before = x.tolist()
@@ -624,7 +626,7 @@ def test_a_primitive_runs_on_every_call_between_native_kernels():
         return x**3
 
     cube.defvjp(lambda g, out, x: g * 3 * x**2)
-    f = tg.compile(tg.grad(lambda x: cube(x.sin()).exp().sum()), strict=True)
+    f = tg.compile(tg.grad(lambda x: cube(x.sin()).exp().sum()), strict="pure")
     for x in np.random.default_rng(0).normal(size=(3, 5)):
         slope = np.exp(np.sin(x) ** 3) * 3 * np.sin(x) ** 2 * np.cos(x)
         np.testing.assert_allclose(f(tg.tensor(x)), slope)
@@ -634,7 +636,7 @@ def test_a_primitive_runs_on_every_call_between_native_kernels():
     assert "written in NumPy" in repr(report)
 
 
-@story(falls_back="another shape")
+@story(replayed="another shape")
 def test_a_primitive_whose_shape_depends_on_data(prepare):
     positive = tg.primitive(lambda x: x[x > 0])
     f = prepare(lambda x: positive(x) * 2)
@@ -643,7 +645,7 @@ def test_a_primitive_whose_shape_depends_on_data(prepare):
 
 def test_methods_and_copies():
     class Net(nn.Linear):
-        @tg.compile(strict=True)
+        @tg.compile(strict="pure")
         def forward(self, x):
             return super().forward(x).relu()
 

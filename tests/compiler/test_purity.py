@@ -107,7 +107,7 @@ def test_a_type_written_in_c_is_refused_and_nothing_runs():
         sys.stdout,
         os.getpid,
     ):
-        f = tg.compile(lambda thing=unknown: total.add_(thing is not None), strict=True)
+        f = tg.compile(lambda thing=unknown: total.add_(thing is not None), strict="pure")
         with pytest.raises(tg.CompileError, match="it uses"):
             f()
     assert total.item() == 0
@@ -122,7 +122,7 @@ def test_every_instruction_that_is_not_listed_is_refused():
     for name in ("LOAD_BUILD_CLASS", "GET_AWAITABLE", "SETUP_ANNOTATIONS"):
         f.__code__ = f.__code__.replace(co_code=bytes([dis.opmap[name], 0]) + f.__code__.co_code)
         with pytest.raises(tg.CompileError, match=name):
-            tg.compile(f, strict=True)()
+            tg.compile(f, strict="pure")()
 
 
 def test_code_that_only_leads_to_an_error_does_not_count():
@@ -132,7 +132,7 @@ def test_code_that_only_leads_to_an_error_does_not_count():
             raise ValueError(f"{os.getpid()} got {x.shape}")
         return x * 2
 
-    assert tg.compile(f, strict=True)(tg.ones(1)).item() == 2
+    assert tg.compile(f, strict="pure")(tg.ones(1)).item() == 2
 
     def catching(x):
         try:
@@ -141,7 +141,7 @@ def test_code_that_only_leads_to_an_error_does_not_count():
             return x
 
     with pytest.raises(tg.CompileError, match=r"print|getpid"):
-        tg.compile(catching, strict=True)(tg.ones(1, 1))
+        tg.compile(catching, strict="pure")(tg.ones(1, 1))
 
 
 def test_an_unknown_layout_runs_as_plain_python(monkeypatch):
@@ -203,7 +203,7 @@ def test_a_library_that_is_held_as_a_value(prepare):
     yield f(tg.ones(1)), f(tg.zeros(1))
 
 
-@story(falls_back="random")
+@story(replayed="random")
 def test_random_numbers_from_a_library_that_is_held_as_a_value(prepare):
     f = prepare(lambda x, arrays=np: x + arrays.random.normal())
     yield [f(tg.ones(1)) for _ in range(4)]
@@ -294,14 +294,14 @@ def test_which_arguments_are_the_same_object(prepare):
     yield f(turned, tg.ones(4)[::2]), f(turned, turned)
 
 
-@story(falls_back="could tell")
+@story(replayed="could tell")
 def test_the_identity_and_type_of_array_arguments(prepare):
     a, b = np.ones(2), np.ones(2)
     f = prepare(lambda q, k: tg.tensor(q) * (1 if q is k else 2) * (1 + (type(q) is np.ndarray)))
     yield f(a, b), f(a, a), f(a, b)
 
 
-@story(falls_back="outlives the call")
+@story(replayed="outlives the call")
 def test_a_returned_argument_is_the_caller_s_own_list(prepare):
     f, batch = prepare(lambda batch: (batch[0] * 2, batch)), [tg.ones(1)]
     yield [f(batch)[1] is batch for _ in range(3)]
@@ -344,7 +344,7 @@ def test_attributes_and_classes_of_arguments(prepare):
 
 def test_a_first_call_inside_a_trace_function():
     scale = [1]
-    f = tg.compile(lambda x: (lambda: x * scale[0])(), strict=True)
+    f = tg.compile(lambda x: (lambda: x * scale[0])(), strict="pure")
 
     def debugger(frame, event, argument):
         f(tg.ones(1))
@@ -364,7 +364,7 @@ def test_a_profiler_goes_on_and_sees_the_first_call():
     seen, before = [], sys.getprofile()
     sys.setprofile(profiler := lambda frame, event, argument: seen.append(frame.f_code))
     try:
-        tg.compile(step, strict=True)(tg.ones(1))
+        tg.compile(step, strict="pure")(tg.ones(1))
         assert sys.getprofile() is profiler
     finally:
         sys.setprofile(before)
@@ -404,7 +404,7 @@ class Totals:
     "function", [total, tg.no_grad(total), functools.partial(total), Totals(), Totals().__call__]
 )
 def test_an_item_that_is_returned(function):
-    f = tg.compile(function, strict=True)
+    f = tg.compile(function, strict="pure")
     assert [f(tg.ones(2) * n) for n in range(4)] == [0, 2, 4, 6]
 
 
@@ -432,7 +432,7 @@ def test_an_item_that_is_worked_on_before_it_is_returned(function):
     f = tg.compile(function, warn=False)
     for n in (1, 2, 3):
         assert float(np.sum(f(tg.ones(1) * n))) == float(np.sum(function(tg.ones(1) * n)))
-    assert "item" in f.report().fallback
+    assert "item" in f.report().impurity
 
 
 def test_an_item_that_a_builtin_is_given():

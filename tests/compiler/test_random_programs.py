@@ -48,7 +48,7 @@ def fenced(array):
 
 
 def both_ways(function, program):
-    compiled = tg.compile(function, strict=True)
+    compiled = tg.compile(function, strict="pure")
     compiled(*program.arguments())
     results = compiled(*[fenced(x) for x in (program.rows, *program.inputs)])
     assert compiled._on_arguments.latest.executable.canaries_intact()
@@ -90,7 +90,7 @@ def test_graphs_with_shared_nodes_to_second_order(program):
         return [g.detach() for g in first]
 
     ours, theirs = program.tensors(), program.tensors()
-    compiled = tg.compile(derivatives, strict=True)
+    compiled = tg.compile(derivatives, strict="pure")
     for _ in range(3):  # the gradients add up
         for got, expected in zip(compiled(*ours), derivatives(*theirs), strict=True):
             np.testing.assert_allclose(got, expected, 1e-10, 1e-10)
@@ -110,7 +110,7 @@ def test_products_of_every_orientation(target, dtype, sizes):
     def products(a, b, at, bt):
         return a @ b, at.T @ b, a @ bt.T, at.T @ bt.T
 
-    compiled = tg.compile(products, strict=True)
+    compiled = tg.compile(products, strict="pure")
     for result in compiled(*[fenced(np.ascontiguousarray(x)) for x in (a, b, a.T, b.T)]):
         np.testing.assert_allclose(
             result, a.astype(float) @ b, 0, 50 * k**0.5 * np.finfo(dtype).eps
@@ -142,14 +142,14 @@ def test_code_for_other_processors_compiles(monkeypatch, foreign, mark):
         return real_plan(steps, inputs, outputs, target)
 
     monkeypatch.setattr(executable, "_plan", plan_for_both)
-    tg.compile(step, strict=True)(tg.randn(37, 33), tg.randint(0, 5, (37,)))
+    tg.compile(step, strict="pure")(tg.randn(37, 33), tg.randint(0, 5, (37,)))
     kernels = [task.work for task in plans[0] if task.work]
     module = jit.parse({f"k{i}": k.write(foreign) for i, k in enumerate(kernels)}, foreign)
     assert mark in foreign.machine().emit_assembly(module)
 
 
 def test_a_write_out_of_bounds_would_be_noticed():
-    compiled = tg.compile(lambda x: (x - x.mean(0)).amax(1), strict=True)
+    compiled = tg.compile(lambda x: (x - x.mean(0)).amax(1), strict="pure")
     compiled(tg.randn(5, 7))
     program = compiled._on_arguments.latest.executable
     assert program.canaries_intact()

@@ -20,7 +20,7 @@ from tinygrad_mlp.compiler.runtime import threads as workers
 from tinygrad_mlp.compiler.runtime.program import Program
 
 
-def trainer(sizes=(300, 200, 10), strict=True, **settings):
+def trainer(sizes=(300, 200, 10), strict="pure", **settings):
     tg.manual_seed(0)
     model = nn.MLP(list(sizes), **settings)
     optimizer = optim.Adam(model.parameters())
@@ -148,7 +148,7 @@ def test_idle_workers_go_to_sleep():
 
 
 def test_the_cache_is_bounded_and_frees_code_and_memory():
-    f = tg.compile(lambda x: x * 0.123 + 1, strict=True)
+    f = tg.compile(lambda x: x * 0.123 + 1, strict="pure")
     f(tg.ones(100))
     first = f._on_arguments.latest.executable
     gone = [weakref.ref(x) for x in (first._arena, next(iter(first._code.values())).library)]

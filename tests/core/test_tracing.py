@@ -43,7 +43,7 @@ def test_views_keep_their_values_through_an_undo_inside_the_trace(undone, writte
 def test_an_inner_and_an_outer_trace_write_to_one_array():
     total = tg.from_numpy(array := np.zeros(2, np.float32))
     mapped = tg.vmap(lambda row: row * total.add_(1))
-    f = tg.compile(lambda x: (total.mul_(2), mapped(x))[1], strict=True)
+    f = tg.compile(lambda x: (total.mul_(2), mapped(x))[1], strict="pure")
     assert [f(tg.ones(1, 2))[0, 0].item() for _ in range(3)] == [1, 3, 7] and array[0] == 7
 
 
@@ -81,7 +81,7 @@ def test_a_refused_call_leaves_retain_grad_in_force():
     h = tg.ones(2, requires_grad=True) * 2
     h.retain_grad()
     with pytest.raises(tg.CompileError):
-        tg.compile(lambda x: x.mul_(3) * x.sum().item(), strict=True)(h)
+        tg.compile(lambda x: x.mul_(3) * x.sum().item(), strict="pure")(h)
     h.sum().backward()
     assert h.grad.tolist() == [1, 1]
 

@@ -82,11 +82,11 @@ def test_a_view_stays_where_it_was_when_its_index_changes(transform):
 def test_compiled_reads_and_writes_follow_the_index():
     Q = tg.zeros(3, 2)
 
-    @tg.compile(strict=True)
+    @tg.compile(strict="pure")
     def update(s):
         Q[s][0] += s + 1
 
-    read = tg.compile(lambda s: Q[s] * 2, strict=True)
+    read = tg.compile(lambda s: Q[s] * 2, strict="pure")
     for s in 0, 2, 1, 2:
         update(tg.tensor(s))
     assert [read(tg.tensor(s)).tolist() for s in range(3)] == [[2, 0], [4, 0], [12, 0]]
@@ -94,12 +94,12 @@ def test_compiled_reads_and_writes_follow_the_index():
 
 def test_views_that_compiled_code_returns_are_views():
     x, w = tg.zeros(3, 2), tg.tensor(1.0, requires_grad=True)
-    row = tg.compile(lambda x, i: x[i + 1], strict=True)
+    row = tg.compile(lambda x, i: x[i + 1], strict="pure")
     for i in 0, 1, -1:
         row(x, tg.tensor(i))[0] = w * (i + 2)
     assert x.tolist() == [[1, 0], [2, 0], [3, 0]] and tg.autograd.grad(x.sum(), w)[0] == 6
 
-    x, columns = tg.zeros(2, 2), tg.compile(lambda x: x.T.view(-1), strict=True)
+    x, columns = tg.zeros(2, 2), tg.compile(lambda x: x.T.view(-1), strict="pure")
     for _ in range(3):
         columns(x)[1] += 1
     assert x.tolist() == [[0, 0], [3, 0]]
@@ -108,7 +108,7 @@ def test_views_that_compiled_code_returns_are_views():
 @pytest.mark.parametrize("name", VIEWS)
 def test_a_view_follows_the_writes_of_compiled_code(name):
     x = grid()
-    double = tg.compile(lambda: x.mul_(2), strict=True)
+    double = tg.compile(lambda: x.mul_(2), strict="pure")
     double(), double()
     view = VIEWS[name](x)
     double(), double()
@@ -137,7 +137,7 @@ def test_random_programs_give_the_same_under_each_transform(seed):
         pairs = tg.stack([j, i]), tg.stack([i, j])
         return [y[1] for y in tg.vmap(plain, (None, None, 0, 0))(a, w, *pairs)]
 
-    for way in batched, tg.checkpoint(plain), *[tg.compile(plain, strict=True)] * (seed < 3):
+    for way in batched, tg.checkpoint(plain), *[tg.compile(plain, strict="pure")] * (seed < 3):
         for indices in (0, 1), (1, 0), (-1, -1):
             assert_same(outcome(way, tg, *indices), outcome(plain, tg, *indices), lines)
 
@@ -197,7 +197,7 @@ class TestViewsMadeUnderNoGrad:
             row += w[1]
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, tg.compile(strict=True)])
+@pytest.mark.parametrize("transform", [lambda f: f, tg.compile(strict="pure")])
 @pytest.mark.parametrize("kept", ["all", "transposed", "nothing"])
 def test_a_parameter_trains_the_tensor_that_it_was_made_from(kept, transform):
     data = tg.ones(2, 3)

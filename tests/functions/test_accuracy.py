@@ -16,7 +16,7 @@ both_ways = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "co
 
 
 def run(function, *arrays, compiled=False):
-    step = tg.compile(function, strict=True) if compiled else function
+    step = tg.compile(function, strict="pure") if compiled else function
     for _ in range(3 if compiled else 1):
         result = step(*map(tg.as_tensor, arrays))
     return result
@@ -182,7 +182,7 @@ def test_float16_norm_layers(norm):
 @pytest.mark.parametrize("affine", [False, True])
 def test_the_running_statistics_of_float16(affine, compiled):
     layer, x = nn.BatchNorm1d(2, affine=affine, dtype=tg.half), tg.tensor(PAIR, tg.half) + 1000
-    step = tg.compile(layer, strict=True) if compiled else layer
+    step = tg.compile(layer, strict="pure") if compiled else layer
     for _ in range(150):
         step(x)
     assert_allclose([layer.running_mean, layer.running_var], [[1000] * 2, [180_000] * 2], 1e-5)

@@ -96,7 +96,7 @@ def test_value_and_gradient(name, compiled):
         result = function(x)
         return result.detach(), tg.autograd.grad(result.sum(), x)[0]
 
-    step = tg.compile(run, strict=True) if compiled else run
+    step = tg.compile(run, strict="pure") if compiled else run
     for _ in range(3 if compiled else 1):
         result, slope = step(tg.tensor(data, dtype, requires_grad=True))
     np.testing.assert_allclose(slope.numpy(), gradient, rtol=tolerance)

@@ -134,9 +134,8 @@ def test_add_at_accumulates_on_the_graph():
 def test_a_write_into_an_array_is_repeated_by_compiled_code():
     total = np.zeros(2, np.float32)
     step = tg.compile(lambda x: np.add(total, x, out=total) is total)
-    with pytest.warns(tg.CompileWarning):
-        for _ in range(4):
-            step(tg.ones(2))
+    for _ in range(4):
+        step(tg.ones(2))
     assert total.tolist() == [4, 4]
 
 

@@ -74,7 +74,7 @@ def test_old_style_noise_compiles():
         tg.manual_seed(1)
         return [function(tg.ones(2, 3)).tolist() for _ in range(3)]
 
-    np.testing.assert_allclose(run(tg.compile(noisy, strict=True)), run(noisy), atol=1e-5)
+    np.testing.assert_allclose(run(tg.compile(noisy, strict="pure")), run(noisy), atol=1e-5)
 
 
 def test_the_default_tensor_type():

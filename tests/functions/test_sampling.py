@@ -76,7 +76,7 @@ def test_compiled_code_draws_and_checks_as_eager_code_does():
         return tg.stack([*whole, tg.randn(2)])
 
     runs = []
-    for function in (draw, tg.compile(draw, strict=True)):
+    for function in (draw, tg.compile(draw, strict="pure")):
         tg.manual_seed(1)
         runs.append([function(tg.tensor([0.3, 0.7])).numpy() for _ in range(4)])
         with pytest.raises(ValueError, match="at least 0"):

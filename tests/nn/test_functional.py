@@ -222,7 +222,7 @@ def test_errors_name_the_cause(call, message):
     ],
 )
 def test_compiled_losses_refuse_too(loss, x, good, bad, message):
-    compiled = tg.compile(loss, strict=True)
+    compiled = tg.compile(loss, strict="pure")
     for _ in range(3):
         compiled(x, np.array(good))
     with pytest.raises((ValueError, IndexError), match=message):
@@ -230,7 +230,7 @@ def test_compiled_losses_refuse_too(loss, x, good, bad, message):
 
 
 def test_a_compiled_loss_ignores_labels_that_its_trace_never_saw():
-    compiled = tg.compile(F.cross_entropy, strict=True)
+    compiled = tg.compile(F.cross_entropy, strict="pure")
     logits = np.array([[0.0, 0.0], [5.0, 1.0]])
     for _ in range(3):
         compiled(logits, np.array([0, 1]))

@@ -90,7 +90,7 @@ def test_clipping_by_value_and_without_finite_gradients():
 def test_compiled_clipping_takes_either_side():
     w = nn.Parameter([1.0, 1.0])
 
-    @tg.compile(strict=True)
+    @tg.compile(strict="pure")
     def clipped(x):
         w.grad = None
         (w * x).sum().backward()

@@ -101,7 +101,7 @@ def check_compiled(module, draw):
         return step
 
     twin = copy.deepcopy(module)
-    runs = [(module, stepper(module)), (twin, tg.compile(stepper(twin), strict=True))]
+    runs = [(module, stepper(module)), (twin, tg.compile(stepper(twin), strict="pure"))]
     for call in range(4):
         data, seen = draw(), []
         for owner, step in runs:

@@ -23,14 +23,14 @@ def by_backward(loss, z):
 
 
 def compiled(loss, z):
-    step = tg.compile(tg.grad(loss), strict=True)
+    step = tg.compile(tg.grad(loss), strict="pure")
     for _ in range(3):  # it is traced on logits that do not saturate
         step(tg.zeros_like(tg.tensor(z)))
     return step(tg.tensor(z))
 
 
 def compiled_forward(loss, z):
-    forward = tg.compile(loss, strict=True)
+    forward = tg.compile(loss, strict="pure")
     for _ in range(3):
         by_backward(forward, 0 * z)
     return by_backward(forward, z)
@@ -145,7 +145,7 @@ def test_the_probabilities_keep_a_gradient_of_their_own():
 
 
 def test_a_compiled_bce_refuses_what_is_no_probability():
-    loss = tg.compile(lambda p: bce(p, [0.0]), strict=True)
+    loss = tg.compile(lambda p: bce(p, [0.0]), strict="pure")
     for _ in range(3):
         loss(tg.tensor([0.5]))
     with pytest.raises(ValueError, match="from 0 to 1"):
@@ -190,7 +190,7 @@ def test_logits_that_were_written_to_afterwards_count_as_they_were():
 
 
 def test_a_compiled_loss_does_not_keep_logits_from_outside():
-    loss = tg.compile(lambda p, y: bce(p, y), strict=True)
+    loss = tg.compile(lambda p, y: bce(p, y), strict="pure")
     for logit in (20.0, 20.0, 20.0, 1.0, -2.0):
         z = tg.tensor([logit], tg.float64, requires_grad=True)
         loss(z.sigmoid(), tg.zeros(1)).backward()

@@ -81,7 +81,7 @@ def test_the_transforms_agree_at_a_singular_matrix():
     stack = tg.tensor(np.arange(18.0).reshape(2, 3, 3))
     wanted = tg.stack([tg.hessian(leibniz)(a) for a in stack]).numpy()
     together = tg.vmap(tg.hessian(tg.det))
-    compiled = tg.compile(together, strict=True)
+    compiled = tg.compile(together, strict="pure")
     for run in together, compiled, compiled, compiled:
         np.testing.assert_allclose(run(stack).numpy(), wanted, rtol=0, atol=1e-12)
 

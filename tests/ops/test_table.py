@@ -161,7 +161,7 @@ def test_compiled_equals_eager(op, data, dtype):
     args, params = data.draw(calls(op, dtype))
     assume(not (op.family == "index" and any(x.dtype == bool for x in args)))
     run = with_gradients(op, params)
-    compiled = tg.compile(run, strict=True)
+    compiled = tg.compile(run, strict="pure")
     for scale in (1, 0.999, 0.998, 0.997):  # the later calls are replays, on values not yet seen
         tensors = [tg.tensor(x * dtype(scale) if x.dtype.kind == "f" else x) for x in args]
         for native, eager in zip(compiled(*tensors), run(*tensors), strict=True):

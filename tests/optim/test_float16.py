@@ -43,7 +43,7 @@ def stepper(make, dtype, start=0.0):
 def test_each_step_is_the_rounded_step_of_float64(name, compiled):
     weight, _, step = stepper(OPTIMISERS[name], tg.half)
     exact, _, exact_step = stepper(OPTIMISERS[name], tg.float64)
-    step = tg.compile(step, strict=True) if compiled else step
+    step = tg.compile(step, strict="pure") if compiled else step
     for _ in range(6):
         exact.data = weight.detach().double()
         step()

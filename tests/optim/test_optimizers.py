@@ -149,7 +149,7 @@ def test_a_users_rule_sees_whole_tensors():
 )
 def test_compiled_and_eager_steps_mix(kind, options):
     plain, mixed = Run(kind, **options), Run(kind, **options)
-    compiled = tg.compile(mixed.step, strict=True)
+    compiled = tg.compile(mixed.step, strict="pure")
     for call, way in enumerate("cccceecccec"):
         if call == 7:
             plain.opt.param_groups[0]["lr"] = mixed.opt.param_groups[0]["lr"] = 0.003
@@ -160,7 +160,7 @@ def test_compiled_and_eager_steps_mix(kind, options):
 
 def test_freezing_and_thawing_between_compiled_steps():
     plain, other = Run("Adam"), Run("Adam")
-    for run, step in (plain, plain.step), (other, tg.compile(other.step, strict=True)):
+    for run, step in (plain, plain.step), (other, tg.compile(other.step, strict="pure")):
         for learns in [True, False, False, True, False, True, True]:
             run.model[0].requires_grad_(learns)
             step()

@@ -119,7 +119,7 @@ def test_a_schedule_inside_a_compiled_step(name):
     opt = sgd()
     (w,), scheduler = opt.param_groups[0]["params"], SCHEDULERS[name](schedulers, opt)
 
-    @tg.compile(strict=True)
+    @tg.compile(strict="pure")
     def step():
         opt.zero_grad()
         w.sum().backward()
@@ -234,7 +234,7 @@ def test_a_cycled_momentum_needs_one_program(kind, inside):
             scheduler.step()
         return w.tolist(), step
 
-    compiled, step = run(tg.compile(strict=True))
+    compiled, step = run(tg.compile(strict="pure"))
     assert compiled == pytest.approx(run(lambda f: f)[0], rel=1e-12)
     assert len(step._on_arguments.programs) == 1
 

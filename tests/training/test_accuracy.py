@@ -109,7 +109,7 @@ def test_a_perfect_model_scores_1_and_its_opposite_0(name):
     )
 
 
-@pytest.mark.filterwarnings("error::tinygrad_mlp.compiler.CompileWarning")
+@pytest.mark.usefixtures("pure_steps")
 @pytest.mark.parametrize("name", ["logits", "some unknown", "ignored class", "one-hot steps"])
 def test_and_so_it_does_in_native_code(name):
     assert accuracy(*PERFECT[name], size=10, compile=True) == 1

@@ -120,8 +120,8 @@ def test_a_new_activation_or_solver_is_taken_up():
 
 
 def test_the_step_is_compiled_whole_short_batches_included(monkeypatch):
-    strict, steps = functools.partial(tg.compiler.compile, strict=True), []
-    monkeypatch.setattr(tg.compiler, "compile", lambda f, warn: steps.append(f) or strict(f))
+    strict, steps = functools.partial(tg.compiler.compile, strict="pure"), []
+    monkeypatch.setattr(tg.compiler, "compile", lambda f: steps.append(f) or strict(f))
     for kind in MLPClassifier, MLPRegressor:
         kind(batch_size=50, max_iter=10_000, tol=9, n_iter_no_change=1).fit(X, y)
     assert len(steps) == 2

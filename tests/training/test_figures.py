@@ -109,7 +109,7 @@ def test_the_loss_is_the_same_for_any_batch_size(name, size, form):
     check_loss(name, size, form, compile=False)
 
 
-@pytest.mark.filterwarnings("error::tinygrad_mlp.compiler.CompileWarning")
+@pytest.mark.usefixtures("pure_steps")
 @pytest.mark.parametrize("name", ["plain", "all at once", "sum", "unlike means", "rmse"])
 @settings(max_examples=2)
 @given(st.integers(1, 12))

@@ -226,7 +226,7 @@ def test_a_model_refuses_its_training_columns_in_another_order():
             np.testing.assert_allclose(twin(same).detach(), model(X).detach(), atol=1e-5)
         with pytest.raises(ValueError, match="another order"):
             twin(swapped)
-    tg.compile(model, strict=True)(tg.tensor(X))
+    tg.compile(model, strict="pure")(tg.tensor(X))
     fit(model, swapped, y)  # the latest fit decides
     with pytest.raises(ValueError, match="another order"):
         model(FRAME)

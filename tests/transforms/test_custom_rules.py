@@ -44,7 +44,7 @@ FIRST_ORDER = {
 TRACED = {
     "vmap of grad": lambda f: lambda x: tg.vmap(tg.grad(f))(tg.stack([x + 1, x]))[1],
     "grad of vmap": lambda f: tg.grad(lambda x: tg.vmap(f)(x[None]).sum()),
-    "compile": lambda f: lambda x: [*map(tg.compile(tg.grad(f), strict=True), (x + 1, x))][1],
+    "compile": lambda f: lambda x: [*map(tg.compile(tg.grad(f), strict="pure"), (x + 1, x))][1],
 }
 SECOND_ORDER = {
     "create_graph": lambda f: by_backward(
@@ -64,7 +64,7 @@ def test_saved_tensors_require_grad_as_they_did(way):
     assert (FIRST_ORDER | TRACED)[way](lambda p: product(tg.tensor(3.0), p))(tg.tensor(2.0)) == 3
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, tg.compile(strict=True)])
+@pytest.mark.parametrize("transform", [lambda f: f, tg.compile(strict="pure")])
 def test_backward_can_differentiate_with_respect_to_a_saved_parameter(transform):
     p = nn.Parameter(tg.tensor([2.0, 3.0]))
 

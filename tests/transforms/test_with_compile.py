@@ -37,7 +37,7 @@ def calls(function):
 def test_compile_outside_and_inside(name):
     transform = TRANSFORMS[name]
     expected = calls(transform(loss))
-    assert_allclose(calls(tg.compile(transform(loss), strict=True)), expected, atol=1e-6)
+    assert_allclose(calls(tg.compile(transform(loss), strict="pure")), expected, atol=1e-6)
     assert_allclose(calls(transform(tg.compile(loss))), expected, atol=1e-6)
 
 

@@ -23,6 +23,8 @@ def stand_in_for_torch(eager: bool) -> None:
     sys.excepthook = functools.partial(_report, sys.excepthook)
     # Programs choose their code by PyTorch's version, or refuse to run on an old one.
     tinygrad_mlp.__version__ = f"{TORCH_VERSION}+tinygrad.mlp.{tinygrad_mlp.__version__}"
+    if not eager:
+        tinygrad_mlp.accelerate()
 
 
 class _TorchImporter:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.frontend.arguments import is_array
 from tinygrad_mlp.compiler.report import Report
-from tinygrad_mlp.compiler.runtime.dispatch import Dispatcher
+from tinygrad_mlp.compiler.runtime.dispatch import Dispatcher, Strictness
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.support import tree
 
@@ -34,7 +34,7 @@ class Compiled:
     )
     __call__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], strict: bool, warn: bool) -> None:
+    def __init__(self, function: Callable[..., Any], strict: Strictness, warn: bool) -> None:
         run: Callable[..., Any]
         if isinstance(self, type(function)):
             self.__dict__ = vars(function)
@@ -57,9 +57,8 @@ class Compiled:
         return kind.__call__(self, *args, **kwargs)
 
     def report(self) -> Report:
-        """What the latest call ran: which ops were fused, what fell back to NumPy, and why."""
-        latest = self._on_arguments.latest
-        return Report([], latest) if isinstance(latest, str) else Report.of(latest.executable.tasks)
+        """How the latest call ran: which way, where it paused, and which ops were fused."""
+        return Report.of(self._on_arguments.latest)
 
     def over_batches(self, arrays: Sequence[np.ndarray], rows: np.ndarray) -> Any:
         """Call the function once for each row of ``rows``, on ``array[row]`` of each array.
@@ -70,6 +69,7 @@ class Compiled:
         rows = np.ascontiguousarray(rows, np.int64)
         if rows.ndim != 2 or not len(rows):
             raise ValueError(f"rows must have the shape (steps, batch), not {rows.shape}.")
+        self._on_arguments.reproducible = self._on_gathered_rows.reproducible = True
         in_place = all(is_array(array) and array.flags.c_contiguous for array in arrays)
         whole = [as_tensor(array) for array in arrays if in_place]
         pieces, done = [], 0
@@ -87,6 +87,14 @@ class Compiled:
                 pieces += [stacks] if count else []
                 done += count
         return tree.rebuild(result, map(np.concatenate, zip(*pieces, strict=True)))
+
+    def _is_replayed(self, already: bool) -> bool:
+        """Whether ``over_batches`` has given up on purity. A resumed job may ``already`` have."""
+        dispatchers = self._on_arguments, self._on_gathered_rows
+        impurity = self._on_arguments.impurity or self._on_gathered_rows.impurity
+        for dispatcher in dispatchers if impurity or already else ():
+            dispatcher.impurity = impurity or "it was not pure before the checkpoint"
+        return bool(impurity or already)
 
     def __traced_as__(self) -> Callable[..., Any]:
         return self._compile_settings[0]
@@ -106,7 +114,7 @@ def _also_compiled(kind: type) -> type:
     return type(kind.__name__, (Compiled, kind), {"__slots__": (), "__module__": __name__})
 
 
-def _compiled(function: Any, strict: bool, warn: bool) -> Compiled:
+def _compiled(function: Any, strict: Strictness, warn: bool) -> Compiled:
     """A compiled module is a module still, and shares its attributes with the plain one."""
     if isinstance(function, Compiled):
         function = function.__traced_as__()
@@ -120,25 +128,31 @@ def _on_rows(function: Callable[..., Any], rows: Tensor, *arrays: Tensor) -> Any
 
 
 @overload
-def compile(function: Module, *, strict: bool = False, warn: bool = True) -> CompiledModule: ...
+def compile(
+    function: Module, *, strict: Strictness = False, warn: bool = True
+) -> CompiledModule: ...
 @overload
 def compile(
-    function: Callable[P, R], *, strict: bool = False, warn: bool = True
+    function: Callable[P, R], *, strict: Strictness = False, warn: bool = True
 ) -> CompiledFunction[P, R]: ...
 @overload
-def compile(function: None = None, *, strict: bool = False, warn: bool = True) -> Decorator: ...
 def compile(
-    function: Callable[..., Any] | None = None, *, strict: bool = False, warn: bool = True
+    function: None = None, *, strict: Strictness = False, warn: bool = True
+) -> Decorator: ...
+def compile(
+    function: Callable[..., Any] | None = None, *, strict: Strictness = False, warn: bool = True
 ) -> Any:
     """Run a function of tensors, or a module, as native code: ``@tg.compile``.
 
     A whole training step compiles, with its backward pass and update. The results and effects are
-    the plain function's, to rounding. A call that cannot be compiled runs as plain Python.
+    the plain function's, to rounding. A pure function's Python is skipped. Any other is replayed:
+    its Python runs on each call, and its arithmetic runs natively.
 
     Args:
         function: What to compile. Without it, the result is a decorator.
-        strict: Raise a ``CompileError`` instead of running as plain Python.
-        warn: Say once, with the line and the reason, that it runs as plain Python.
+        strict: Raise a ``CompileError`` if this process cannot run native code. With "pure", also
+            raise one instead of replaying.
+        warn: Say once if this process cannot run native code.
     """
     if function is None:
         return functools.partial(compile, strict=strict, warn=warn)

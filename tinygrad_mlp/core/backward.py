@@ -10,6 +10,7 @@ from tinygrad_mlp.core.errors import GradientShapeError, ShapeError
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.node import RELEASED, Node, Spec
 from tinygrad_mlp.core.patches import Slices, add_patch
+from tinygrad_mlp.core.pending import Pending, computed
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.ops.indexing import Patch
@@ -55,6 +56,8 @@ def local_gradients(
     if node.last_pass is RELEASED:
         raise node.released_error()
     given, params = (g, out, *args), node.params
+    if type(out) is Pending or type(g) is Pending:
+        given = tuple(map(computed, given))
     joint = op.joint and op.joint([p in wanted for p in node.parents], *given, **params)
     parts = []
     for i, parent in enumerate(node.parents):
@@ -78,7 +81,8 @@ def local_gradients(
 
 def _may_have_nan(part: Array) -> bool:
     if isinstance(part, Tensor):  # a trace must be right for other values too
-        return active_trace.get() is not None or has_nan(part._array)
+        is_unknown = active_trace.get() is not None or type(part._array) is Pending
+        return is_unknown or has_nan(part._array)
     return has_nan(part)
 
 
@@ -96,17 +100,19 @@ def unbroadcast(gradient: Array, shape: tuple[int, ...], name: str) -> Array:
 
 def walk(
     order: list[Node],
-    seeds: dict[Node, Array],
+    gradients: dict[Node, Array],
     targets: Container[Node] | None = None,
     shown: bool = False,
-    operands: Callable[[Node], tuple[Array, Any]] = attrgetter("value", "args"),
+    operands: Callable[[Node], tuple[Array, Any]] | None = None,
+    wanted: set[Node] | None = None,
 ) -> dict[Node, Array]:
-    """Pass ``seeds``, the gradients of the outputs, back along ``order``.
+    """Pass ``gradients``, at first those of the outputs, back along ``order``.
 
     Return the gradients of ``targets``, or of all leaves. With ``shown``, each node keeps its own.
-    ``operands`` gives a node's result and operands: arrays, or Tensors if the walk is recorded.
+    ``operands`` gives a node's result and operands as Tensors, if the walk is to be recorded.
+    ``wanted`` is the whole order, if this is only a part of it.
     """
-    gradients, wanted, results = dict(seeds), set(order), {}
+    wanted, results = wanted or set(order), {}
     private: set[Node] = set()
     for node in order:
         if node not in gradients:
@@ -121,11 +127,11 @@ def walk(
         if node.op is None:
             continue
         if shown and type(node.value) is not Spec:
-            node.gradient = g._array if isinstance(g, Tensor) else g
+            node._gradient = g._array if isinstance(g, Tensor) else g
         if targets is not None and wanted.isdisjoint(node.parents):
             continue
         try:
-            out, args = operands(node)
+            out, args = operands(node) if operands else (node.value, node.args)
             for i, part in local_gradients(node, g, out, args, wanted):
                 parent = node.parents[i]
                 if type(part) is Patch:

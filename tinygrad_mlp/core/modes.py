@@ -22,6 +22,8 @@ The owner is a Module, the name of a composite function, or the Node whose rule 
 grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 #: The ``trace.Trace`` that is logging this thread's ops, if any.
 active_trace: ContextVar[Any] = ContextVar("active_trace", default=None)
+#: The ``lazy.Replayer`` that may put off this thread's arithmetic, if any.
+active_replayer: ContextVar[Any] = ContextVar("active_replayer", default=None)
 current_scope: ContextVar[Scope] = ContextVar("current_scope", default=None)
 
 # Infinities and NaNs are values here, not warnings. Running in a copy of this context costs a

@@ -11,6 +11,7 @@ import numpy as np
 from tinygrad_mlp.core.errors import ShapeError, explained
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
 from tinygrad_mlp.core.node import Spec, spec_of
+from tinygrad_mlp.core.pending import Pending
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.storage import Link, alias_of, follower, keep, links, positions, store, write
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, showing
@@ -114,7 +115,8 @@ def _write(
 
 
 def _write_memory(target: Tensor, values: Tensor, index: Index | None, arrays: Any) -> None:
-    if index is None:
+    is_whole = index == (...,) and type(values._array) is Pending and values.shape == target.shape
+    if index is None or is_whole:
         store(target, keep(values))
         return
     try:

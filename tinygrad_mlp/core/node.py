@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.core.modes import Scope
+from tinygrad_mlp.core.pending import Pending
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import Position, Site
 
@@ -45,9 +46,9 @@ class Node:
 
     __slots__ = (
         "__weakref__",
+        "_gradient",
         "args",
         "grad",
-        "gradient",
         "hooks",
         "last_pass",
         "name",
@@ -87,8 +88,7 @@ class Node:
         self.name: str | None = None
         #: What ``tensor.grad`` gives: the sum over all backward passes. See ``own_grad``.
         self.grad: Any = None
-        #: What the latest ``backward()`` found for this node, kept for pictures.
-        self.gradient: Array | None = None
+        self._gradient: Any = None
         self.hooks: dict[int, Callable[[Any], Any]] | None = None
         #: Keeps the latest pass through this node alive; RELEASED once the arrays are gone.
         self.last_pass: object = None
@@ -98,6 +98,12 @@ class Node:
         if isinstance(grad := self.grad, BorrowedGrad):
             grad = self.grad = grad.copy()
         return grad
+
+    @property
+    def gradient(self) -> Array | None:
+        """What the latest ``backward()`` found for this node, kept for pictures."""
+        found = self._gradient  # replay leaves a function that works it out
+        return found(self) if callable(found) else found
 
     @property
     def site(self) -> Site | None:
@@ -114,7 +120,7 @@ class Node:
         self.last_pass = RELEASED
         self.args = [_spec(x.shape, x.dtype) if isinstance(x, _ARRAY) else x for x in self.args]
         self.value = _spec(self.value.shape, self.value.dtype)
-        self.gradient = None
+        self._gradient = None
 
     def released_error(self) -> RuntimeError:
         """What a backward pass raises when it needs the arrays that are gone."""
@@ -129,7 +135,7 @@ class Node:
 
 
 RELEASED = object()
-_ARRAY = np.ndarray
+_ARRAY = np.ndarray, Pending
 _spec = functools.lru_cache(maxsize=1024)(Spec)  # each step of a loop lets go of the same shapes
 
 

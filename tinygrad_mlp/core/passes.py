@@ -12,6 +12,7 @@ import numpy as np
 from tinygrad_mlp.core.backward import reverse_order, walk
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import (
+    active_replayer,
     active_trace,
     current_scope,
     grad_enabled,
@@ -101,8 +102,9 @@ def run_pass(
     else:
         take_over(order, tell=shown)
     if not on_tensors:
+        replayer = active_replayer.get()
         with computing.lock:
-            found = context.run(walk, order, seeds, targets, shown)
+            found = context.run(replayer.walk if replayer else walk, order, seeds, targets, shown)
         return {node: wrap(g if g.flags.c_contiguous else g.copy()) for node, g in found.items()}
     found = context.run(walk, order, seeds, targets, shown, partial(_as_tensors, linear))
     context.run(current_scope.set, current_scope.get())  # which ``_as_tensors`` has changed

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.modes import active_trace
+from tinygrad_mlp.core.modes import active_replayer, active_trace
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.tensor import Tensor, constant
 from tinygrad_mlp.ops.indexing import Patch
@@ -29,12 +29,13 @@ def add_patch(
     """
     total = gradients.get(parent)
     traced = active_trace.get() is not None
-    if traced and (span := _span(patch)):
+    replayed = isinstance(patch.values, Tensor) and active_replayer.get() is not None
+    if (traced or replayed) and (span := _span(patch)):
         gradients[parent] = (total if type(total) is Slices else Slices(total)).with_(span, patch)
         return
     if patch.base is not None and not traced:
         part = patch.applied(patch.base if spare and patch.base.ndim else _copy(patch.base))
-    elif total is not None and not traced and _is_small(patch):
+    elif total is not None and not (traced or replayed) and _is_small(patch):
         part, total = patch.applied(total if parent in private else _copy(total)), None
     else:
         gradients[parent] = patch.dense() if total is None else total + patch.dense()

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tinygrad_mlp.core.dtypes import FLOATS
 from tinygrad_mlp.core.errors import explained
-from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled, quiet
+from tinygrad_mlp.core.modes import (
+    active_replayer,
+    active_trace,
+    current_scope,
+    grad_enabled,
+    quiet,
+)
 from tinygrad_mlp.core.node import Node
+from tinygrad_mlp.core.pending import Pending, computed, settle
 from tinygrad_mlp.core.promotion import NeedsFloat32, in_float32, promote
 from tinygrad_mlp.core.scopes import pass_name_on
 from tinygrad_mlp.core.storage import keep
@@ -30,15 +38,17 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
 
     # Take each operand apart into its values and its history.
     args, parents = [], []
-    recorded = shared = False
+    recorded = shared = pending = False
     for x in inputs:
         if isinstance(x, Tensor):
-            args.append(x._array)
+            args.append(array := x._array)
             parents.append(parent := x._node)
             if parent is not None and parent.requires_grad:
                 recorded = True
             if x._alias is not None:
                 shared = True
+            if type(array) is Pending:
+                pending = True
         else:
             args.append(x)
             parents.append(None)
@@ -48,24 +58,29 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
     if shared and recorded and not is_view:  # later writes must not reach what the node keeps
         args = [keep(x) if isinstance(x, Tensor) else x for x in inputs]
 
-    # Compute the result.
-    value, trace = _value, active_trace.get()
-    try:
-        with computing.lock:  # a fork in another thread waits for this
-            if value is None and trace is None:
-                run = quiet.copy().run
-                value = run(op.forward, *args, **params) if params else run(op.forward, *args)
-            elif value is None:
-                value = trace.evaluate(op, inputs, args, params)
-    except (ValueError, IndexError) as error:
-        raise explained(error, op, args) from None
-    if shared and not is_view:
-        value = unshared(value, inputs)
+    # Compute the result, unless that can be put off.
+    position = user_position() if recorded else None
+    value, trace, replayer = _value, active_trace.get(), active_replayer.get()
+    if replayer is not None and value is None and trace is None:
+        value = replayer.defer(op, args, params, position, inputs if shared else None)
+    if value is None or _value is not None:
+        if pending:
+            value, args = computed(value), _computed_operands(inputs, args)
+        try:
+            with computing.lock:  # a fork in another thread waits for this
+                if value is None and trace is None:
+                    run = quiet.copy().run
+                    value = run(op.forward, *args, **params) if params else run(op.forward, *args)
+                elif value is None:
+                    value = trace.evaluate(op, inputs, args, params)
+        except (ValueError, IndexError) as error:
+            raise explained(error, op, args) from None
+        if shared and not is_view:
+            value = unshared(value, inputs)
 
     # Give it a history.
     if recorded and value.dtype in FLOATS:
-        node = Node(op, parents, args, params, value, current_scope.get(), user_position())
-        result = wrap(value, node)
+        result = wrap(value, Node(op, parents, args, params, value, current_scope.get(), position))
     else:
         result = wrap(value)
         if parents[0] is not None and parents[0].name is not None:
@@ -75,6 +90,13 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
     if trace is not None:
         trace.log(op, inputs, params, result)
     return result
+
+
+def _computed_operands(inputs: Sequence[Any], args: list[Array]) -> list[Array]:
+    for x in inputs:
+        if isinstance(x, Tensor):
+            settle(x)
+    return list(map(computed, args))
 
 
 Tensor.__apply_op__ = staticmethod(apply)  # type: ignore[attr-defined]  # see ``Op.__call__``

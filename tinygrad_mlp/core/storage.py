@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tinygrad_mlp.core.pending import Pending, computed
 from tinygrad_mlp.ops.op import Array, Op
 
 _BYTE = np.dtype(np.uint8)
@@ -109,7 +110,7 @@ def follower(whole: Any, run: Callable[..., Any], start: Path = None) -> Callabl
 
 def on_array(op: Op, source: np.ndarray, *indices: Tensor, **params: Any) -> np.ndarray:
     """Run a view op on a plain array."""
-    return op.forward(source, *[index._array for index in indices], **params)
+    return op.forward(computed(source), *[computed(index._array) for index in indices], **params)
 
 
 def positions(alias: Alias) -> np.ndarray:
@@ -118,11 +119,16 @@ def positions(alias: Alias) -> np.ndarray:
     return follower(np.arange(whole.size).reshape(whole.shape), on_array)(alias.path)
 
 
+def viewable(array: Array) -> Array:
+    """A NumPy scalar as a 0-d array, which can have views."""
+    return array if type(array) is Pending else np.asarray(array)
+
+
 def alias_of(tensor: Tensor) -> Alias:
     """The tensor's place in its storage, which is made if there is none yet."""
     if tensor._alias is not None:
         return tensor._alias
-    tensor._array = np.asarray(tensor._array)
+    tensor._array = viewable(tensor._array)
     return Storage(tensor._array).join(tensor)
 
 
@@ -172,14 +178,18 @@ def write(tensor: Tensor, place: Any, values: Array) -> None:
 def store(tensor: Tensor, array: Array) -> None:
     """Give a tensor and its views new values. ``array`` may be adopted: never write to it again."""
     leave_if_alone(tensor)
-    alias = tensor._alias
-    in_place = alias and (alias.path or alias.storage.loans or not alias.storage.held)
+    alias, is_pending = tensor._alias, type(array) is Pending
+    if is_pending and (stretch := array.stretch) is not None and stretch.fallible:
+        array.get()  # an op that fails must do so before anything is overwritten
+    in_place = alias and (
+        alias.path or alias.storage.loans or not (alias.storage.held or is_pending)
+    )
     if in_place or array.strides != tensor._array.strides:
         write(tensor, ..., array)  # the layout stays, so that reshapes are still views
     elif alias is None or len(alias.storage.tensors()) == 1:
         tensor._array, tensor._alias = array, None  # with its views gone, it is on its own again
     else:
-        alias.storage.move(np.asarray(array))
+        alias.storage.move(viewable(array))
         alias.storage.held = True
 
 

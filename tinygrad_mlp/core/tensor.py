@@ -15,6 +15,7 @@ from tinygrad_mlp.core.dtypes import is_mixed_table, to_array
 from tinygrad_mlp.core.errors import ShapeError, check_device
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.node import Handle, Node
+from tinygrad_mlp.core.pending import settle
 from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.storage import Alias, Storage, keep
 from tinygrad_mlp.ops import elementwise, shape
@@ -190,7 +191,7 @@ class Tensor(TensorMethods):
         """The array, for Python to read. See ``trace.Escape`` for ``kind``."""
         if trace := active_trace.get():
             trace.escape(f"{how} reads the values of a tensor", self, kind, how)
-        return self._array
+        return settle(self)
 
     __hash__ = object.__hash__
 

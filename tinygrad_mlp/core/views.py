@@ -9,7 +9,8 @@ import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.node import Spec, spec_of
-from tinygrad_mlp.core.storage import alias_of, keep
+from tinygrad_mlp.core.pending import Pending
+from tinygrad_mlp.core.storage import alias_of, keep, viewable
 from tinygrad_mlp.core.tensor import Tensor, snapshot
 from tinygrad_mlp.ops.elementwise import detach
 from tinygrad_mlp.ops.op import Array, Op
@@ -21,10 +22,10 @@ def join_view(view: Tensor, op: Op, operands: Sequence[Tensor], params: dict[str
     source = operands[0]
     indices = tuple(map(snapshot, operands[1:])) if len(operands) > 1 else ()
     storage, path, base = source._alias or alias_of(source)
-    view._array, viewed = np.asarray(view._array), source._array
+    view._array, viewed = viewable(view._array), source._array
     if op is detach:
         storage.join(view, path)
-    elif op is not reshape or viewed.size <= 1 or np.may_share_memory(view._array, viewed):
+    elif op is not reshape or _shares_memory(view._array, viewed):
         storage.join(view, (path, (op, indices, params)), source if base is None else base)
 
     node = view._node
@@ -35,6 +36,12 @@ def join_view(view: Tensor, op: Op, operands: Sequence[Tensor], params: dict[str
             storage.held = True
         if indices or viewed is not node.args[0]:
             node.args = (viewed, *[index._array for index in indices])
+
+
+def _shares_memory(view: Array, viewed: Array) -> bool:
+    if type(view) is Pending:
+        return view.flags.is_view
+    return viewed.size <= 1 or np.may_share_memory(view, viewed)
 
 
 def apply_view(op: Op, source: Tensor, *indices: Tensor, **params: Any) -> Tensor:

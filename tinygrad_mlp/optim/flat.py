@@ -6,6 +6,7 @@ a large one it costs what memory traffic costs, so the rule runs on one cache-si
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -16,6 +17,8 @@ import numpy as np
 from tinygrad_mlp.core.storage import aligned_empty, store
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.construction import from_numpy
+from tinygrad_mlp.support.callsite import is_ours
+from tinygrad_mlp.support.tree import leaves, map_leaves
 
 BLOCK = 1 << 17
 """Elements in a block. The rule's few arrays of this size stay in the cache."""
@@ -48,6 +51,27 @@ class _Block(NamedTuple):
     grad: np.ndarray
 
 
+class _Rule(NamedTuple):
+    """An update rule with its settings, as replay sees it."""
+
+    #: What tells it from others.
+    key: Any
+    #: The settings that are inputs of the program, and their numbers as arrays.
+    live: dict[str, Any]
+    numbers: list[np.ndarray]
+
+    @classmethod
+    def of(cls, optimizer: Any, settings: dict[str, Any]) -> _Rule | None:
+        """None for a user's own rule, whose Python may have effects and so is never skipped."""
+        code = getattr(optimizer.update, "__code__", None)
+        if code is None or not is_ours[code.co_filename]:
+            return None
+        live = {key: settings[key] for key in optimizer.live_settings if settings.get(key)}
+        fixed = {key: settings.get(key) for key in optimizer.defaults if key not in live}
+        key = type(optimizer), repr([fixed, map_leaves(bool, live)])
+        return cls(key, live, [np.array(float(x)) for x in leaves(live)])
+
+
 class Bucket:
     """Parameters of one dtype and step count, whose state is kept in shared flat arrays."""
 
@@ -67,13 +91,22 @@ class Bucket:
             for p, place, shape in self.places:
                 _move(states[p][key], buffer[place].reshape(shape))
         #: The parameters' values end to end, and the views of them that the last step gave out.
-        self.values = np.empty(0)
+        self.values: Any = None
         self.views: list[Any] = [None]
         self.untouched = False
+        #: The latest settings, and what they are to replay.
+        self._given: Any = None
+        self._rule: Any = None
         self.count = np.zeros(())
         self.counted = "step" in keys
         if self.counted:
             _move(states[params[0]]["step"], self.count)
+        #: All the state, as the rule sees it: the count, then each parameter's arrays.
+        self.state = [self.count] * self.counted + [
+            buffer[place].reshape(shape)
+            for _, place, shape in self.places
+            for buffer in self.buffers.values()
+        ]
         self.scratch = aligned_empty((min(self.size, BLOCK),), self.dtype)
         self.blocks = [self._block(start) for start in range(0, self.size, BLOCK)]
 
@@ -94,10 +127,37 @@ class Bucket:
             (p.shape, p.dtype) == (shape, self.stored) for p, _, shape in self.places
         )
 
+    def replayed(self, replayer: Any, optimizer: Any, settings: dict[str, Any]) -> bool:
+        """Offer the step to replay, and return whether that has done it."""
+        given = [*map(settings.get, optimizer.defaults), optimizer.live_settings]
+        if given != self._given:
+            self._given = map_leaves(lambda x: x, given)  # a copy, as a list may be changed
+            self._rule = _Rule.of(optimizer, settings)
+        if self._rule is None:
+            return False
+        operands = [*map(_VALUES, self.params), *map(_GRADIENT, self.params), *self._rule.numbers]
+        on_tensors = functools.partial(self._on_tensors, optimizer, settings)
+        new = replayer.update(self._rule.key, on_tensors, operands, self.state)
+        if new is not None:
+            self.values = None
+            self._hand_out(new)
+        return new is not None
+
+    def _on_tensors(self, optimizer: Any, settings: dict[str, Any], *given: Tensor) -> list[Tensor]:
+        """The new parameters, from the operands and the state that ``replayed`` lists."""
+        rest, live = iter(given), self._rule.live
+        params = [next(rest).clone() for _ in self.params]
+        grads = [next(rest) for _ in self.params]
+        settings = settings | map_leaves(lambda _: next(rest), live)
+        shared = {"step": next(rest)} if self.counted else {}
+        states = [shared | {key: next(rest) for key in self.buffers} for _ in params]
+        optimizer._step_traced(params, grads, states, settings)
+        return params
+
     def step(self, rule: UpdateRule, settings: dict[str, Any]) -> None:
         """Apply the rule, and give the parameters their new values."""
         count = self.count[()] = self.count.item() + 1
-        if not self.untouched:
+        if self.values is None or not self.untouched:
             self.values = np.concatenate(list(map(_VALUES, self.params)), axis=None)
         grads = list(map(_GRADIENT, self.params))
         # The last graph still holds the old values.
@@ -110,15 +170,18 @@ class Bucket:
                 raise ValueError("An elementwise rule must name all its state in initial_state().")
             if count % FLUSH_EVERY == 0:
                 flush_subnormals(state.values())
-        new = new.astype(self.stored, copy=False)
-        self.values, self.views = new, []
-        for p, place, shape in self.places:
-            view = new[place] if len(shape) == 1 else new[place].reshape(shape)
-            self.views.append(view)
+        new = self.values = new.astype(self.stored, copy=False)
+        self._hand_out(
+            [new[at] if len(shape) == 1 else new[at].reshape(shape) for _, at, shape in self.places]
+        )
+
+    def _hand_out(self, arrays: list[np.ndarray]) -> None:
+        self.views = arrays
+        for p, array in zip(self.params, arrays):  # noqa: B905  (a keyword costs time)
             if self.untouched and p._alias is None:  # what ``store`` would find out
-                p._array = view
+                p._array = array
             else:
-                store(p, view)
+                store(p, array)
 
 
 def _move(state: Tensor, memory: np.ndarray) -> None:
@@ -159,10 +222,9 @@ class FlatBuffers:
         buckets = [Bucket(members, states, list(keys)) for members in alike.values()]
         self._groups[group] = _watched(params, states, keys), buckets
 
-    def step(self, group: int, rule: UpdateRule, settings: dict[str, Any]) -> None:
-        """Apply the rule to each bucket."""
-        for bucket in self._groups[group][1]:
-            bucket.step(rule, settings)
+    def buckets(self, group: int) -> list[Bucket]:
+        """Those of one group."""
+        return self._groups[group][1]
 
 
 def _watched(params: list[Tensor], states: States, keys: Any) -> list[Any]:

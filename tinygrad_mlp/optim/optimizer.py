@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tinygrad_mlp.core.modes import active_trace, enable_grad, no_grad, quiet
+from tinygrad_mlp.core.modes import active_replayer, active_trace, enable_grad, no_grad, quiet
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.passes import clear_gradients
 from tinygrad_mlp.core.storage import store, writable
@@ -137,6 +137,7 @@ class Optimizer:
         """Update each parameter that has a gradient. Return what ``closure`` gives, if any."""
         loss = None if closure is None else enable_grad(closure)()
         traced = active_trace.get() is not None
+        replayer = active_replayer.get()
         if not traced:
             advice.note_step()
             if (steps := _steps.get(self, 0)) < 2:
@@ -153,12 +154,17 @@ class Optimizer:
             fills = self.initial_state(settings)
             if traced:
                 setting_up(partial(self._prepare, params, fills))
-                self._step_traced(params, settings)
+                states = [self.state.get(p, {}) for p in params]
+                added = self._step_traced(params, [p.grad for p in params], states, settings)
+                for p, entries in zip(params, added, strict=True):
+                    self._keep(p, entries)
             elif self.elementwise:
                 if not self._flat.is_current(index, params, self.state, fills):
                     self._prepare(params, fills)
                     self._flat.build(index, params, self.state, fills)
-                quiet.copy().run(self._flat.step, index, self._run_rule, settings)
+                for bucket in self._flat.buckets(index):
+                    if not (replayer and bucket.replayed(replayer, self, settings)):
+                        quiet.copy().run(bucket.step, self._run_rule, settings)
             else:
                 self._prepare(params, fills)
                 quiet.copy().run(self._step_each, params, settings)
@@ -200,10 +206,6 @@ class Optimizer:
             for state in states:
                 state["step"] = count
 
-    def _counts(self, params: list[Tensor]) -> list[Tensor]:
-        states = [self.state.get(p, {}) for p in params]
-        return list({id(s["step"]): s["step"] for s in states if "step" in s}.values())
-
     def _run_rule(self, param: Any, grad: Any, state: State, settings: Group) -> State:
         """Run ``update``, and return the entries that it added to the state."""
         after = dict(state)
@@ -225,20 +227,23 @@ class Optimizer:
             self.state[p][key] = tensor(value, np.float64 if type(value) is float else None)
 
     @no_grad()
-    def _step_traced(self, params: list[Tensor], settings: Group) -> None:
-        for count in self._counts(params):
+    def _step_traced(self, params: Any, grads: Any, states: Any, settings: Group) -> list[State]:
+        """The step as ops on Tensors. Return the entries that the rule adds to each state."""
+        for count in _counts(states):
             count += 1
-        for p in params:
+        added = []
+        for p, grad, state in zip(params, grads, states, strict=True):
             dtype = working_dtype(p)
-            new, grad = p.astype(dtype), p.grad.astype(dtype).clone()
-            self._keep(p, self._run_rule(new, grad, self.state.get(p, {}), settings))
+            new = p.astype(dtype)
+            added.append(self._run_rule(new, grad.astype(dtype).clone(), state, settings))
             if new is not p:
                 assign(p, new)
             if self.elementwise:  # in compiled code this joins the rule's own loop
-                flush_subnormals(x for key, x in self.state.get(p, {}).items() if key != "step")
+                flush_subnormals(x for key, x in state.items() if key != "step")
+        return added
 
     def _step_each(self, params: list[Tensor], settings: Group) -> None:
-        for count in self._counts(params):
+        for count in _counts([self.state.get(p, {}) for p in params]):
             writable(count)[...] += 1
         for p in params:
             state = {
@@ -304,6 +309,10 @@ class Optimizer:
             for i, group in enumerate(self.param_groups)
         ]
         return "\n".join([f"{type(self).__name__}(", *lines, ")"])
+
+
+def _counts(states: list[State]) -> list[Tensor]:
+    return list({id(state["step"]): state["step"] for state in states if "step" in state}.values())
 
 
 def _ordered(params: Iterable[Any]) -> list[Any]:

@@ -27,6 +27,8 @@ class Cursor:
     #: Whether steps are compiled, and if not all are, the shapes of the batches that are.
     compiled: bool | None = None
     only_shapes: list[tuple[int, ...]] | None = None
+    #: Whether they have proved impure. Finding that out again would round one step differently.
+    replayed: bool = False
 
 
 class TrainingState:

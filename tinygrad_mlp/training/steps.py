@@ -60,13 +60,12 @@ class Stepper:
         optimizer: optim.Optimizer,
         max_grad_norm: float | None,
         scheduler: Any,
-        warn: bool,
     ) -> None:
         #: A scheduler that is stepped after each batch, or None.
         self.scheduler = scheduler
         self._objective, self._optimizer, self._max_grad_norm = objective, optimizer, max_grad_norm
-        #: Whether to warn of a step that is given to the compiler and cannot be compiled.
-        self._warn = warn
+        #: Whether the step has proved impure, so that it is replayed.
+        self.replayed = False
         #: How many steps to ask for next. It follows the clock, and has no effect on results.
         self.most = 1
 
@@ -79,14 +78,15 @@ class Stepper:
     @functools.cached_property
     def _native(self) -> Any:
         compiler = load("tinygrad_mlp.compiler")  # a short job need not even pay for the import
-        unable = compiler.runtime.dispatch.native_code_problem() is not None
-        return compiler.compile(self._step, warn=self._warn or unable)
+        return compiler.compile(self._step)
 
     def run(self, group: BatchGroup, native: bool) -> BatchResults:
         """Take a step on each batch."""
         start, with_outputs = time.perf_counter(), bool(self._objective.whole)
         if native:
+            self._native._is_replayed(self.replayed)
             arrays = list(self._native.over_batches(*group))
+            self.replayed = self._native._is_replayed(False)
             outputs = arrays.pop() if with_outputs else None
             results = BatchResults(arrays, outputs)
         else:

@@ -71,7 +71,6 @@ class Trainer:
             self.optimizer,
             self.max_grad_norm,
             self._batch_scheduler(),
-            bool(self.compile),
         )
         self.interrupt = DeferredInterrupt()
         self._bar: Any = None
@@ -166,7 +165,9 @@ class Trainer:
             with self.interrupt:
                 self._prepare_by_first_batch()
                 self._check_targets(self.batches, group)
+                stepper.replayed = at.replayed
                 results = stepper.run(group, native)
+                at.replayed = stepper.replayed
                 if (failure := totals.add(self.objective, group, results)) is not None:
                     raise self._divergence(results, failure)
                 at.batches += len(group.rows)
@@ -199,8 +200,7 @@ class Trainer:
         """Whether to compile, if the user has not said. Of an iterable, only one shape is."""
         if isinstance(self.batches, IterableBatches):  # each new shape would cost a compilation
             self.state.position.only_shapes = first.shapes
-        # A line search branches on values, so it cannot be compiled.
-        return not isinstance(self.optimizer, optim.LBFGS) and worth_compiling(
+        return worth_compiling(
             parameters=sum(parameter.numel() for parameter in self.model.parameters()),
             batch_size=first.rows.shape[1],
             steps=self.epochs * (self.batches.steps or 100),  # a guess, for data with no length

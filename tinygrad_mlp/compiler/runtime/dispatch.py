@@ -1,4 +1,4 @@
-"""Choosing, for each call, between a program, a new trace and plain Python."""
+"""Choosing, for each call, between a program, a new trace and replay."""
 
 from __future__ import annotations
 
@@ -8,42 +8,49 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.compiler import cpython
-from tinygrad_mlp.compiler.codegen import jit
 from tinygrad_mlp.compiler.frontend.arguments import as_leaf, is_simple, key_of
 from tinygrad_mlp.compiler.frontend.recording import Recording
 from tinygrad_mlp.compiler.frontend.refusal import Refusal
 from tinygrad_mlp.compiler.runtime import threads
 from tinygrad_mlp.compiler.runtime.launcher import Status
 from tinygrad_mlp.compiler.runtime.program import MISS, Program
-from tinygrad_mlp.core.modes import active_trace, grad_enabled
+from tinygrad_mlp.compiler.runtime.stretches import compile_stretch, native_code_problem
+from tinygrad_mlp.core.modes import active_replayer, active_trace, grad_enabled
+from tinygrad_mlp.lazy.entries import Entry
+from tinygrad_mlp.lazy.replayer import Replayer
 from tinygrad_mlp.support import tree
 from tinygrad_mlp.support.callsite import Site, is_ours, user_site
 
 MAX_NUMBERS = 32  # each is a constant of the program, so more are surely data
 MAX_PROGRAMS = 32
+_EVERY_CALL = None  # as the key of a backoff
 MAX_WASTED_TRACES = 12  # traces in a row whose programs were never used again
 
 
+Strictness = bool | Literal["pure"]
+
+
 class CompileWarning(UserWarning):
-    """A compiled function is running as plain Python."""
+    """This process cannot run native code, so everything runs on NumPy."""
 
 
 class CompileError(RuntimeError):
-    """A function compiled with ``strict=True`` would have to run as plain Python."""
+    """A function that was compiled with ``strict`` cannot run in the way that it asks for."""
 
 
-def native_code_problem() -> str | None:
-    """Why nothing at all can be compiled in this process, if that is so."""
-    return cpython.problem() or jit.problem()
+class Replayed(NamedTuple):
+    """A call that was not pure: why, and whether each of its stretches ran natively."""
+
+    reason: str
+    stretches: dict[Entry, bool]
 
 
 class _Backoff:
-    """Calls to run as plain Python before tracing is tried again: four times more each time."""
+    """Calls to replay before tracing is tried again: four times more each time."""
 
     def __init__(self) -> None:
         self.left, self.length, self.reason = 0, 4, ""
@@ -54,9 +61,11 @@ class _Backoff:
 
 
 class Dispatcher:
-    """The cache of one function's programs. ``latest`` is the last one run, or why none was."""
+    """The cache of one function's programs. ``latest`` is how the last call ran."""
 
-    def __init__(self, function: Callable[..., Any], name: str, strict: bool, warn: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], name: str, strict: Strictness, warn: bool
+    ) -> None:
         self._function, self._name, self._strict, self._warn = function, name, strict, warn
         self._lock = threading.RLock()
         #: Each program and the key of its calls, the most recently used last.
@@ -67,22 +76,48 @@ class Dispatcher:
         self._wasted_traces = 0
         #: The program of the last call, by its grad mode, if the arguments were simple.
         self._recent: dict[bool, Program] = {}
-        self.latest: Program | str = "it has not been called yet"
+        self.latest: Program | Replayed | str = "it has not been called yet"
+        self._own = threading.local()  # each thread's replayer
+        #: Why the function is not pure, if no call so far has been.
+        self.impurity: str | None = None
+        #: Whether a call must give the same bits however many came before it, as ``fit`` needs.
+        self.reproducible = False
         _dispatchers.add(self)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """What the plain function would return, with the same effects."""
-        if active_trace.get() is None:
-            with self._lock:
-                program = self._recent.get(grad_enabled.get())
-                result = MISS if program is None or kwargs else program.quick(args)
-                if result is MISS:
-                    result = self._dispatch(args, kwargs, None if kwargs else program)
-                else:
-                    self.latest, self._wasted_traces = program, 0  # type: ignore[assignment]
+        if active_trace.get() is not None:
+            return self._function(*args, **kwargs)
+        if (outer := active_replayer.get()) is not None and outer.log is not None:
+            return self._function(*args, **kwargs)  # as part of another compiled call
+        with self._lock:
+            program = self._recent.get(grad_enabled.get())
+            result = MISS if program is None or kwargs else program.quick(args)
             if result is not MISS:
+                self.latest, self._wasted_traces = program, 0  # type: ignore[assignment]
                 return result
-        return self._function(*args, **kwargs)
+            if not self._stays_impure():
+                result = self._dispatch(args, kwargs, None if kwargs else program)
+            reason = self.impurity
+        return self._replay(reason or "", args, kwargs) if result is MISS else result
+
+    def _stays_impure(self) -> bool:
+        """Whether to replay without even looking at the arguments."""
+        if self.impurity is None or self.reproducible:
+            return self.impurity is not None
+        if self.programs or not (backoff := self._backoffs.get(_EVERY_CALL)) or not backoff.left:
+            return False
+        backoff.left -= 1
+        return True
+
+    def _replay(self, reason: str, args: Any, kwargs: Any) -> Any:
+        if native_code_problem():
+            return self._function(*args, **kwargs)
+        if (replayer := getattr(self._own, "replayer", None)) is None:
+            replayer = self._own.replayer = Replayer(compile_stretch, 0 if self.reproducible else 1)
+        replayer.log = {}
+        self.latest = Replayed(reason, replayer.log)
+        return replayer.call(self._function, args, kwargs)
 
     def _dispatch(self, args: Any, kwargs: Any, tried: Program | None) -> Any:
         leaves = tuple(map(as_leaf, tree.leaves((args, kwargs))))
@@ -107,10 +142,10 @@ class Dispatcher:
                         raise Refusal("it writes to memory that one of its arguments shares")
         except Refusal as refusal:
             return self._give_up(refusal)
-        for backoff in (self._backoffs.get(key), self._backoffs.get(None)):
+        for backoff in (self._backoffs.get(key), self._backoffs.get(_EVERY_CALL)):
             if backoff and backoff.left:
                 backoff.left -= 1
-                self.latest = backoff.reason
+                self.impurity = backoff.reason
                 return MISS
         return self._trace(args, kwargs, key, candidates)
 
@@ -130,7 +165,7 @@ class Dispatcher:
 
     def _trace(self, args: Any, kwargs: Any, key: Any, stale: list[Program]) -> Any:
         self._wasted_traces += 1
-        if self._wasted_traces > MAX_WASTED_TRACES and (stale or not self._strict):
+        if self._wasted_traces > MAX_WASTED_TRACES and (stale or self._strict != "pure"):
             change = next((c for program in stale for c in program.state.changes()), None)
             what = change.label if change else "an argument's shape, type or Python value"
             self._wasted_traces -= 2
@@ -143,8 +178,7 @@ class Dispatcher:
             return self._give_up(refusal, key, backoff=True)
         try:
             changed = recording.check()
-            if changed and key in self._unsettled:
-                raise Refusal(changed)
+            again = key in self._unsettled
             if changed:
                 self._unsettled.add(key)
             try:
@@ -153,10 +187,15 @@ class Dispatcher:
             except Refusal:
                 if not changed:
                     raise
+                if again:
+                    raise Refusal(changed) from None
                 return recording.result  # it may be different once it has set itself up
+            if changed and again:
+                recording.result = recording.result if result is MISS else result
+                raise Refusal(changed)
         except Refusal as refusal:
             self._wasted_traces -= 1
-            if self._strict:
+            if self._strict == "pure":
                 recording.trace.journal.undo()
             self._give_up(refusal, key, backoff=True)
             return recording.result
@@ -171,15 +210,20 @@ class Dispatcher:
         site = refusal.site or (
             Site.at(code, 0) if code and not is_ours[code.co_filename] else user_site()
         )
-        reason = self.latest = f"{refusal.reason[0].lower()}{refusal.reason[1:]}, at {site}"
-        if self._strict:
+        reason = f"{refusal.reason[0].lower()}{refusal.reason[1:]}, at {site}"
+        unable = native_code_problem() is not None
+        self.latest = reason
+        if self._strict == "pure" or (self._strict and unable):
             raise CompileError(f"{self._name} cannot be compiled: {reason}: {site.text}") from None
+        self.impurity, self.latest = reason, reason if unable else Replayed(reason, {})
         if backoff:
             if len(self._backoffs) > MAX_PROGRAMS:
                 self._backoffs.clear()
                 self._unsettled.clear()
-            self._backoffs.setdefault(key, _Backoff()).begin(reason)
-        if self._warn:
+            self._backoffs.setdefault(key if self.programs else _EVERY_CALL, _Backoff()).begin(
+                reason
+            )
+        if self._warn and unable:
             self._warn = False
             message = f"{self._name} runs as plain Python: {reason}"
             warnings.warn_explicit(message, CompileWarning, site.file, site.line)

@@ -64,6 +64,7 @@ class Executable:
         self.tasks, slots = _plan(steps, inputs, outputs, target)
         self.table = np.zeros(len(inputs) + len(outputs), np.int64)
         self._offsets, size = Uses(self.tasks).pack(slots, options.gap)
+        self.nbytes = size
         self._arena = aligned_empty((size,), np.dtype(np.uint8))
         if options.gap:
             self._arena.fill(CANARY)

@@ -14,7 +14,7 @@ from tinygrad_mlp.compiler.cpython import api, slot_offset, word_at
 from tinygrad_mlp.compiler.frontend.facts import MISSING, Fact, FactKind
 from tinygrad_mlp.compiler.runtime import threads
 from tinygrad_mlp.compiler.runtime.executable import Executable
-from tinygrad_mlp.compiler.runtime.launcher import Argument, Header, launcher
+from tinygrad_mlp.compiler.runtime.launcher import Argument, Header, Status, launcher
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.tensor import Tensor
 
@@ -93,9 +93,19 @@ class Guards:
         if self._executable.threads > 1:
             self.header[Header.POOL] = threads.pool(self._executable.threads)
 
-    def resume(self, step: int) -> int:
-        """Go on after a pause."""
-        return launcher().resume(self.address, step)
+    def complete(self, status: int) -> int:
+        """Do the NumPy calls at which a run pauses, and return how it ends."""
+        if status < 0:
+            return status
+        try:
+            while status >= 0:
+                fits = self._executable.call(status)
+                status = (
+                    launcher().resume(self.address, status + 1) if fits else Status.CHECK_FAILED
+                )
+        finally:
+            self.release()
+        return status
 
     def release(self) -> None:
         """Let go of the arguments' arrays, after a run that paused."""

@@ -92,12 +92,7 @@ class Program:
     def _finished(self, status: int) -> bool:
         """Do what a run has left to Python: NumPy calls, and ``.grad``. Return if it is done."""
         if status >= 0:
-            try:
-                while status >= 0:
-                    fits = self.executable.call(status)
-                    status = self.guards.resume(status + 1) if fits else Status.CHECK_FAILED
-            finally:
-                self.guards.release()
+            status = self.guards.complete(status)
             status = _SET_GRADIENTS if status == _DONE else status
         if status == _SET_GRADIENTS:
             for leaf, grad in self.binding.new_grads:

@@ -31,6 +31,8 @@ def draw_kernels(compiled: Any, *, max_nodes: int = 60) -> Picture:
         f"{counted(len(native), 'native kernel')}; "
         f"{counted(len(kernels) - len(native), 'NumPy call')}"
     ]
+    if report.impurity is not None:
+        caption.append("Replayed: its Python runs on every call.")
     if len(kernels) > max_nodes:
         caption.append(f"Left out the last {len(kernels) - max_nodes:,}; max_nodes= shows more.")
     dot = style.canvas("TB", [text(line) for line in caption])

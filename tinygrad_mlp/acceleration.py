@@ -1,0 +1,59 @@
+"""``tg.accelerate``: replay for ordinary code."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from typing import Any
+
+from tinygrad_mlp.core.modes import active_replayer
+from tinygrad_mlp.lazy.replayer import Replayer
+from tinygrad_mlp.support.locks import load
+
+
+def _compile(*stretch: Any) -> Any:
+    # A program that ends at once need not pay for importing the compiler.
+    compiler = load("tinygrad_mlp.compiler")
+    if problem := compiler.runtime.stretches.native_code_problem():
+        warnings.warn(f"All runs on NumPy, as {problem}.", compiler.CompileWarning, stacklevel=1)
+    return compiler.runtime.stretches.compile_stretch(*stretch)
+
+
+class _Own(threading.local):
+    """Each thread keeps what it has learnt, from one ``with`` block to the next."""
+
+    def __init__(self) -> None:
+        self.replayer = Replayer(_compile)
+
+
+_own = _Own()
+
+
+class accelerate:
+    """Run recurring stretches of this thread's ops as native code: from now on, or in a block.
+
+    Your Python still runs, every time, and the results are eager mode's, to rounding. Only the
+    arithmetic is put off, until a value is read. ``accelerate(False)`` turns that off again.
+    """
+
+    def __init__(self, mode: bool = True) -> None:
+        if callable(mode):
+            raise TypeError("accelerate takes True or False. For a function, use tg.compile.")
+        self._before = active_replayer.get()
+        _switch((self._before or _own.replayer) if mode else None)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        _switch(self._before)
+
+
+def _switch(replayer: Replayer | None) -> None:
+    before = active_replayer.get()
+    active_replayer.set(replayer)
+    if before is not None and before is not replayer:
+        before.finish()
+
+
+accelerate.__module__ = "tinygrad_mlp"

@@ -1,0 +1,376 @@
+"""The replayer, to which the engine offers each op, backward pass and optimiser's step.
+
+Each is looked up in the tree of the sequences seen so far. On the way to a compiled stretch, it is
+put off. Anywhere else NumPy computes it at once, and it is only counted.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Sequence
+from threading import get_ident
+from typing import Any, NamedTuple
+from weakref import ref
+
+import numpy as np
+
+from tinygrad_mlp.core.backward import walk
+from tinygrad_mlp.core.dtypes import FLOATS
+from tinygrad_mlp.core.modes import active_replayer
+from tinygrad_mlp.core.node import RELEASED, Node
+from tinygrad_mlp.core.pending import Layout, Pending
+from tinygrad_mlp.core.storage import keep
+from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.lazy.budget import Budget
+from tinygrad_mlp.lazy.choice import check_indices, may_fail, runs_at_once
+from tinygrad_mlp.lazy.entries import Call, Entry, Tally, frozen
+from tinygrad_mlp.lazy.links import Links, NodeGradients, describe, operands_of
+from tinygrad_mlp.lazy.stretch import Stretch
+from tinygrad_mlp.ops.op import Array, Op
+from tinygrad_mlp.support.callsite import Position, user_position, user_site
+
+MAX_LENGTH, MAX_BYTES = 4000, 2**28  # of one stretch, before it is ended
+MAX_BRANCHES = 16  # more ways to go on than this, and the next op is surely different each time
+MAX_ENTRIES, MAX_PROGRAMS, MAX_ARENAS = 50_000, 256, 2**31  # before the tree starts afresh
+MAX_KEPT = 4  # ended stretches whose inputs stay alive for the sake of an unread value
+
+_SPECIAL = frozenset(["index", "custom"])
+
+
+class Update(NamedTuple):
+    """``function(*operands, *state)`` gives new parameters, and writes to the state."""
+
+    function: Callable[..., Sequence[Tensor]]
+    #: The slots of the state.
+    state: range
+
+
+class Replayer:
+    """One thread's tree and open stretch.
+
+    ``compile(stretch, slots, update)`` makes the program that stores those slots.
+    """
+
+    def __init__(self, compile: Callable[..., Any], patience: int | None = None) -> None:
+        self._compile, self._budget = compile, Budget(patience)
+        self._thread = get_ident()
+        self.root = Entry()
+        self._entries = self._programs = self._arenas = self._asleep = 0
+        #: None while it is being worked on, so that a finaliser or a debugger cannot add to it.
+        self._stretch: Stretch | None = Stretch(self)
+        self._ended: list[ref[Stretch]] = []
+        #: If this is a dict, the end of each stretch is added, with whether it ran natively.
+        self.log: dict[Entry, bool] | None = None
+
+    # Ops
+
+    def defer(
+        self, op: Op, args: list[Array], params: Any, position: Position | None, shared: Any
+    ) -> Pending | None:
+        """The result of an op, or None if the caller is to compute it.
+
+        A recorded op has a ``position``. ``shared`` are the operands, if some share their memory.
+        """
+        stretch = self._stretch
+        if stretch is None:
+            return self._sleep()
+        is_special = op.view or op.prepare or op.family in _SPECIAL or args[0].dtype not in FLOATS
+        if is_special and runs_at_once(op, args, position is not None, stretch):
+            return None
+        if shared and not position:
+            args = [keep(x) if isinstance(x, Tensor) else x for x in shared]
+        self._stretch = None
+        try:
+            key = [frozen(op, params) if params else op]
+            stretch.extend_key(key, op, args)
+            entry, array = stretch.tip.next.get(key := tuple(key)), None  # type: ignore[assignment]
+            if entry is None and self._is_full(stretch.tip, op):
+                self._end(stretch)
+                return self.defer(op, args, params, position, None)
+            if entry is None or not entry.hot:
+                entry, array = self._count_op(stretch, entry, key, Call(op, params), args)
+            if entry.fallible and stretch.deferred and not check_indices(op, args, params):
+                stretch.fallible[entry] = position or user_position()
+            stretch.values.append(None)
+            stretch.tip = entry
+            result = stretch.pending(entry.first, entry.layouts[0], array)  # type: ignore[arg-type]
+        except BaseException:
+            self._recover(stretch)
+            raise
+        self._stretch = stretch
+        return result
+
+    def _sleep(self) -> None:
+        if self._asleep:
+            self._asleep -= 1
+            if not self._asleep:
+                self._stretch = Stretch(self)
+
+    def _is_full(self, tip: Entry, op: Op) -> bool:
+        """Whether to end a stretch rather than go on in a new way."""
+        if tip.length < MAX_LENGTH and tip.nbytes < MAX_BYTES:
+            return len(tip.next) >= MAX_BRANCHES and tip is not self.root
+        # Waiting for the op that it began with cuts a long loop at the same place each time.
+        return op is tip.opening or tip.length > 2 * MAX_LENGTH or tip.nbytes > 2 * MAX_BYTES
+
+    def _count_op(
+        self, stretch: Stretch, entry: Entry | None, key: Any, call: Call, args: list[Array]
+    ) -> tuple[Entry, Array]:
+        """The entry of an op that leads to no program, and its result unless that is to wait."""
+        waits = self._keeps_waiting(stretch)
+        if entry is not None:
+            return entry, None if waits else entry.compute(stretch.arguments(entry))[0]
+        entry = Entry(stretch.tip, call, stretch.operands(call.op, args), len(stretch.values))
+        (array,) = entry.compute(arrays := stretch.arguments(entry))
+        is_view = call.op.view and (array.size <= 1 or np.may_share_memory(array, arrays[0]))
+        entry.layouts = [Layout.of(array, is_view and len(args) == 1)]
+        entry.fallible, entry.opening = may_fail(call.op, args), entry.opening or call.op
+        self._add(stretch, key, entry, 1, [array] if is_view else [array, arrays[0]], 0.5)
+        return entry, None if waits else array
+
+    def _keeps_waiting(self, stretch: Stretch) -> bool:
+        if stretch.deferred and not self._budget.at_first_sight:
+            stretch.catch_up()
+        return stretch.deferred
+
+    def _add(
+        self, stretch: Stretch, key: Any, entry: Entry, ops: int, arrays: Any, weight: float
+    ) -> None:
+        entry.add_work(ops, arrays, weight)
+        inputs = stretch.values[stretch.tip.first + len(stretch.tip.layouts) :]
+        results = [x for x in entry.layouts if x and not x.is_view]
+        entry.nbytes += sum([math.prod(x.shape) * x.dtype.itemsize for x in inputs + results])
+        stretch.tip.next[key] = entry
+        self._entries += ops
+        self._budget.note_new(ops)
+
+    # Backward passes
+
+    def walk(
+        self, order: list[Node], gradients: dict[Node, Array], targets: Any, shown: bool
+    ) -> dict[Node, Array]:
+        """As ``core.backward.walk``. The nodes that need no Python are one entry."""
+        if self._stretch is None:
+            return walk(order, gradients, targets, shown)
+        wanted, results = set(order), {}
+        leaves: list[Node] = []
+        plain: list[Node] = []
+        for node in order:
+            if node.op is None:
+                leaves.append(node)
+            elif (
+                node.hooks
+                or (node.retains_grad if targets is None else node in targets)
+                or node.op.family == "custom"
+                or node.last_pass is RELEASED
+            ):
+                self._pass_back(plain, gradients, wanted, shown)
+                results |= walk([node], gradients, targets, shown, None, wanted)
+                plain = []
+            else:
+                plain.append(node)
+                if len(plain) == MAX_LENGTH:
+                    self._pass_back(plain, gradients, wanted, shown)
+                    self.finish()
+                    plain = []
+        self._pass_back(plain, gradients, wanted, shown)
+        if (stretch := self._stretch) is not None:
+            if stretch.fallible:
+                stretch.leaves = [*stretch.leaves, *leaves]
+            if shown and stretch.tip.passes > 1:  # or a loop that reads nothing would never end
+                self.finish()
+        return results | walk(leaves, gradients, targets, shown)
+
+    def _pass_back(
+        self, nodes: list[Node], gradients: dict[Node, Array], wanted: Container[Any], shown: bool
+    ) -> None:
+        stretch = self._stretch
+        if stretch is None or not nodes:
+            walk(nodes, gradients, (), shown, None, wanted)  # type: ignore[arg-type]
+            return
+        self._stretch = None
+        try:
+            key, numbers = describe(stretch, nodes, gradients, wanted)
+            entry, arrays = stretch.tip.next.get(key), None
+            if entry is None or not entry.hot:
+                entry, arrays = self._count_links(stretch, entry, key, nodes, numbers, gradients)
+                entry.passes = stretch.tip.passes + shown
+            first, layouts = entry.first, entry.layouts
+            stretch.values += [None] * len(layouts)
+            stretch.tip = entry
+            found = NodeGradients(stretch, first, nodes) if shown and not arrays else None
+            for node, i in numbers.items():
+                if i >= len(nodes):
+                    if layouts[i] is not None:
+                        gradients[node] = stretch.pending(
+                            first + i, layouts[i], arrays and arrays[i]
+                        )  # type: ignore[arg-type]
+                elif shown and layouts[i] is not None:
+                    node._gradient = found or arrays[i]  # type: ignore[index]
+        except BaseException:
+            self._recover(stretch)
+            raise
+        self._stretch = stretch
+
+    def _count_links(
+        self,
+        stretch: Stretch,
+        entry: Entry | None,
+        key: Any,
+        nodes: list[Node],
+        numbers: dict[Node, int],
+        gradients: dict[Node, Array],
+    ) -> tuple[Entry, Any]:
+        waits = self._keeps_waiting(stretch)
+        if entry is not None:
+            return entry, None if waits else entry.compute(stretch.arguments(entry))
+        seeded = {number: gradients[node] for node, number in numbers.items() if node in gradients}
+        operands = operands_of(stretch, nodes, list(seeded.values()))
+        entry = Entry(
+            stretch.tip, Links(nodes, numbers, list(seeded)), operands, len(stretch.values)
+        )
+        arrays = entry.compute(stretch.arguments(entry))
+        entry.layouts = [None if x is None else Layout.of(x) for x in arrays]
+        self._add(stretch, key, entry, len(nodes), arrays, 3)
+        return entry, None if waits else arrays
+
+    # Optimisers
+
+    def update(
+        self, rule: Any, function: Any, operands: list[Array], state: list[np.ndarray]
+    ) -> Sequence[np.ndarray] | None:
+        """End the stretch with an ``Update``, and return its results; or None if it is not done.
+
+        ``rule`` stands for ``function`` in the tree.
+        """
+        stretch, self._stretch = self._stretch, None
+        if stretch is None:
+            return None
+        try:
+            key = [rule]
+            stretch.extend_key(key, None, operands)
+            entry = stretch.tip.next.get(key := tuple(key))  # type: ignore[assignment]
+            if entry is None:
+                first = len(stretch.values) + len(state)
+                entry = Entry(stretch.tip, None, stretch.operands(None, operands), first)
+                self._add(stretch, key, entry, len(operands), operands, 1)
+            stretch.values += state
+            stretch.tip = entry
+        except BaseException:
+            self._recover(stretch)
+            raise
+        results = self._end(
+            stretch, None, Update(function, range(entry.first - len(state), entry.first))
+        )
+        for x in operands if results is None else ():
+            if type(x) is Pending and x.stretch is stretch:
+                x.stretch = None  # the caller's use of it is no reason for a program to store it
+        return results
+
+    # Ending a stretch
+
+    def pause(self, stretch: Stretch, slot: int) -> None:
+        """Python needs a value. Another thread computes it for itself, and disturbs nothing."""
+        if self._stretch is stretch and get_ident() == self._thread:
+            self._stretch = None
+            self._end(stretch, slot)
+
+    def finish(self) -> None:
+        """Do all that has been put off."""
+        if (stretch := self._stretch) is not None and stretch.tip is not self.root:
+            self._stretch = None
+            self._end(stretch)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Replay one call of a function. Nothing is left pending afterwards."""
+        token = active_replayer.set(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            active_replayer.reset(token)
+            self.finish()
+
+    def _end(self, stretch: Stretch, slot: int | None = None, update: Update | None = None) -> Any:
+        end, results = stretch.tip, None
+        tally = end.tally
+        try:
+            if tally is None:
+                tally = end.tally = Tally(None if slot is None else user_site())
+            tally.runs += 1
+            if tally.stale or not (tally.program or tally.refusal):
+                self._consider(stretch, tally, slot, update)
+            if tally.program and stretch.deferred:
+                results = tally.program.run(stretch)
+            if results is not None:
+                stretch.fallible, stretch.leaves = {}, ()
+                self._budget.note_native(end, tally)
+            else:
+                self._keep_counting(stretch)
+            if self.log is not None:
+                self.log[end] = results is not None
+        finally:
+            stretch.replayer = None
+            self._stretch = None if self._asleep else Stretch(self)
+        self._ended.append(ref(stretch))
+        if len(self._ended) > 2 * MAX_KEPT:
+            self._let_go()
+        return results
+
+    def _keep_counting(self, stretch: Stretch) -> None:
+        if stretch.deferred:
+            stretch.catch_up()
+        self._asleep = self._budget.note_counted(stretch.tip)
+        if (
+            self._entries > MAX_ENTRIES
+            or self._programs > MAX_PROGRAMS
+            or self._arenas > MAX_ARENAS
+        ):
+            self.root.clear()
+            self.root, self._entries, self._programs, self._arenas = Entry(), 0, 0, 0
+
+    def _recover(self, stretch: Stretch) -> None:
+        """After an error, end the stretch as it stands. Its values can still be read."""
+        if stretch.replayer is not None:
+            stretch.replayer, self._stretch = None, Stretch(self)
+            if stretch.deferred and stretch.fallible:
+                stretch.catch_up()  # in eager mode, an earlier error would have come first
+
+    def _consider(self, stretch: Stretch, tally: Tally, slot: int | None, update: Any) -> None:
+        """Compile the stretch, if it is time to."""
+        end = stretch.tip
+        if not (tally.stale or self._budget.is_due(end, tally)):
+            return
+        wanted = tally.often_read() | {*(tally.program.covered if tally.program else ())}
+        wanted |= _likely_read(stretch, self._budget.patience == 0) | {slot} - {None}  # type: ignore[arg-type]
+        tally.stale, made = False, self._compile(stretch, wanted, update)
+        if isinstance(made, str):
+            tally.refusal = made
+        elif made is not None:
+            tally.program = made
+            self._programs += 1
+            self._arenas += made.nbytes
+            for entry in end.path():
+                entry.hot = True
+
+    def _let_go(self) -> None:
+        """Compute the unread values of old stretches, so that their inputs can be freed."""
+        alive = [stretch for held in self._ended if (stretch := held()) is not None]
+        self._ended = list(map(ref, alive[-MAX_KEPT:]))
+        for stretch in alive[:-MAX_KEPT]:
+            for x in stretch.alive():
+                x.get()
+
+
+def _likely_read(stretch: Stretch, thorough: bool) -> set[int]:
+    """The results that are still referred to, but for those that have served their purpose.
+
+    To be ``thorough`` is to store even those of a graph that has been differentiated, so that the
+    bits of a result never depend on what has been learnt.
+    """
+    spent = {
+        at
+        for entry in stretch.tip.path()
+        if entry.function is None or (type(entry.function) is Links and not thorough)
+        for at in entry.operands
+    }
+    return {x.slot for x in stretch.alive() if x.slot not in spent or not x.shape}

@@ -1,0 +1,175 @@
+"""One run of consecutive ops, up to the point where Python needs a value.
+
+Its inputs are never written to, so any of its values can be computed at any later time. Native code
+stores only those that are likely to be read. NumPy works out the others if they ever are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+from weakref import ref
+
+import numpy as np
+
+from tinygrad_mlp.core.node import Node, Spec
+from tinygrad_mlp.core.pending import Layout, Pending
+from tinygrad_mlp.lazy.entries import Entry, Operand
+from tinygrad_mlp.ops.elementwise import pow_
+from tinygrad_mlp.ops.op import Array, Op
+from tinygrad_mlp.support.callsite import Position, Site
+
+_new = object.__new__
+
+
+class Stretch:
+    """The arrays that go with a path in the tree, which ends at ``tip``."""
+
+    __slots__ = (
+        "__weakref__",
+        "deferred",
+        "fallible",
+        "leaves",
+        "pendings",
+        "replayer",
+        "slots",
+        "tip",
+        "values",
+    )
+
+    def __init__(self, replayer: Any) -> None:
+        #: None once the stretch has ended.
+        self.replayer = replayer
+        self.tip: Entry = replayer.root
+        #: The array in each slot, or None.
+        self.values: list[Any] = []
+        #: The slot of each input, by its id.
+        self.slots: dict[int, int] = {}
+        self.pendings: dict[int, ref[Pending]] = {}
+        #: Whether the arithmetic is being put off. If not, the stretch is only being counted.
+        self.deferred = True
+        #: The user's line of each op that has been put off and may fail.
+        self.fallible: dict[Entry, Position] = {}
+        #: The leaves that a backward pass has reached since then.
+        self.leaves: Sequence[Node] = ()
+
+    # Recording
+
+    def extend_key(self, key: list[Any], op: Op | None, args: list[Array]) -> None:
+        """Add what tells these operands from others. Those from outside become inputs."""
+        values, slots = self.values, self.slots
+        if op is pow_ and _is_simple_exponent(args[1]):
+            key.append((args[1],))
+            args = args[:1]
+        for x in args:
+            if type(x) is Pending:
+                if x.stretch is self:
+                    key.append(x.slot)
+                    continue
+                x = x.get()
+            if (address := id(x)) in slots:
+                key.append(slots[address])
+            elif type(x) is Spec:
+                key.append(x)
+            else:
+                slots[address] = len(values)
+                values.append(x)
+                key += x.dtype, x.shape, x.strides
+
+    def operands(self, op: Op | None, args: Iterable[Array]) -> list[Operand]:
+        """Where to find operands that ``extend_key`` has seen."""
+        found: list[Operand] = []
+        for x in args:
+            if type(x) is Spec or (op is pow_ and found and _is_simple_exponent(x)):
+                found.append((x,))
+            elif type(x) is Pending and x.stretch is self:
+                found.append(x.slot)
+            else:
+                found.append(self.slots[id(x.array if type(x) is Pending else x)])
+        return found
+
+    def arguments(self, entry: Entry) -> list[Array]:
+        """The operands of an entry, as arrays."""
+        if self.deferred:
+            return [self.value(at) if type(at) is int else at[0] for at in entry.operands]  # type: ignore[index]
+        found = entry.arguments(self.values)
+        for i, x in enumerate(found):
+            if x is None:  # a stretch that is only counted keeps no results alive
+                found[i] = self.pendings[entry.operands[i]]().array  # type: ignore[index, union-attr]
+        return found
+
+    def pending(self, slot: int, layout: Layout, array: Array = None) -> Pending:
+        """What stands for a result."""
+        x = _new(Pending)
+        x.stretch, x.slot, x.array = self, slot, array
+        x.shape, x.dtype, x.flags = layout.shape, layout.dtype, layout
+        self.pendings[slot] = ref(x)
+        return x
+
+    def alive(self) -> Iterator[Pending]:
+        """The results that something still refers to."""
+        return (x for held in list(self.pendings.values()) if (x := held()) is not None)
+
+    # Computing
+
+    def read(self, x: Pending) -> None:
+        """Python needs the values of ``x``."""
+        if (replayer := self.replayer) is not None:
+            replayer.pause(self, x.slot)
+        if x.array is None:
+            x.array = self.value(x.slot)
+        if self.replayer is None and x.stretch is self:
+            x.stretch = None
+            if (tally := self.tip.tally) is not None:
+                tally.note_demand(x.slot)
+
+    def value(self, slot: int) -> Any:
+        """What is in a slot. NumPy computes it, and what it needs, if nothing has."""
+        values, missing = self.values, [slot]
+        makers = self.tip.makers() if values[slot] is None and self.deferred else {}
+        while makers and missing:
+            entry = makers[missing[-1]]
+            needed = [at for at in entry.operands if type(at) is int and values[at] is None]
+            if not needed and values[missing.pop()] is None:
+                self._compute(entry, values)
+            missing += needed
+        return values[slot]
+
+    def _compute(self, entry: Entry, values: list[Any]) -> None:
+        try:
+            results = entry.compute(entry.arguments(values))
+        except Exception as error:
+            if entry in self.fallible:
+                site = Site.at(*self.fallible[entry])
+                error.add_note(f"The op was put off, and is from {site}: {site.text}")
+            raise
+        for slot, result in enumerate(results, entry.first):
+            if values[slot] is None:
+                values[slot] = result
+
+    def catch_up(self) -> None:
+        """Compute on NumPy all that has been put off, and put off nothing more."""
+        values = self.values
+        try:
+            for entry in self.tip.path():
+                if any(x is None for x in values[entry.first : entry.first + len(entry.layouts)]):
+                    self._compute(entry, values)
+        except Exception:
+            self._withdraw_gradients()
+            raise
+        for x in self.alive():
+            x.array = values[x.slot]
+        self.deferred, self.fallible, self.leaves = False, {}, ()
+
+    def _withdraw_gradients(self) -> None:
+        """An op has failed, so in eager mode the backward pass after it would not have run."""
+        for leaf in self.leaves:
+            array = getattr(leaf.grad, "_array", None)
+            if type(array) is Pending and array.stretch is self and array.array is None:
+                leaf.grad = None
+        self.leaves = ()
+
+
+def _is_simple_exponent(y: Array) -> bool:
+    """Native code multiplies such a power out, and so has to know it."""
+    return isinstance(y, np.generic) and y in (-1, 0, 0.5, 1, 2, 3, 4)
