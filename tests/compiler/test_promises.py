@@ -41,7 +41,7 @@ def same_both_ways(story, replayed=None):
     expected = told(lambda function: function)
     if replayed:
         made = []
-        got = told(lambda function: made.append(tg.compile(function, strict=True)) or made[-1])
+        got = told(lambda function: made.append(tg.compile(function, strict="pure")) or made[-1])
         (reason,) = filter(None, [function._on_arguments.impurity for function in made])
         assert re.search(replayed, reason)
         assert f"at {story.__code__.co_filename}:" in reason
@@ -598,7 +598,7 @@ def test_a_bad_index_raises_for_reads_and_writes(index):
     def write(x, i):
         x[i] = 1.0
 
-    for f in (tg.compile(lambda x, i: x[i], strict="pure"), tg.compile(write, strict=True)):
+    for f in (tg.compile(lambda x, i: x[i], strict="pure"), tg.compile(write, strict="pure")):
         x = tg.zeros(3, 2)
         f(x, tg.tensor([-3, 0]))
         before = x.tolist()

@@ -89,7 +89,7 @@ def check_steps(case, faster):
 
 @each_case_slowly
 def test_compiled(case):
-    check_steps(case, tg.compile(strict=True))
+    check_steps(case, tg.compile(strict="pure"))
 
 
 @each_case_slowly

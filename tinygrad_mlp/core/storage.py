@@ -195,7 +195,7 @@ def store(tensor: Tensor, array: Array) -> None:
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """A new array that starts on a cache line, so that no vector straddles two."""
-    block = np.empty(math.prod(shape) * dtype.itemsize + 64, _BYTE)
+    block: Any = np.empty(math.prod(shape) * dtype.itemsize + 64, _BYTE)
     return np.ndarray(shape, dtype, block, -addressof(c_char.from_buffer(block)) % 64)
 
 

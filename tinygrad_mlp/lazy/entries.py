@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,7 +92,7 @@ class Entry:
     def __init__(
         self,
         previous: Entry | None = None,
-        function: Callable[..., Sequence[Array]] | None = None,
+        function: Any = None,
         operands: Sequence[Operand] = (),
         first: int = 0,
     ) -> None:

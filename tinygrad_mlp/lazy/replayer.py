@@ -73,7 +73,8 @@ class Replayer:
         """
         stretch = self._stretch
         if stretch is None:
-            return self._sleep()
+            self._sleep()
+            return None
         is_special = op.view or op.prepare or op.family in _SPECIAL or args[0].dtype not in FLOATS
         if is_special and runs_at_once(op, args, position is not None, stretch):
             return None
