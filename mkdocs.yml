@@ -34,6 +34,7 @@ nav:
   - pictures.md
   - gallery.md
   - transforms.md
+  - numpy.md
   - ops.md
   - compile.md
   - performance.md
@@ -48,6 +49,7 @@ nav:
       - reference/methods.md
       - reference/ops.md
       - reference/autograd.md
+      - reference/func.md
       - reference/linalg.md
       - reference/special.md
       - reference/return_types.md

@@ -86,7 +86,7 @@ def declared(name, function):
     own = inspect.signature(function)
     if name in FORMS and own.return_annotation != "Tensor":
         return [parsed(form) for form in FORMS[name]]
-    if function.__name__ == "<lambda>":  # an operator
+    if function.__name__ in ("<lambda>", "operator", "in_place"):  # an operator
         result = "Self" if name.startswith("__i") else "Tensor"
         return [parsed(_BINARY + result if len(own.parameters) == 2 else "(self) -> Tensor")]
     parameters = list(own.parameters.values())

@@ -41,6 +41,7 @@ def test_the_reference_has_every_public_name():
     listed = {*re.findall(r"`(\w+)`", text), *re.findall(r"^::: .*\.(\w+)$", text, re.MULTILINE)}
     listed.update(re.findall(r"def (\w+)", inspect.getsource(tg.core.tensor)))  # Tensor's entry
     packages = "autograd linalg nn nn.functional nn.init optim check viz training transforms"
+    packages += " func autograd.functional"
     modules = [importlib.import_module(f"tinygrad_mlp.{name}") for name in packages.split()]
     public = {name for name in dir(tg.Tensor) if not name.startswith("_")}
     for module in tg, tg.compiler, tg.sklearn, tg.utils.data, *modules:

@@ -34,6 +34,12 @@ def test_no_example_goes_untested():
     assert untested == {"common"}
 
 
+def test_curve_fitting(run):
+    results = run("curve_fitting.py", "curve_fitting.png")
+    assert results["sigmas_off"] < 3 and results["disagreement"] < 1e-4
+    assert results["error_bar_ratio"] == pytest.approx(1, abs=0.1)
+
+
 def test_demo(run):
     results = run("demo.py", "graph.svg")
     assert results["accuracy"] > 0.93

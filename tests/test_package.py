@@ -19,6 +19,7 @@ def test_type_checkers_see_every_name_that_loads_on_first_use():
     declared = {alias.name: node.module for node in block.body for alias in node.names}
     del declared["*"], declared["sklearn"]  # the stubs, and a package that needs an extra
     del declared["multiprocessing"], declared["random"], declared["version"]  # not for import *
+    del declared["numpy"]  # which ``import *`` must not put in the place of NumPy
     assert tg._HOMES.keys() <= declared.keys() <= set(tg.__all__)
     for name, module in declared.items():
         assert getattr(tg, name) is getattr(importlib.import_module(module), name)

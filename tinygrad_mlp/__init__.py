@@ -60,7 +60,7 @@ from tinygrad_mlp.functions.typed import (
     LongTensor,
     ShortTensor,
 )
-from tinygrad_mlp.interop import ufuncs as _protocols
+from tinygrad_mlp.interop import protocols as _protocols
 from tinygrad_mlp.support.allocator import keep_freed_memory as _keep_freed_memory
 from tinygrad_mlp.support.locks import load as _load
 from tinygrad_mlp.support.publishing import publish as _publish
@@ -73,8 +73,10 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
         check,
         compiler,
         cuda,
+        func,
         multiprocessing,
         nn,
+        numpy,
         optim,
         random,
         sklearn,
@@ -173,6 +175,7 @@ __all__ = [
     "finfo",
     "fit",
     "from_numpy",
+    "func",
     "functional_call",
     "get_default_device",
     "get_default_dtype",
@@ -238,9 +241,10 @@ for _path in __name__, autograd.__name__, linalg.__name__, return_types.__name__
 
 # The rest loads on first use, so that importing this package costs little more than NumPy.
 _PACKAGES = "check compiler nn optim sklearn training transforms utils viz".split()  # noqa: SIM905
-_PACKAGES += ["accelerator", "amp", "backends", "cuda", "testing"]
+_PACKAGES += ["accelerator", "amp", "backends", "cuda", "func", "testing"]
 _PACKAGES += [
     "multiprocessing",
+    "numpy",
     "random",
     "version",
 ]  # not in __all__: they would hide others

@@ -22,7 +22,7 @@ from tinygrad_mlp.functions import igammac as gammaincc
 from tinygrad_mlp.functions import lgamma as gammaln
 from tinygrad_mlp.functions import mvlgamma as multigammaln
 from tinygrad_mlp.functions import sigmoid as expit
-from tinygrad_mlp.functions.special import entr, erfcx, log_ndtr, ndtr, ndtri, xlog1py
+from tinygrad_mlp.functions.special import entr, erfcx, log_ndtr, ndtr, ndtri, sinc, xlog1py
 
 __all__ = [
     "digamma",
@@ -48,6 +48,7 @@ __all__ = [
     "polygamma",
     "psi",
     "round",
+    "sinc",
     "softmax",
     "xlog1py",
     "xlogy",

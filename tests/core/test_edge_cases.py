@@ -76,7 +76,7 @@ WAYS = {
 def test_exact_gradient(case, way):
     function, x, expected = CASES[case]
     found = WAYS[way](function, np.array(x, np.float64))
-    assert_allclose(found.numpy(), np.array(expected, np.float64), rtol=1e-12, strict=True)
+    assert_allclose(found, np.array(expected, np.float64), rtol=1e-12, strict=True)
 
 
 @pytest.mark.parametrize("scale", [1e20, 1e-30])

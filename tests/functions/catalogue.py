@@ -86,6 +86,7 @@ CALLS = {
     "a.lgamma(), a.digamma(), p.erfinv(), p.polygamma(1), m.polygamma(2, p), m.polygamma(0, p)": "sp.gammaln(a), sp.psi(a), sp.erfinv(p), sp.polygamma(1, p), sp.polygamma(2, p), sp.psi(p)",
     "(p + 1).mvlgamma(3), m.igamma(i.double() + 0.5, 3 * p), m.igammac(i.double() + 1, 9 * p)": "sp.multigammaln(p + 1, 3), sp.gammainc(i + 0.5, 3 * p), sp.gammaincc(i + 1, 9 * p)",
     "m.special.erfcx(a), m.special.ndtr(a), m.special.log_ndtr(4 * a), m.special.ndtri(p)": "sp.erfcx(a), sp.ndtr(a), sp.log_ndtr(4 * a), sp.ndtri(p)",
+    "m.sinc(a), m.special.sinc(a * k / 9)": "np.sinc(a), np.sinc(a * k / 9)",
     "m.special.entr(p), m.special.xlog1py(a, p), m.special.expit(a), m.special.gammaln(p), m.special.psi(p)": "sp.entr(p), sp.xlog1py(a, p), sp.expit(a), sp.gammaln(p), sp.psi(p)",
     # Reductions
     "a.sum(), c.sum((0, -1)), c.sum(axis=1, keepdims=True), s.sum(), e.sum(0), k.sum(), i.sum(1)": None,

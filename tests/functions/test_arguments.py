@@ -220,3 +220,13 @@ def test_an_integer_that_does_not_fit_neither_wraps_nor_raises():
     x = tg.tensor([156], tg.uint8)
     assert ((x == -100).item(), (x < 300).item(), (x * -1).item()) == (False, True, -156)
     assert (x + 1).dtype == tg.uint8
+
+
+def test_dlpack_shares_memory_both_ways():
+    x, array = tg.zeros(2), np.zeros(2)
+    exported, imported = np.from_dlpack(x), tg.from_dlpack(array)
+    x += 1
+    array += 2
+    assert exported.tolist() == [1, 1] and imported.tolist() == [2, 2]
+    with pytest.raises(BufferError, match="detach"):
+        np.from_dlpack(x.requires_grad_())

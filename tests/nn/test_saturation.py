@@ -75,7 +75,7 @@ ROUTES = {
 
 def assert_exact(found, z, y, factor=1):
     wanted = factor * (expit(z.astype(float)) - y)
-    assert_allclose(found.numpy(), wanted, rtol=0, atol=4 * np.max(factor) * np.finfo(z.dtype).eps)
+    assert_allclose(found, wanted, rtol=0, atol=4 * np.max(factor) * np.finfo(z.dtype).eps)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -94,7 +94,7 @@ def test_bce_finds_the_logits_behind_views_and_casts(route, way):
     y, probabilities = np.roll(z > 0, 3) ^ (np.abs(z) > 10), ROUTES[route]
     target = tg.tensor(y)
     found = WAYS[way](lambda z: bce(probabilities(z), target, reduction="sum"), z)
-    assert_allclose(found.numpy(), expit(z) - y, rtol=0, atol=2e-3 if "half" in route else 5e-7)
+    assert_allclose(found, expit(z) - y, rtol=0, atol=2e-3 if "half" in route else 5e-7)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -112,7 +112,7 @@ def test_bce_has_the_curvature_of_the_loss_on_logits(dtype, y):
     target = np.full(len(LOGITS), y)
     found = tg.hessian(lambda z: bce(z.sigmoid(), target, reduction="sum"))(LOGITS.astype(dtype))
     wanted = np.diag(expit(LOGITS) * expit(-LOGITS))
-    assert_allclose(found.numpy(), wanted, rtol=0, atol=8 * np.finfo(dtype).eps)
+    assert_allclose(found, wanted, rtol=0, atol=8 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("y", [0.0, 1.0])
@@ -231,7 +231,7 @@ def test_a_hand_written_log_of_the_complement_has_a_bounded_gradient(name, way):
 @pytest.mark.parametrize("way", WAYS)
 def test_an_infinite_loss_on_a_softmax_shows_in_the_gradient(way):
     for loss in (lambda z: -z.softmax(0).log()[1], lambda z: -(1 - z.softmax(0)[0]).log()):
-        assert not WAYS[way](loss, np.float32([110, 0])).isfinite().all()
+        assert not np.isfinite(WAYS[way](loss, np.float32([110, 0]))).all()
     found = WAYS[way](lambda z: -z.softmax(0).log()[1], np.float32([40, 0]))
     assert found.tolist() == pytest.approx([1, -1])
 

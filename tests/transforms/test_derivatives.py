@@ -1,6 +1,7 @@
 """grad, vjp, jvp, jacobian, hessian and hvp: their values, and how they nest."""
 
 import math
+import tracemalloc
 from collections import namedtuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose
 import tinygrad_mlp as tg
 from tests.graphs import finite_differences, programs
 from tinygrad_mlp.support.tree import leaves
+from tinygrad_mlp.transforms import jacobians
 
 X = np.array([1.0, 2.0])
 
@@ -87,6 +89,48 @@ def test_the_shapes_of_jacobians():
     assert tg.hvp(lambda p: (p["x"] ** 3).sum(), {"x": X}, {"x": X})["x"].tolist() == [6, 24]
 
 
+def long_output(p):
+    t = np.linspace(1, 2, 200).reshape(50, 4)
+    return {"curve": p["a"][0, 1] * np.sqrt(t * p["b"] ** 2), "none": None, "fixed": 1.0, **p}
+
+
+def test_a_long_output_takes_forward_mode_and_gives_the_same(monkeypatch):
+    p = {"a": X.astype(np.float32).reshape(1, 2), "b": 3.0, "c": None}
+    forward = tg.jacobian(long_output)(p)
+    monkeypatch.setattr(jacobians, "_FEW", 10**6)
+    for ours, rows in zip(leaves(forward), leaves(tg.jacobian(long_output)(p)), strict=True):
+        assert (ours is rows is None) or assert_allclose(ours, rows, 1e-6, strict=True) is None
+
+
+def test_the_memory_of_a_tall_jacobian_is_near_its_size():
+    t = np.linspace(0, 1, 4000)
+    tracemalloc.start()
+    try:
+        found = tg.jacobian(lambda p: sum(p[i] * t**i for i in range(5)))(np.ones(5))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_allclose(found, np.vander(t, 5, increasing=True))
+    assert peak < 40 * found.nbytes
+
+
+def test_a_tall_jacobian_with_no_forward_mode():
+    square = tg.primitive(np.square).defvjp(lambda g, out, x: 2 * np.asarray(g) * np.asarray(x))
+    assert tg.jacobian(lambda x: square(x * np.ones(100)))(3.0).tolist() == [6] * 100
+
+    def clipped(x):
+        y = x * np.ones(100)
+        y.register_hook(lambda g: g.clamp(max=0.5))
+        return y
+
+    assert tg.jacobian(clipped)(3.0).tolist() == [0.5] * 100
+
+
+def test_a_tall_jacobian_can_be_differentiated():
+    t = np.linspace(0, 1, 100)
+    assert_allclose(tg.grad(lambda x: tg.jacobian(lambda x: x**3 * t)(x).sum())(2.0), 12 * t.sum())
+
+
 def test_an_inner_derivative_is_not_confused_with_an_outer_one():
     def forward(function):
         return lambda x: tg.jvp(function, (x,), (1.0,))[1]
@@ -142,7 +186,7 @@ def test_a_pullback_is_differentiable_in_its_cotangent_alone():
     y, pullback = tg.vjp(lambda x: x * x, x)
     x[:] = y[:] = 0
     found = tg.grad(lambda u: pullback(u)[0].sum())(X)
-    assert found.tolist() == [2, 4] and not found.requires_grad
+    assert found.tolist() == [2, 4] and type(found) is np.ndarray
 
 
 def test_the_function_may_write_to_its_argument():
@@ -179,6 +223,11 @@ def test_other_values_may_become_floats():
     with pytest.warns(UserWarning, match="drops its gradient"):
         losses[0] = w * 2
     assert losses[0] == 6
+
+
+def test_a_number_to_a_power_keeps_float64_at_second_order():
+    assert_allclose(tg.grad(tg.grad(lambda x: 3**x))(1.0), 3 * math.log(3) ** 2, rtol=1e-15)
+    assert tg.grad(tg.grad(lambda x: 3**x))(np.float32(1)).dtype == np.float32
 
 
 def test_forward_mode_at_the_edges():

@@ -90,7 +90,7 @@ USES = {
 @pytest.mark.parametrize("pair", PAIRS)
 def test_it_is_differentiated_like_the_ops_that_it_stands_for(pair, use):
     found, expected = (USES[use](function)(X) for function in PAIRS[pair])
-    assert_allclose(found.numpy(), expected.numpy(), rtol=1e-5, atol=1e-5)
+    assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
 def test_under_vmap_each_example_has_its_own_ctx_and_shared_inputs_add_up():
@@ -145,7 +145,7 @@ def test_inputs_that_are_returned_or_written():
 
 
 def test_numpy_code_works_at_first_order_and_is_refused_beyond():
-    assert_allclose(tg.jacobian(InNumpy.apply)(X[0]).numpy(), np.diag(np.cos(X[0])))
+    assert_allclose(tg.jacobian(InNumpy.apply)(X[0]), np.diag(np.cos(X[0])))
     with pytest.raises(RuntimeError, match=r"InNumpy.backward cannot be differentiated"):
         tg.jvp(InNumpy.apply, (X,), (X,))
     with pytest.raises(RuntimeError, match=r"InNumpy.backward cannot be differentiated"):

@@ -127,7 +127,7 @@ def test_axes_follow_the_containers():
 
     mapped = tg.vmap(function, ({"b": -1, "a": 0}, None, 0), {"sum": 1, "rest": None})
     found = mapped({"a": X, "b": X.T}, 2.0, None, shift=np.arange(4.0))
-    assert_allclose(found["sum"].numpy(), 3 * X.T + np.arange(4))
+    assert_allclose(found["sum"], 3 * X.T + np.arange(4))
     assert found["rest"][0].item() == 4 and found["rest"][1] is None
 
 
@@ -149,7 +149,7 @@ def test_results_are_the_callers_own():
 
 def test_nesting():
     dot = tg.vmap(tg.vmap(tg.dot, (None, 0)), (0, None))
-    assert_allclose(dot(X, X[:2]).numpy(), X @ X[:2].T)
+    assert_allclose(dot(X, X[:2]), X @ X[:2].T)
     assert_like_a_loop(lambda x: tg.vmap(lambda y: (x * y).sum() * y)(x), [X])
 
 
@@ -170,7 +170,7 @@ def test_random_draws_are_those_of_a_loop(function):
 
 def test_random_draws_differ_between_examples_and_calls():
     noise = tg.vmap(lambda x: tg.rand(3))
-    assert len({*noise(X).numpy().flat, *noise(X).numpy().flat}) == 24
+    assert len({*noise(X).flat, *noise(X).flat}) == 24
 
 
 def rounded_through_data(x):
@@ -232,7 +232,7 @@ def test_shared_writes_happen_once_and_batched_ones_are_refused(make):
         state[1:] += 1
         return before + state
 
-    assert_allclose(tg.vmap(count)(X).numpy(), X + np.array([0, 1, 1]))
+    assert_allclose(tg.vmap(count)(X), X + np.array([0, 1, 1]))
     assert state.tolist() == [0, 1, 1]
     with pytest.raises(BatchingError, match="from outside"):
         tg.vmap(state.add_)(X)
@@ -269,7 +269,7 @@ def test_backward_to_a_shared_parameter_is_refused():
 
 def test_shared_values_may_be_read():
     w = tg.tensor(2.0)
-    assert_allclose(tg.vmap(lambda x: x * w.item() if w > 0 else x)(X).numpy(), 2 * X)
+    assert_allclose(tg.vmap(lambda x: x * w.item() if w > 0 else x)(X), 2 * X)
 
 
 def test_a_bad_label_in_a_later_example_raises():
@@ -319,8 +319,8 @@ def test_no_grad_is_respected():
     w = tg.ones(3, requires_grad=True)
     assert tg.vmap(lambda x: x * w)(X).requires_grad
     with tg.no_grad():
-        assert not tg.vmap(lambda x: x * w)(X).requires_grad
-        assert not tg.vmap(tg.grad(lambda x: (x * x * w).sum()))(X).requires_grad
+        assert not tg.vmap(lambda x: x * w)(tg.tensor(X)).requires_grad
+        assert not tg.vmap(tg.grad(lambda x: (x * x * w).sum()))(tg.tensor(X)).requires_grad
 
 
 @pytest.mark.parametrize("wrapped", [tg.from_numpy, lambda a: tg.as_tensor(a[::2])[None][0]])

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from tinygrad_mlp.autograd import functional
 from tinygrad_mlp.autograd.function import Function, FunctionCtx
 from tinygrad_mlp.autograd.passes import backward, grad
 from tinygrad_mlp.core.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
@@ -16,6 +17,7 @@ __all__ = [
     "backward",
     "detect_anomaly",
     "enable_grad",
+    "functional",
     "grad",
     "inference_mode",
     "no_grad",

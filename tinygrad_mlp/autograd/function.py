@@ -16,6 +16,7 @@ from tinygrad_mlp.core.modes import active_trace, grad_enabled, no_grad
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.node import Node, spec_of
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot, wrap
+from tinygrad_mlp.interop.graph_array import unwrapped
 from tinygrad_mlp.support.tree import leaves, map_leaves
 from tinygrad_mlp.transforms.custom import attach
 
@@ -71,6 +72,7 @@ class Function:
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         """Run ``forward``, and record it as one op."""
+        args, kwargs = tuple(map(unwrapped, args)), {k: unwrapped(x) for k, x in kwargs.items()}
         if any(isinstance(x, Tensor) and x.requires_grad for x in kwargs.values()):
             raise TypeError(f"Pass tensors that require grad to {cls.__name__}.apply by position.")
         if cls.setup_context is not None:  # which is handed the defaults too

@@ -9,6 +9,8 @@ import numpy as np
 
 from tinygrad_mlp.core.passes import add_gradients, nodes_of, run_pass
 from tinygrad_mlp.core.tensor import Tensor, constant
+from tinygrad_mlp.interop.graph_array import unwrapped
+from tinygrad_mlp.support.tree import map_leaves
 
 
 def backward(
@@ -20,6 +22,7 @@ def backward(
     inputs: Tensor | Sequence[Tensor] | None = None,
 ) -> None:
     """Add the gradient of ``tensors`` to the ``.grad`` of every leaf, or only of ``inputs``."""
+    tensors, grad_tensors, inputs = map_leaves(unwrapped, (tensors, grad_tensors, inputs))
     add_gradients(*_paired(tensors, grad_tensors), retain_graph, create_graph, inputs)
 
 
@@ -40,6 +43,7 @@ def grad(
     """
     if is_grads_batched:
         raise NotImplementedError("is_grads_batched: use tg.vmap on the pullback of tg.vjp.")
+    outputs, inputs = map_leaves(unwrapped, (outputs, inputs))
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     nodes = nodes_of(inputs)
     results = run_pass(*_paired(outputs, grad_outputs), set(nodes), retain_graph, create_graph)

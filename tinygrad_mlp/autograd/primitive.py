@@ -14,6 +14,7 @@ from tinygrad_mlp.core.dtypes import to_array
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
+from tinygrad_mlp.interop.graph_array import GraphArray, call
 from tinygrad_mlp.ops.op import Array, Op, Rule
 from tinygrad_mlp.trace.hooks import about_to_call, setting_up
 
@@ -35,6 +36,8 @@ class Primitive:
         """A Tensor if any argument is one. On plain arrays, the plain function."""
         if any(isinstance(value, Tensor) for value in params.values()):
             raise TypeError(f"Pass Tensors to {self.op.name} by position; keywords are settings.")
+        if any(type(arg) is GraphArray for arg in args):
+            return call(self, args, params)
         if not any(isinstance(arg, Tensor) or hasattr(arg, "__as_tensor__") for arg in args):
             about_to_call(self.__wrapped__)  # type: ignore[attr-defined]
             return self.__wrapped__(*args, **params)  # type: ignore[attr-defined]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,12 +19,14 @@ NAMED = {name: np.dtype(_NICKNAMES.get(name, name)) for name in [*_NAMES.split()
 """The dtypes by PyTorch's names."""
 
 settings: dict[str, np.dtype] = {"default": float32}
+#: What stands for the default dtype within a call of NumPy's, whose floats are not float32.
+local_default: ContextVar[np.dtype | None] = ContextVar("local_default", default=None)
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 
 def get_default_dtype() -> np.dtype:
     """The dtype of Python floats, factories and new layers."""
-    return settings["default"]
+    return local_default.get() or settings["default"]
 
 
 def set_default_dtype(dtype: Any) -> None:
@@ -30,6 +34,16 @@ def set_default_dtype(dtype: Any) -> None:
     if dtype is None or np.dtype(dtype) not in (float32, float64):
         raise TypeError(f"The default dtype must be float32 or float64, not {dtype}.")
     settings["default"] = np.dtype(dtype)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: np.dtype | None) -> Iterator[None]:
+    """Have another default dtype in this block and thread. None is the global one."""
+    token = local_default.set(dtype)
+    try:
+        yield
+    finally:
+        local_default.reset(token)
 
 
 def to_array(data: Any, dtype: Any = None) -> np.ndarray:
@@ -54,7 +68,7 @@ def to_array(data: Any, dtype: Any = None) -> np.ndarray:
     if dtype is None:
         from_python = array.dtype == float64 and not hasattr(data, "__array__")
         typed = from_python and isinstance(_first_item(data), np.ndarray)
-        dtype = settings["default"] if from_python and not typed else array.dtype.newbyteorder("=")
+        dtype = get_default_dtype() if from_python and not typed else array.dtype.newbyteorder("=")
     return array.astype(_check_real(np.dtype(dtype)), copy=False)
 
 
@@ -108,12 +122,13 @@ def common_dtype(operands: Sequence[Any], floating: bool) -> np.dtype:
     dtype cannot hold.
     """
     best: tuple[int, int] = (-1, -1)
-    dtype = settings["default"]
+    dtype = default = get_default_dtype()
     for operand in operands:
         if isinstance(operand, int | float | np.generic):
-            own = np.dtype(type(operand)) if isinstance(operand, int) else np.result_type(operand)
+            is_int = isinstance(operand, int) and not isinstance(operand, bool)  # as ``x.size`` is
+            own = int64 if is_int else np.result_type(operand)
             kind = _check_real(own).kind
-            own, weight = {"f": settings["default"], "b": own}.get(kind, int64), 0
+            own, weight = {"f": default, "b": own}.get(kind, int64), 0
         else:
             own, weight = operand.dtype, 2 if operand.ndim else 1
         claim = (_RANK[own.kind], weight)
@@ -121,7 +136,7 @@ def common_dtype(operands: Sequence[Any], floating: bool) -> np.dtype:
             dtype = own if claim > best else np.promote_types(dtype, own)
             best = claim
     if floating and dtype.kind != "f":
-        return settings["default"]
+        return default
     if dtype.kind in "iu" and dtype.itemsize < 8:
         limits = np.iinfo(dtype)
         numbers = [x for x in operands if isinstance(x, int | np.integer)]

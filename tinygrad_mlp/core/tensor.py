@@ -238,7 +238,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
         return data if dtype is None or dtype is data._array.dtype else data.astype(dtype)
     if hasattr(data, "__as_tensor__"):
         return as_tensor(data.__as_tensor__(), dtype)
-    if _holds_tensors(data):
+    if holds_tensors(data):
         items = [as_tensor(item, dtype) for item in data]
         return shape.concatenate(*[item[None] for item in items], axis=0)
     array = to_array(data, dtype)
@@ -253,11 +253,12 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return tensor
 
 
-def _holds_tensors(data: Any) -> bool:
-    """This looks at a list's types, not its items, as it may hold millions of numbers."""
+def holds_tensors(data: Any) -> bool:
+    """Whether a nested list has a tensor in it. It may hold millions of numbers."""
     if not isinstance(data, list | tuple):
         return False
     kinds = set(map(type, data))
     if kinds <= {float, int}:
         return False
-    return any(issubclass(kind, Tensor) for kind in kinds) or any(map(_holds_tensors, data))
+    found = any(issubclass(kind, Tensor) or hasattr(kind, "__as_tensor__") for kind in kinds)
+    return found or any(map(holds_tensors, data))

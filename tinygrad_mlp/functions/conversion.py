@@ -4,23 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import dis
-from collections.abc import Iterable, Iterator
+import inspect
+import math
+import traceback
+from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.backward import ancestors
+from tinygrad_mlp.core.backward import reverse_order
 from tinygrad_mlp.core.dtypes import get_default_dtype
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.storage import lend
-from tinygrad_mlp.core.tensor import Tensor, method
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
+from tinygrad_mlp.functions.registry import public
 from tinygrad_mlp.support.callsite import user_position, warn
 
 #: The nodes that the running transforms differentiate with respect to.
 _variables: ContextVar[tuple[Node, ...]] = ContextVar("variables", default=())
+
+_LIBRARIES = ("tinygrad_mlp.", "numpy.", "scipy.")
+_INSTEAD_OF = {
+    "scipy.stats": "tg.distributions, as in Normal(loc, scale).log_prob(x) for norm.logpdf",
+    "scipy.special": "tg.logsumexp (or np.logaddexp.reduce), tg.softmax or tg.special",
+    "scipy.linalg": "np.linalg or tg.linalg, which has solve_triangular and matrix_exp",
+    "scipy.signal": "np.convolve, or tg.nn.functional.conv1d and conv2d",
+    "scipy.spatial": "tg.cdist",
+    "scipy.interpolate": "np.interp",
+    "scipy.integrate": "np.trapezoid, or a solver written with tg.scan",
+    "scipy": "NumPy's functions, or give it a derivative with tg.primitive",
+}
 
 
 class DroppedGradient(TypeError):
@@ -39,6 +56,16 @@ def differentiating(variables: Iterable[Tensor | None]) -> Iterator[None]:
         raise
     finally:
         _variables.reset(token)
+
+
+def is_differentiating() -> bool:
+    """Whether a transform is running its function."""
+    return bool(_variables.get())
+
+
+def depends_on(x: Tensor, nodes: Collection[Node]) -> bool:
+    """Whether the gradient of ``x`` flows to one of ``nodes``."""
+    return bool(nodes and x.requires_grad and reverse_order([x._leaf()], nodes))
 
 
 print_options: dict[str, Any] = {"precision": 4}
@@ -63,12 +90,45 @@ def numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
 
 @method
 def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    if self.requires_grad and grad_enabled.get():
+    whole_numbers = dtype is not None and np.dtype(dtype).kind in "biu"  # these have no gradient
+    if self.requires_grad and grad_enabled.get() and not whole_numbers:
         raise RuntimeError(
-            "Turning this tensor into an array would drop its gradient. Use tg.stack to join "
-            "tensors, or .detach() if no gradient should flow."
+            f"Turning this tensor into an array would drop its gradient. {_what_to_use()} If no "
+            "gradient should flow, use .detach()."
         )
     return np.array(self._peek("np.array()") if copy else self.numpy(), dtype, copy=copy)
+
+
+def _what_to_use() -> str:
+    """The differentiable form of the call that asked for an array."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+    libraries = list(takewhile(lambda name: name.startswith(_LIBRARIES), callers))
+    for package, advice in _INSTEAD_OF.items():
+        if any(name.startswith(package) for name in libraries):
+            return f"{package} works on arrays only: use {advice}."
+    return (
+        "For np.array([t, u]) or a buffer to write into, use tg.stack, or import "
+        "tinygrad_mlp.numpy as np. For array.dot(t), write array @ t or np.dot(array, t)."
+    )
+
+
+@method
+def __dlpack__(self: Tensor, **options: Any) -> Any:
+    if self.requires_grad:
+        raise BufferError("A tensor that requires grad cannot be exported. Use .detach() first.")
+    return self.numpy().__dlpack__(**options)
+
+
+@method
+def __dlpack_device__(self: Tensor) -> tuple[int, int]:
+    return np.empty(0).__dlpack_device__()
+
+
+@public(method=False)
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor that shares the memory of another library's array, such as PyTorch's or JAX's."""
+    return as_tensor(np.from_dlpack(ext_tensor))
 
 
 @method
@@ -98,6 +158,16 @@ def __float__(self: Tensor) -> float:
 @method
 def __int__(self: Tensor) -> int:
     return int(_number(self, "int()"))
+
+
+@method
+def __floor__(self: Tensor) -> int:
+    return math.floor(_number(self, "math.floor()"))
+
+
+@method
+def __ceil__(self: Tensor) -> int:
+    return math.ceil(_number(self, "math.ceil()"))
 
 
 @method
@@ -133,12 +203,12 @@ def _check_dropped_gradient(x: Tensor) -> None:
     Elsewhere it is PyTorch's way to keep a log, as in ``losses[epoch] = loss``. NumPy does not tell
     the tensor that it is being stored, so the user's instruction has to.
     """
-    variables = _variables.get()
-    if variables and not set(variables).isdisjoint(ancestors([x._leaf()], variables[0].order)):
+    if depends_on(x, _variables.get()):
         raise DroppedGradient(
             "A value that is being differentiated cannot become a Python float, as in float(x), "
             "math.exp(x) or array[i] = x: its gradient would be lost. Use np.exp for math.exp, "
-            "np.zeros_like(x) for a buffer, or x.item() if only the number is wanted."
+            "np.zeros_like(x) or tinygrad_mlp.numpy for a buffer, or x.item() if only the number "
+            "is wanted."
         )
     code, offset = user_position()
     if dis.opname[code.co_code[offset]] == "STORE_SUBSCR":

@@ -2,52 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from tinygrad_mlp.core.mutation import assign, set_data, set_items, split_index
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
 from tinygrad_mlp.functions.products import matmul
+from tinygrad_mlp.functions.registry import Function
 from tinygrad_mlp.ops import elementwise, indexing, logic
 from tinygrad_mlp.ops.op import Op
+
+KNOWN_TYPES = frozenset({Tensor, float, int, bool, np.ndarray, np.float32, np.float64})
+"""The commonest types of operand, which need no look from ``is_foreign``."""
+
+
+def is_foreign(kind: type) -> bool:
+    """Whether a type is none that we convert, so that it should get its own turn at an operator."""
+    if issubclass(kind, Tensor | np.ndarray | np.generic | int | float | complex | Sequence):
+        return False
+    if hasattr(kind, "__as_tensor__") or hasattr(kind, "__pandas_priority__"):
+        return False
+    return hasattr(kind, "__array_ufunc__") or not hasattr(kind, "__array__")
 
 
 def _define(name: str, function: Any) -> None:
     setattr(Tensor, f"__{name}__", function)
 
 
-def _arithmetic(name: str, symbol: str, op: Op) -> None:
-    _define(name, lambda x, y: apply(op, x, y))
-    _define(f"r{name}", lambda x, y: apply(op, y, x))
-    _define(f"i{name}", lambda x, y: assign(x, apply(op, x, y), f"{symbol}="))
+def _arithmetic(name: str, symbol: str, function: Function) -> None:
+    def operator(x: Tensor, y: Any) -> Any:
+        if type(y) not in KNOWN_TYPES and hasattr(y, f"__r{name}__") and is_foreign(type(y)):
+            return NotImplemented
+        return function(x, y)
+
+    def in_place(x: Tensor, y: Any) -> Any:
+        result = operator(x, y)
+        return result if result is NotImplemented else assign(x, result, f"{symbol}=")
+
+    _define(name, operator)
+    _define(f"r{name}", lambda x, y: function(y, x))
+    _define(f"i{name}", in_place)
 
 
 def _comparison(op: Op) -> None:
-    _define(op.name, lambda x, y: NotImplemented if isinstance(y, str | None) else apply(op, x, y))
+    def operator(x: Tensor, y: Any) -> Any:
+        if type(y) not in KNOWN_TYPES and (isinstance(y, str) or is_foreign(type(y))):
+            return NotImplemented
+        return apply(op, x, y)
+
+    _define(op.name, operator)
 
 
-_arithmetic("add", "+", elementwise.add)
-_arithmetic("sub", "-", elementwise.sub)
-_arithmetic("mul", "*", elementwise.mul)
-_arithmetic("truediv", "/", elementwise.div)
-_arithmetic("floordiv", "//", elementwise.floor_divide)
-_arithmetic("mod", "%", elementwise.remainder)
-_arithmetic("pow", "**", elementwise.pow_)
-_arithmetic("and", "&", logic.bitwise_and)
-_arithmetic("or", "|", logic.bitwise_or)
-_arithmetic("xor", "^", logic.bitwise_xor)
-_arithmetic("rshift", ">>", logic.right_shift)
-_arithmetic("lshift", "<<", logic.left_shift)
+_arithmetic("add", "+", partial(apply, elementwise.add))
+_arithmetic("sub", "-", partial(apply, elementwise.sub))
+_arithmetic("mul", "*", partial(apply, elementwise.mul))
+_arithmetic("truediv", "/", partial(apply, elementwise.div))
+_arithmetic("floordiv", "//", partial(apply, elementwise.floor_divide))
+_arithmetic("mod", "%", partial(apply, elementwise.remainder))
+_arithmetic("pow", "**", partial(apply, elementwise.pow_))
+_arithmetic("and", "&", partial(apply, logic.bitwise_and))
+_arithmetic("or", "|", partial(apply, logic.bitwise_or))
+_arithmetic("xor", "^", partial(apply, logic.bitwise_xor))
+_arithmetic("rshift", ">>", partial(apply, logic.right_shift))
+_arithmetic("lshift", "<<", partial(apply, logic.left_shift))
+_arithmetic("matmul", "@", matmul)
 for _op in (logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge):
     _comparison(_op)
 _define("neg", lambda x: apply(elementwise.neg, x))
 _define("abs", lambda x: apply(elementwise.abs_, x))
 _define("invert", lambda x: apply(logic.bitwise_not, x))
 _define("pos", lambda x: x)
-_define("matmul", matmul)
-_define("rmatmul", lambda x, y: matmul(y, x))
-_define("imatmul", lambda x, y: assign(x, matmul(x, y), "@="))
 _define("divmod", lambda x, y: (x // y, x % y))
 _define("contains", lambda x, value: bool((x == value).any()))
 _define("round", lambda x, digits=None: round(x.item(), digits))

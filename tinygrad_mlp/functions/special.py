@@ -44,6 +44,17 @@ def xlog1py(input: Any, other: Any) -> Tensor:
     return x * where((x == 0) & ((y <= -1) | (y == math.inf)), 0.0, y).log1p()
 
 
+@arithmetic
+@composite
+def sinc(input: Any) -> Tensor:
+    """``sin(pi * input) / (pi * input)``, which is 1 at 0."""
+    y = floating(input) * math.pi
+    series: Any = 1.0  # near 0, the quotient's derivatives would cancel
+    for k in range(12, 0, -2):
+        series = 1 - y * y / (k * (k + 1)) * series
+    return where(abs(y) < 0.4, series, y.sin() / y)
+
+
 @composite
 def entr(input: Any) -> Tensor:
     """``-input * log(input)``, which is 0 at 0 and -inf below."""

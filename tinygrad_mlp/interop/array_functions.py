@@ -1,37 +1,19 @@
-"""NumPy's functions in terms of ours: NumPy's arguments, defaults and meaning, on the graph."""
+"""NumPy's reductions, shapes and sorting in terms of ours, with NumPy's arguments and meaning."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp import functions as tg
 from tinygrad_mlp.core.errors import ShapeError
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
-from tinygrad_mlp.functions import matrices
+from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.arguments import axes_in_order, axes_of, listed
 from tinygrad_mlp.functions.joining import pad_from_within
 from tinygrad_mlp.functions.registry import Function
 from tinygrad_mlp.functions.shape import flipped
-
-FUNCTIONS: dict[Any, Function] = {}
-"""What each NumPy function does when it is handed a Tensor."""
-
-
-def _same_name(names: str) -> dict[str, Function]:
-    """Our functions of these names."""
-    return {name: getattr(tg, name) for name in names.split()}
-
-
-def _means(numpy_function: Any) -> Callable[[Function], Function]:
-    return lambda ours: FUNCTIONS.setdefault(numpy_function, ours)
-
-
-def _flat_if_none(a: Any, axis: int | None) -> tuple[Tensor, int]:
-    return (tg.flatten(a), 0) if axis is None else (as_tensor(a), axis)
+from tinygrad_mlp.interop.table import Unsupported, enter, flat_if_none, means, on_values, same_name
 
 
 def _total(ours: Function) -> Function:
@@ -60,16 +42,20 @@ def _spread(ours: Function) -> Function:
     return spread
 
 
+def _joining(ours: Function) -> Function:
+    return lambda tup, *, dtype=None, casting="same_kind": as_tensor(ours(tup), dtype)
+
+
 def _filled(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
     return as_tensor(a).new_full(a.shape if shape is None else shape, fill_value, dtype=dtype)
 
 
-@_means(np.where)
+@means(np.where)
 def _where(condition: Any, *branches: Any) -> Any:
     return tg.where(as_tensor(condition).bool(), *branches)
 
 
-@_means(np.clip)
+@means(np.clip)
 def _clip(
     a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Tensor:
@@ -77,7 +63,7 @@ def _clip(
     return tg.clone(a) if low is None and high is None else tg.clamp(a, low, high)
 
 
-@_means(np.average)
+@means(np.average)
 def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
     if weights is None:
         return tg.mean(a, axis, keepdims)
@@ -89,33 +75,33 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     return (x * w).sum(axis, keepdims) / w.sum(axis, keepdims)
 
 
-@_means(np.reshape)
+@means(np.reshape)
 def _reshape(a: Any, shape: Any, order: str = "C") -> Tensor:
     if order not in ("C", "F"):
         raise ValueError(f'On a Tensor, order must be "C" or "F", not {order!r}.')
     return tg.reshape(a, shape) if order == "C" else tg.reshape(a.T, listed(shape)[::-1]).T
 
 
-@_means(np.squeeze)
+@means(np.squeeze)
 def _squeeze(a: Tensor, axis: Any = None) -> Tensor:
     if axis is not None and any(a.shape[i] != 1 for i in axes_of(axis, a.ndim)):
         raise ShapeError(f"np.squeeze of {a.shape}: axis {axis} does not have size 1.")
     return a.squeeze(axis)
 
 
-@_means(np.expand_dims)
+@means(np.expand_dims)
 def _expand_dims(a: Tensor, axis: Any) -> Tensor:
     for new in sorted(axes_in_order(axis, a.ndim + len(listed(axis)))):
         a = a.unsqueeze(new)
     return a
 
 
-@_means(np.concatenate)
+@means(np.concatenate)
 def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Tensor:
-    return as_tensor(tg.cat([_flat_if_none(a, axis)[0] for a in arrays], axis or 0), dtype)
+    return as_tensor(tg.cat([flat_if_none(a, axis)[0] for a in arrays], axis or 0), dtype)
 
 
-@_means(np.split)
+@means(np.split)
 def _split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     if np.ndim(indices_or_sections) == 0 and ary.size(axis) % indices_or_sections:
         raise ShapeError(
@@ -124,7 +110,7 @@ def _split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]
     return list(ary.tensor_split(indices_or_sections, axis))
 
 
-@_means(np.roll)
+@means(np.roll)
 def _roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return a.roll(sum(listed(shift)))
@@ -132,7 +118,7 @@ def _roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
     return a.roll(shifts.tolist(), axes.tolist())
 
 
-@_means(np.pad)
+@means(np.pad)
 def _pad(
     array: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0
 ) -> Tensor:
@@ -142,7 +128,7 @@ def _pad(
     if mode in ("edge", "reflect", "symmetric", "wrap"):
         return pad_from_within(array, pairs.tolist(), mode)
     if mode != "constant":
-        raise TypeError(f"np.pad with mode={mode!r} is not supported on Tensors.")
+        raise Unsupported(f"np.pad with mode={mode!r}")
     if np.ndim(constant_values) == 0:
         return tg.pad(array, pairs[::-1].ravel().tolist(), value=constant_values)
     values = as_tensor(constant_values, array.dtype).expand(array.ndim, 2)
@@ -153,7 +139,7 @@ def _pad(
     return array
 
 
-@_means(np.diff)
+@means(np.diff)
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     x = as_tensor(a)
     edge = x.narrow(axis, 0, 1).shape if x.size(axis) else x.shape
@@ -163,63 +149,39 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
     return tg.diff(x, n, axis, *ends)
 
 
-@_means(np.linspace)
-def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Tensor:
-    span = tg.sub(stop, start) * 1.0
-    shares = constant(np.linspace(0, 1, num, endpoint, dtype=span.dtype))
-    return tg.lerp(as_tensor(start, span.dtype), stop, shares.reshape(num, *[1] * span.ndim))
-
-
-@_means(np.linalg.solve)
-def _solve(a: Any, b: Any) -> Tensor:
-    a, b = as_tensor(a), as_tensor(b)  # for NumPy, only a 1-d ``b`` is a vector
-    return matrices.solve(a, b[None] if 1 < b.ndim == a.ndim - 1 else b)
-
-
-@_means(np.argsort)
+@means(np.argsort)
 def _argsort(
     a: Any, axis: int | None = -1, kind: str | None = None, *, stable: Any = None
 ) -> Tensor:
-    return tg.argsort(*_flat_if_none(a, axis))  # a stable sort will do for every kind
+    return tg.argsort(*flat_if_none(a, axis))  # a stable sort will do for every kind
 
 
-@_means(np.sort)
+@means(np.sort)
 def _sort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: Any = None) -> Tensor:
-    return tg.sort(*_flat_if_none(a, axis)).values
+    return tg.sort(*flat_if_none(a, axis)).values
 
 
-@_means(np.unique)
+@means(np.unique)
 def _unique(
     ar: Tensor, *, return_inverse: bool = False, return_counts: bool = False, axis: Any = None
 ) -> Any:
     return tg.unique(ar, True, return_inverse, return_counts, axis)
 
 
-def _on_values(function: Any) -> Function:
-    """``function`` applied to the tensors' arrays. Only for results that are not differentiable."""
-
-    def read(x: Any) -> Any:
-        return x._peek(f"np.{function.__name__}") if isinstance(x, Tensor) else x
-
-    return lambda *args, **kwargs: function(
-        *map(read, args), **{key: read(x) for key, x in kwargs.items()}
-    )
-
-
 _QUESTIONS = (
     "allclose array_equal array_equiv argwhere flatnonzero nonzero searchsorted digitize isin "
     "argpartition nanargmax nanargmin unravel_index array2string array_str array_repr "
-    "shares_memory may_share_memory"
+    "shares_memory may_share_memory lexsort ix_ ravel_multi_index iscomplex isreal "
+    "diag_indices_from tril_indices_from triu_indices_from"
 )
 
 _CHOICES = "amax amin argmax argmin any all count_nonzero"
 
-# By name, since a type checker takes minutes over a table with NumPy's functions as its keys.
 _BY_NAME: dict[str, Function] = {
-    **_same_name("atleast_1d atleast_2d atleast_3d hstack vstack column_stack isclose bincount"),
-    **{name: _on_values(getattr(np, name)) for name in _QUESTIONS.split()},
-    **{name: _total(ours) for name, ours in _same_name("sum mean prod nansum nanmean").items()},
-    **{name: _choice(ours) for name, ours in _same_name(_CHOICES).items()},
+    **same_name("atleast_1d atleast_2d atleast_3d column_stack isclose bincount"),
+    **{name: on_values(getattr(np, name)) for name in _QUESTIONS.split()},
+    **{name: _total(ours) for name, ours in same_name("sum mean prod nansum nanmean").items()},
+    **{name: _choice(ours) for name, ours in same_name(_CHOICES).items()},
     "max": _choice(tg.amax),
     "min": _choice(tg.amin),
     "var": _spread(tg.var),
@@ -240,14 +202,19 @@ _BY_NAME: dict[str, Function] = {
     "isposinf": lambda x: x == np.inf,
     "isneginf": lambda x: x == -np.inf,
     "real": lambda val: val,
+    "real_if_close": lambda a, tol=100: a,
+    "imag": lambda val: tg.zeros_like(val),
+    "angle": lambda z, deg=False: tg.atan2(0.0, z.detach()) * (180 / np.pi if deg else 1),
+    "fix": lambda x: tg.trunc(x),
     "iscomplexobj": lambda x: False,
+    "isrealobj": lambda x: True,
     "shape": lambda a: a.shape,
     "ndim": lambda a: a.ndim,
     "size": lambda a, axis=None: a.numel() if axis is None else a.size(axis),
     "result_type": lambda *xs: np.result_type(
         *[x.dtype if isinstance(x, Tensor) else x for x in xs]
     ),
-    "copy": lambda a: a.clone(),
+    "copy": lambda a, order="K": a.clone(),
     "astype": lambda x, dtype, copy=True: x.to(dtype=dtype, copy=copy),
     "full_like": _filled,
     "zeros_like": lambda a, dtype=None, *, shape=None: _filled(a, 0, dtype, shape=shape),
@@ -267,6 +234,8 @@ _BY_NAME: dict[str, Function] = {
     "fliplr": lambda m: flipped(m, 1),
     "flipud": lambda m: flipped(m, 0),
     "stack": lambda arrays, axis=0, *, dtype=None: as_tensor(tg.stack(arrays, axis), dtype),
+    "hstack": _joining(tg.hstack),
+    "vstack": _joining(tg.vstack),
     "dstack": lambda tup: tg.cat([tg.atleast_3d(a) for a in tup], 2),
     "append": lambda arr, values, axis=None: _concatenate([arr, values], axis),
     "array_split": lambda ary, indices_or_sections, axis=0: list(
@@ -276,6 +245,7 @@ _BY_NAME: dict[str, Function] = {
         ary, indices_or_sections, min(ary.ndim - 1, 1)
     ),
     "vsplit": lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0),
+    "dsplit": lambda ary, indices_or_sections: _split(ary, indices_or_sections, 2),
     "tile": lambda A, reps: tg.tile(A, reps),
     "repeat": lambda a, repeats, axis=None: tg.repeat_interleave(a, repeats, axis),
     "take": lambda a, indices, axis=None: tg.take(a, indices, axis),
@@ -285,23 +255,6 @@ _BY_NAME: dict[str, Function] = {
     "diag": lambda v, k=0: tg.diag(v, k),
     "diagonal": lambda a, offset=0, axis1=0, axis2=1: tg.diagonal(a, offset, axis1, axis2),
     "trace": lambda a, offset=0, axis1=0, axis2=1: tg.diagonal(a, offset, axis1, axis2).sum(-1),
-    "dot": lambda a, b: tg.dot(a, b),
-    "vdot": lambda a, b: tg.dot(tg.flatten(a), tg.flatten(b)),
-    "inner": tg.inner,
-    "outer": lambda a, b: tg.outer(tg.flatten(a), tg.flatten(b)),
-    "kron": lambda a, b: tg.kron(a, b),
-    "tensordot": lambda a, b, axes=2: tg.tensordot(a, b, axes),
-    "einsum": lambda subscripts, *operands, optimize=False: tg.einsum(subscripts, *operands),
-    "linalg.matmul": tg.matmul,
-    "linalg.inv": lambda a: matrices.inverse(a),
-    "linalg.det": lambda a: matrices.det(a),
-    "linalg.slogdet": lambda a: matrices.slogdet(a),
-    "linalg.cholesky": lambda a, *, upper=False: matrices.cholesky(a, upper),
-    "linalg.matrix_power": lambda a, n: matrices.matrix_power(a, n),
-    "linalg.norm": lambda x, ord=None, axis=None, keepdims=False: matrices.norm(
-        x, ord, axis, keepdims
-    ),
-    "linalg.vector_norm": matrices.vector_norm,
-    "linalg.matrix_norm": matrices.matrix_norm,
+    "diagflat": lambda v, k=0: tg.flatten(v).diag(k),
 }
-FUNCTIONS |= {attrgetter(name)(np): ours for name, ours in _BY_NAME.items()}
+enter(_BY_NAME)

@@ -79,7 +79,8 @@ pow_ = _on_any_dtype(
     "pow",
     _power,
     lambda g, out, x, y: g * at_limits(y * x ** (y - 1), x, y),
-    lambda g, out, x, y: g * out * np.log(x + ((x == 0) & (y >= 0))),  # 0 ** y is flat
+    # 0 ** y is flat
+    lambda g, out, x, y: g * out * np.log(x + ((x == 0) & (y >= 0)).astype(out.dtype)),
     ufunc=np.power,
     public=("pow",),
     prepare=lambda x, y: (x, np.rint(y) if (x < 0).any() else y),  # or the power is not real

@@ -147,6 +147,7 @@ def fmax(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The
 def fmin(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The smaller of each pair, or the one that is not NaN."""
 def fmod(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The remainder that has the sign of ``input``."""
 def frac(input: Any, *, out: Tensor | None = None) -> Tensor: """The fractional part of each element, with its sign."""
+def from_dlpack(ext_tensor: Any, *, out: Tensor | None = None) -> Tensor: """A tensor that shares the memory of another library's array, such as PyTorch's or JAX's."""
 def full(size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """A tensor with ``fill_value`` everywhere."""
 def full_like(input: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """``full``, with the shape and dtype of ``input``."""
 @overload
@@ -358,6 +359,7 @@ def sigmoid(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementw
 def sign(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``sign``."""
 def signbit(input: Any, *, out: Tensor | None = None) -> Tensor: """Which elements have a minus sign, as -0.0 has."""
 def sin(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``sin``."""
+def sinc(input: Any, *, out: Tensor | None = None) -> Tensor: """``sin(pi * input) / (pi * input)``, which is 1 at 0."""
 def sinh(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``sinh``."""
 def slogdet(A: Any, *, out: tuple[Tensor, Tensor] | None = None) -> SignedLog: """The determinant in a form that does not overflow."""
 @overload

@@ -8,8 +8,10 @@ from typing import Any
 
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
 from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.interop.graph_array import unwrapped
 from tinygrad_mlp.support.tree import leaves, map_leaves
 from tinygrad_mlp.trace.tracer import Replayable, Trace
+from tinygrad_mlp.transforms.arrays import passed_as
 from tinygrad_mlp.transforms.custom import attach
 from tinygrad_mlp.transforms.derivatives import Linearization
 
@@ -36,7 +38,7 @@ def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
         result = function(*args, **kwargs)
         outputs = {
             id(y): y
-            for y in leaves(result)
+            for y in map(unwrapped, leaves(result))
             if isinstance(y, Tensor) and y.grad_fn and y.grad_fn.order > trace.start
         }
         # A result that is a view of an input, or of another result, has to stay that view.
@@ -64,7 +66,9 @@ def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
     operands = [trace.sources[value] for value in sources]
     attached = attach("checkpoint", list(outputs.values()), operands, backward, None, recompute)
     new = dict(zip(outputs, attached, strict=True))
-    return map_leaves(lambda y: new.get(id(y), y), result)
+    return map_leaves(
+        lambda y: passed_as(y, new[key]) if (key := id(unwrapped(y))) in new else y, result
+    )
 
 
 def _shares_memory(y: Tensor, others: set[int]) -> bool:

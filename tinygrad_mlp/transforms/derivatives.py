@@ -17,8 +17,10 @@ from tinygrad_mlp.core.passes import run_pass
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot
 from tinygrad_mlp.functions.conversion import differentiating
+from tinygrad_mlp.interop.graph_array import unwrapped
 from tinygrad_mlp.ops.elementwise import clone
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, matching, rebuild
+from tinygrad_mlp.transforms.arrays import exact, passed_as, returned
 
 P = ParamSpec("P")
 Function = Callable[..., Any]
@@ -37,16 +39,27 @@ class Linearization:
         variables = [_variable(*pair) for pair in labelled_leaves(self.primals)]
         self.inputs = [None if x is None else snapshot(x) for x in variables]
         with enable_grad(), differentiating(self.inputs):
-            result = function(*rebuild(self.primals, variables))
+            pairs = zip(leaves(self.primals), variables, strict=True)
+            result = function(
+                *rebuild(
+                    self.primals, [x if x is None else passed_as(given, x) for given, x in pairs]
+                )
+            )
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("With has_aux=True the function must return a pair: (result, aux).")
             value, aux = result if has_aux else (result, None)
-            value = map_leaves(lambda x: x if x is None else as_tensor(x), value)
+            self._from_arrays = not any(isinstance(y, Tensor) for y in leaves(value))
+            value = map_leaves(lambda x: x if x is None else exact(x), value)
+            aux = map_leaves(unwrapped, aux)
         self.outputs = [None if y is None else snapshot(y) for y in leaves(value)]
         outside = _reaching_back(leaves((value, aux)), start) if grad_enabled.get() else set()
         #: Whether anything from before the call needs gradients of the results.
         self.connected = any(y is not None and y._node in outside for y in self.outputs)
         self.value, self.aux = map_leaves(functools.partial(_handed_out, outside), (value, aux))
+
+    def returned(self, results: Any, *others: Any) -> Any:
+        """``results`` as arrays, if the primals and the ``others`` that the caller gave were."""
+        return returned(results, (self.primals, others), self._from_arrays)
 
     def pull(self, cotangents: Sequence[Any]) -> list[Any]:
         """From a cotangent for each output to one for each input."""
@@ -69,12 +82,23 @@ class Linearization:
             for x, node in zip(self.inputs, nodes, strict=True)
         ]
 
+    def pushforward(self) -> Callable[[Sequence[Any]], list[Any]]:
+        """The function from a tangent for each input to one for each output."""
+        # The pullback u -> J'u is linear, so its own pullback is v -> Jv, at any u. Zeros would not
+        # do for u: they beat infinite factors, and so would hide them.
+        floats = [y if y is not None and y.dtype.kind == "f" else None for y in self.outputs]
+        transposed = Linearization(lambda *u: self.pull(u), [_filled(y, 1) for y in floats])
+        return lambda tangents: [
+            _filled(y, 0) if tangent is None else tangent
+            for y, tangent in zip(self.outputs, transposed.pull(tangents), strict=True)
+        ]
+
 
 def _variable(label: str, value: Any) -> Any:
     """The value as a tensor whose node is new, and which leads back to its history, if any."""
     if value is None:
         return None
-    x = as_tensor(value)
+    x = exact(value)
     if x.dtype.kind != "f":
         raise TypeError(
             f"Cannot differentiate with respect to argument {label}, which is {x.dtype}. Write "
@@ -159,7 +183,8 @@ def value_and_grad(
                 f"grad needs a function that returns a floating-point scalar, not {found}. Reduce "
                 "it with .sum(), use tg.jacobian, or pass has_aux=True for further results."
             )
-        return (y, call.aux) if has_aux else y, nested(call.pull([_filled(y, 1)]))
+        value, gradient = (y, call.aux) if has_aux else y, nested(call.pull([_filled(y, 1)]))
+        return call.returned((value, gradient), args, kwargs)
 
     return both
 
@@ -188,9 +213,10 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         seeds = _vectors(call.value, call.outputs, cotangent, "The cotangent")
-        return rebuild(call.primals, call.pull(seeds))
+        return call.returned(rebuild(call.primals, call.pull(seeds)), cotangent)
 
-    return (call.value, pullback, call.aux) if has_aux else (call.value, pullback)
+    value, aux = call.returned((call.value, call.aux))
+    return (value, pullback, aux) if has_aux else (value, pullback)
 
 
 def jvp(
@@ -201,16 +227,8 @@ def jvp(
         raise TypeError("primals and tangents are tuples of arguments: jvp(f, (x,), (v,)).")
     call = Linearization(fun, primals, has_aux)
     directions = _vectors(call.primals, call.inputs, tangents, "tangents")
-    # The pullback u -> J'u is linear, so its own pullback is v -> Jv, at any u. Zeros would not
-    # do for u: they beat infinite factors, and so would hide them.
-    floats = [y if y is not None and y.dtype.kind == "f" else None for y in call.outputs]
-    transposed = Linearization(lambda *u: call.pull(u), [_filled(y, 1) for y in floats])
-    found = [
-        _filled(y, 0) if tangent is None else tangent
-        for y, tangent in zip(call.outputs, transposed.pull(directions), strict=True)
-    ]
-    result = call.value, rebuild(call.value, found)
-    return (*result, call.aux) if has_aux else result
+    result = call.value, rebuild(call.value, call.pushforward()(directions))
+    return call.returned((*result, call.aux) if has_aux else result, tangents)
 
 
 def hvp(fun: Function, primals: Any, tangents: Any) -> Any:
@@ -223,4 +241,4 @@ def hvp(fun: Function, primals: Any, tangents: Any) -> Any:
     call = Linearization(grad(fun, range(len(primals))), primals)
     directions = _vectors(call.primals, call.inputs, tangents, "tangents")
     products = rebuild(call.primals, call.pull(directions))  # v'H is Hv, as H is symmetric
-    return products[0] if len(products) == 1 else products
+    return call.returned(products[0] if len(products) == 1 else products, tangents)

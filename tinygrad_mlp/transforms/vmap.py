@@ -28,6 +28,7 @@ from tinygrad_mlp.trace.hooks import untraced
 from tinygrad_mlp.trace.replay import Hook, Script
 from tinygrad_mlp.trace.steps import Escape, Event, GradUse, Step, Value, Write
 from tinygrad_mlp.trace.tracer import Replayable, Trace
+from tinygrad_mlp.transforms.arrays import passed_as, returned
 from tinygrad_mlp.transforms.batching import Batch, moved, stretched
 from tinygrad_mlp.transforms.custom import Attached
 
@@ -39,13 +40,29 @@ class BatchingError(RuntimeError):
         super().__init__(f"vmap cannot batch {user_site()}: {reason}. {fix}")
 
 
-def vmap(fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+def vmap(
+    fun: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    *,
+    randomness: str = "different",
+    in_dims: Any = ...,
+    out_dims: Any = ...,
+    chunk_size: int | None = None,
+) -> Callable[..., Any]:
     """The function that gives what ``fun`` gives for each example of a batch, stacked.
 
     ``in_axes`` says which axis of each argument counts the examples, or None for an argument
     that they share; keyword arguments are mapped over axis 0. ``out_axes`` says where that axis
     goes in the results. One entry may serve a whole list, tuple or dict.
+
+    Examples draw "different" random numbers, or the "same" ones, or a draw is an "error".
+    ``in_dims`` and ``out_dims`` are PyTorch's names for the axes. ``chunk_size`` changes nothing.
     """
+    in_axes = in_axes if in_dims is ... else in_dims
+    out_axes = out_axes if out_dims is ... else out_dims
+    if randomness not in ("different", "same", "error"):
+        raise ValueError(f'randomness is "different", "same" or "error", not {randomness!r}.')
 
     @functools.wraps(fun, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -60,27 +77,29 @@ def vmap(fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callab
         if len(set(sizes.values())) != 1:
             raise ShapeError(f"vmap needs mapped arguments of one size, but has {sizes or 'none'}.")
         examples = {i: _first_example(batch) for i, batch in batches.items()}
-        inputs = [examples.get(i, leaf) for i, (_, leaf) in enumerate(labelled)]
+        inputs = [
+            passed_as(leaf, examples[i]) if i in examples else leaf
+            for i, (_, leaf) in enumerate(labelled)
+        ]
         # Shared arguments stay the very objects that they were.
         positional, keywords = _replaced((args, kwargs), iter(inputs))
 
-        call = _OneExample(max(sizes.values()))
+        call = _OneExample(max(sizes.values()), randomness)
         with call.trace as trace, trace.journal:
             for i, example in examples.items():
                 call.stands_for(example, batches[i])
             result = fun(*positional, **keywords)
+            from_arrays = not any(isinstance(y, Tensor) for y in leaves(result))
             outputs = [trace.with_history(as_tensor(y)) for y in leaves(result) if y is not None]
             call.note_writes()
         result = map_leaves(lambda y: None if y is None else ..., result)  # only its form matters
         stacked = iter(call.replay(outputs))
         places = matching(result, out_axes, "out_axes", prefix=True)
-        return rebuild(
-            result,
-            [
-                None if y is None else _placed(*next(stacked), axis, call.size)
-                for y, axis in zip(leaves(result), places, strict=True)
-            ],
-        )
+        results = [
+            None if y is None else _placed(*next(stacked), axis, call.size)
+            for y, axis in zip(leaves(result), places, strict=True)
+        ]
+        return returned(rebuild(result, results), (args, kwargs), from_arrays)
 
     return mapped
 
@@ -125,8 +144,8 @@ def _placed(y: Tensor, varies: bool, axis: int | None, size: int) -> Tensor:
 class _OneExample(Replayable):
     """The call on the first example. Its writes to tensors outside are undone, and replayed."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, randomness: str) -> None:
+        self.size, self._randomness = size, randomness
         self.trace = Trace(weakref.proxy(self))
         self.varying: set[Value] = set()
         self._batches: dict[Value, Tensor] = {}
@@ -167,7 +186,9 @@ class _OneExample(Replayable):
         if step.out.dtype.kind == "i" or op.family == "random":
             first = self._counted_from.get(step.args[0], step.args[0])
             self._counted_from[step.out] = first
-        if op.family == "random":
+        if op.family == "random" and self._randomness == "error":
+            raise BatchingError("it draws random numbers", 'Pass randomness="different" or "same".')
+        if op.family == "random" and self._randomness == "different":
             self._draws[first] += math.prod(step.out.shape)
             self.varying.add(step.out)
         for arg in step.args:

@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.interop.array_functions import FUNCTIONS
+from tinygrad_mlp.interop.table import FUNCTIONS
 from tinygrad_mlp.support.callsite import PACKAGE, is_ours
 from tinygrad_mlp.support.publishing import defining_module
 
@@ -49,6 +49,8 @@ _ENGINE = (
     "transforms/",
     "autograd/",
     "linalg.py",
+    "numpy.py",
+    "func.py",
     "compiler/function.py",
 )
 _LAYERS = ("nn/", "optim/")

@@ -16,6 +16,7 @@ from tinygrad_mlp.compiler.frontend.refusal import Refusal
 from tinygrad_mlp.compiler.frontend.state import ClassOf, State
 from tinygrad_mlp.core import dtypes
 from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.interop.graph_array import GraphArray, unwrapped
 from tinygrad_mlp.support import tree
 
 
@@ -35,7 +36,7 @@ def as_leaf(given: Any) -> Any:
     if is_frame(given):
         with contextlib.suppress(TypeError, ValueError):
             return dtypes.to_array(given)
-    return given
+    return unwrapped(given)
 
 
 def _attributes(thing: Any) -> list[tuple[str, Any]]:
@@ -47,9 +48,9 @@ def key_of(arguments: Any) -> tuple[Any, ...]:
     key: list[Any] = []
     tensors: dict[int, int] = {}
     for path, part in tree.walk(arguments):
-        if isinstance(part, Tensor):
-            array, number = part._array, tensors.setdefault(id(part), len(tensors))
-            key.append((array.shape, array.dtype, strides_of(array), part._node is None, number))
+        if isinstance(x := unwrapped(part), Tensor):
+            array, number = x._array, tensors.setdefault(id(x), len(tensors))
+            key.append((array.shape, array.dtype, strides_of(array), x._node is None, number))
         elif isinstance(part, tree.CONTAINERS):
             key.append(tuple(map(fingerprint, part if isinstance(part, dict) else ())))
         elif is_array(leaf := as_leaf(part)):
@@ -64,7 +65,7 @@ def key_of(arguments: Any) -> tuple[Any, ...]:
 
 def is_simple(argument: Any) -> bool:
     """Whether native guards can check all that ``key_of`` says of an argument."""
-    if isinstance(argument, Tensor):
+    if isinstance(argument, Tensor | GraphArray):
         return type(argument) is Tensor and argument._array.flags.c_contiguous
     if is_array(argument):
         return bool(argument.flags.c_contiguous)
@@ -74,8 +75,8 @@ def is_simple(argument: Any) -> bool:
 def roots_in(arguments: tuple[Any, ...]) -> list[tuple[str, Any]]:
     """The Python state that arguments bring with them, beside what is in their key."""
     found: list[Any] = []
-    for _, part in tree.walk(arguments):
-        if isinstance(part, Tensor | dict | list | tuple):
+    for _, given in tree.walk(arguments):
+        if isinstance(part := unwrapped(given), Tensor | dict | list | tuple):
             _check_class(type(part))
             found += [x for _, x in _attributes(part)]
             found += [ClassOf(type(part)), *(part if isinstance(part, dict) else ())]

@@ -37,6 +37,7 @@ from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.storage import Alias, links
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.functions.generator import default_generator
+from tinygrad_mlp.interop.graph_array import GraphArray, as_array
 from tinygrad_mlp.ops.elementwise import detach
 from tinygrad_mlp.ops.indexing import getitem
 from tinygrad_mlp.support import tree
@@ -108,7 +109,7 @@ class Recording(Policy):
         #: What each of those tensors was before the call.
         self.facts = {x: TensorFacts.of(x) for x in self.arguments if isinstance(x, Tensor)}
         stand_ins = (
-            TracedArray(original, tensor, trace) if is_array(leaf) else leaf
+            TracedArray(original, tensor, trace) if is_array(leaf) else original
             for original, leaf, tensor in zip(originals, self.leaves, self.arguments, strict=True)
         )
         given = exchange((args, kwargs), lambda _: next(stand_ins))
@@ -136,8 +137,12 @@ class Recording(Policy):
         for x, flag in self.flipped.items():
             trace.journal.save_attribute(x, "requires_grad", flag)
         self._layout, self._arguments_changed = layout, layout_of(passed) != layout
-        stood_in = any(type(leaf) is TracedArray for leaf in tree.leaves(self.traced_result))
-        self.result = tree.map_leaves(real, self.traced_result) if stood_in else self.traced_result
+        stood_in = any(
+            type(x) in (TracedArray, GraphArray) for x in tree.leaves(self.traced_result)
+        )
+        self.result = (
+            tree.map_leaves(_returned, self.traced_result) if stood_in else self.traced_result
+        )
 
     # The policy of the trace
 
@@ -329,6 +334,11 @@ class Recording(Policy):
             if result is failure:
                 self.trace.journal.undo()
         return result
+
+
+def _returned(leaf: Any) -> Any:
+    """What the function would return with no trace, for which arrays need no stand-ins."""
+    return as_array(leaf._tensor) if type(leaf) is GraphArray else real(leaf)
 
 
 def _is_returned(position: Position, function: Any) -> bool:

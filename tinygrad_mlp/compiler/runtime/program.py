@@ -15,6 +15,7 @@ from tinygrad_mlp.compiler.runtime.launcher import Argument, Header, Status
 from tinygrad_mlp.compiler.runtime.signature import Signature
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.core.views import apply_view
+from tinygrad_mlp.interop.graph_array import as_array
 from tinygrad_mlp.support import tree
 
 MISS = object()
@@ -126,6 +127,8 @@ class Program:
                 made.append(tensors[which].grad)
             else:
                 made.append(made[which] if kind == "again" else which)
+        for i in self.signature.graph_arrays:
+            made[i] = as_array(made[i])
         structure = self.signature.structure
         if structure is None:
             return made[0]
@@ -172,6 +175,7 @@ class Program:
     def _simple_result(self) -> tuple[Any, ...] | None:
         signature, op = self.signature, self.signature.result_ops.get(0)
         is_one_tensor = signature.structure is None and signature.results[0].kind == "tensor"
+        is_one_tensor &= not signature.graph_arrays
         if not is_one_tensor or self._has_python_effects() or (op and op.node is None):
             return None
         return *self._new[0], op and op.node

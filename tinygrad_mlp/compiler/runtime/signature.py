@@ -24,6 +24,7 @@ from tinygrad_mlp.compiler.runtime.executable import Output
 from tinygrad_mlp.core.modes import grad_enabled
 from tinygrad_mlp.core.storage import links
 from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.interop.graph_array import GraphArray, unwrapped
 from tinygrad_mlp.ops.elementwise import detach
 from tinygrad_mlp.support import tree
 from tinygrad_mlp.trace.steps import Value
@@ -92,6 +93,9 @@ class Signature:
         self.returned: list[int] = []
         self._leaves: dict[int, int] = {}
         leaves = tree.leaves(recording.traced_result)
+        #: The positions of the results that act as arrays.
+        self.graph_arrays = [i for i, leaf in enumerate(leaves) if type(leaf) is GraphArray]
+        leaves = list(map(unwrapped, leaves))
         self.results = list(itertools.starmap(self._result, enumerate(leaves)))
         self._add_result_ops(leaves, compile)
         #: The sources that Python needs after a run, to make a result or to rebind ``.data``.

@@ -2,14 +2,23 @@
 
 # ruff: noqa: E501
 
+import functools
+import warnings
+
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.special
+import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tinygrad_mlp as tg
 from tests.functions.compare import assert_gradients, assert_values
-from tinygrad_mlp.interop.ufuncs import FUNCTIONS, UFUNCS
+from tests.ops import oracle
+from tinygrad_mlp.interop.special import _COMPOSED, _SLOPES
+from tinygrad_mlp.interop.table import FUNCTIONS
+from tinygrad_mlp.interop.ufuncs import UFUNCS
 from tinygrad_mlp.ops import TABLE
 
 PROGRAMS = [
@@ -37,7 +46,7 @@ PROGRAMS = [
     "np.broadcast_to(v, (2, 4)), *np.broadcast_arrays(v, a), *np.meshgrid(v, w), np.real(a)",
     "np.atleast_1d(s), np.atleast_2d(v), np.atleast_3d(a), np.flip(a), np.fliplr(a), np.flipud(a)",
     "np.concatenate([a, np.ones((1, 4))]), np.concatenate([a, v], None), np.stack([a, b], 1)",
-    "np.hstack([a, b]), np.vstack([a, v]), np.dstack([a, b]), np.column_stack([w, w]), np.append(v, 1.0)",
+    "np.hstack([a, b]), np.vstack([a, v], dtype=float), np.dstack([a, b]), np.column_stack([w, w]), np.append(v, 1.0)",
     "*np.split(a, 2, 1), *np.split(a, [1]), *np.array_split(v, 3), *np.hsplit(a, 2), *np.vsplit(a, 3)",
     "np.tile(a, 2), np.repeat(a, 2, 1), np.repeat(w, j), np.roll(a, 1), np.roll(a, 1, (0, 1))",
     "np.pad(a, 1), np.pad(a, ((1, 0), (0, 2)), 'edge'), np.pad(v, 6, 'symmetric'), np.pad(v, 0, 'wrap')",
@@ -56,6 +65,40 @@ PROGRAMS = [
     "np.searchsorted(np.sort(v), w), np.digitize(a, [0]), np.argpartition(v, 0)[0], np.nanargmax(n)",
     "np.nanargmin(n), *np.unravel_index(j, (2, 2)), np.shares_memory(a, a.T), np.may_share_memory(a, b)",
     "np.array2string(j) == np.array_str(j) != np.array_repr(j)",
+    "np.cbrt(a), np.logaddexp2(a, 0.5), np.ldexp(a, i), *np.modf(a), np.heaviside(a * k, p), np.signbit(a)",
+    "np.maximum.accumulate(a), np.minimum.accumulate(a, 1), np.logaddexp.accumulate(v), np.sinc(a)",
+    "np.imag(a), np.real_if_close(a), np.angle(a), np.angle(a, True), np.fix(a), np.isrealobj(a)",
+    "np.isreal(a), np.iscomplex(a), np.lexsort(i), *np.ix_(j, j), np.ravel_multi_index((j, j), (3, 3))",
+    "*np.diag_indices_from(q[0]), *np.tril_indices_from(a), *np.triu_indices_from(a, 1)",
+    "*np.dsplit(c, 2), np.diagflat(a[:2], 1), np.rot90(a), np.rot90(c, -1, (2, 1)), np.resize(a, (2, 7))",
+    "np.rollaxis(c, 2), np.rollaxis(c, 0, 2), np.rollaxis(c, -2, 3), np.rollaxis(c, 0, -1)",
+    "np.delete(a, [0, 2], 1), np.delete(v, j[0]), np.insert(a, 1, w, 1), np.insert(v, [0, 2], 0.1)",
+    "np.block([[a, b], [p, np.ones((3, 4))]]), np.compress(k[0], a, 1), np.extract(k, a)",
+    "np.partition(a, 1), np.partition(c, [3, 17], None), np.lib.stride_tricks.sliding_window_view(a, (2, 2))",
+    "np.select([k, a > 0], [a, b], 0.1), np.choose(j, [w, 0.1, w * w]), np.unwrap(a * 5), np.ediff1d(a)",
+    "np.piecewise(a, [a < -1, a > 1], [np.sin, 2, np.exp]), np.piecewise(v, v > 0, [np.cos])",
+    "np.apply_along_axis(lambda r: r.std(), 0, a), np.apply_along_axis(np.diag, 1, c), np.apply_along_axis(np.sum, 0, v)",
+    "(np.put(x := a.copy(), j, w), np.putmask(x, k, v[:3]), np.fill_diagonal(x, s), x)[-1]",
+    "(np.put_along_axis(x := a.copy(), u, s, 1), np.copyto(x, b, where=k), np.subtract.at(x, j, v), x)[-1]",
+    "*[f(x, y, m) for f in (np.convolve, np.correlate) for m in ('full', 'same', 'valid') for x, y in [(v, w), (w, v), (v, v[:2]), (v[:2], v)]]",
+    "np.convolve(v, [0.1, 0.2]), np.correlate(v, w), np.trapezoid(a), np.trapezoid(a, w, axis=0), np.trapezoid(v, dx=s)",
+    "*np.gradient(a), np.gradient(v, s), np.gradient(a, np.cumsum(p[0]), axis=1, edge_order=2), *np.gradient(i, 2, 0.1)",
+    "np.interp(a, np.sort(v), v * v), np.interp(w, [-9, 9], v[:2], 1, 2), np.interp([-1, 0, 1, 2], [0, 1], v[:2], s, 3)",
+    "np.polyval(w, a), np.polyval([0.1, 2], a), np.polyder(v, 2), np.polyadd(w, v), np.polysub(w, v), np.vander(v, 3)",
+    "np.polyfit(v, a[0], 2), np.polyfit(v, a.T, 1, w=p[0]), np.logspace(s, 2, 3), np.geomspace(s, p[0], 3)",
+    "*np.linspace(0.1, s, 4, False, True), np.linspace(v, 1, 3, axis=1), np.corrcoef(a), np.corrcoef(v, a[0])",
+    "np.cov(a), np.cov(v), np.cov(a, b, False, True), np.cov(a, ddof=2, fweights=i[0] + 1, aweights=p[0])",
+    "*[f(np.where(k | (a > 0), a, np.nan), 0) for f in (np.nanmax, np.nanmin, np.nanprod, np.nanvar)]",
+    "np.nanmax(n), np.nanmin(i), np.nanprod(n[:2]), np.nancumsum(n[:2]), np.nancumprod(n[:2]), np.nanvar(a, ddof=1), np.nanstd(a, 1)",
+    "np.einsum(a, [0, 1], b, [30, 1]), np.einsum(c, [..., 1, 0], [0, ...]), np.einsum(q[0], [0, 0])",
+    "np.cross(q, w), np.cross(a, b, axis=0), np.cross(a, q[0, 0], 0, 0, 0), np.linalg.cross(w, q[0, 1])",
+    "np.linalg.outer(v, w), np.linalg.vecdot(a, b, axis=0), np.linalg.tensordot(a, b), np.linalg.multi_dot([w, a, b.T])",
+    "np.linalg.matrix_transpose(c), np.linalg.diagonal(c, offset=1), np.linalg.trace(c), np.linalg.matrix_rank(a)",
+    "*np.linalg.eigh(q), *np.linalg.eigh(q, 'U'), np.linalg.eigvalsh(q), np.linalg.cond(q)",
+    "*np.linalg.svd(a, False), np.linalg.svd(a).S, np.linalg.svd(c, compute_uv=False), np.linalg.svdvals(a)",
+    "*np.linalg.qr(a.T), np.linalg.qr(a, 'r'), np.linalg.pinv(a), np.linalg.norm(a, 2), np.linalg.norm(a, 'nuc')",
+    "*np.linalg.lstsq(a.T, v), *np.linalg.lstsq(a, b, rcond=-1), *np.linalg.lstsq(a.T, b.T)",
+    "np.linalg.cholesky(q[0] + 4 * np.eye(3)), np.linalg.cholesky(q + 4 * np.eye(3), upper=True)",
     # Methods, where the call can only be NumPy's.
     "a.size, a.size + 1, a.copy(), a.dot(b.T), a.max(axis=1), a.min(axis=(0, 1), keepdims=True)",
     "c.transpose(1, 0, 2), c.transpose((2, 0, 1)), c.transpose(), a.repeat(2, axis=0), a.clip(0, 1)",
@@ -94,7 +137,7 @@ def test_einsum_equals_numpys(data):
     ("call", "named"),
     [
         (np.fft.fft, "np.fft.fft"),
-        (np.linalg.pinv, "np.linalg.pinv"),
+        (np.linalg.eigvals, "np.linalg.eigvals"),
         (np.spacing, "np.spacing"),
         (np.subtract.reduce, "np.subtract.reduce"),
         (lambda x: np.sum(x, initial=1), "np.sum with .*initial"),
@@ -148,3 +191,95 @@ def test_an_operand_that_converts_itself():
 
     (np.multiply(x, Wrapped()).sum() + np.concatenate([x, Wrapped()]).sum()).backward()
     assert x.grad.tolist() == [4, 6]
+
+
+@pytest.mark.parametrize("shape", [(5, 2), (2, 2, 5)])
+def test_a_full_svd_has_numpys_basis_for_the_null_space(shape):
+    a = np.random.default_rng(0).normal(size=shape)
+    for ours, numpys in zip(tg.vjp(np.linalg.svd, a)[0], np.linalg.svd(a), strict=True):
+        np.testing.assert_allclose(ours, numpys, atol=1e-12)
+
+
+def test_with_no_gradient_to_lose_numpy_does_what_we_lack():
+    x = tg.tensor([1.0, 2.0])
+    assert np.fft.fft(x).tolist() == [3, -1] and np.sum(x, initial=1) == 4
+    assert np.gcd(tg.tensor([4]), 6).tolist() == [2]
+
+
+def test_with_no_floats_to_go_by_the_dtype_is_numpys():
+    x = tg.tensor([1.0, 2.0])
+    assert {np.where(x > 1, 1, 0.1).dtype, np.mean(x > 1).dtype, np.exp(x.long()).dtype} == {
+        tg.double
+    }
+    kept = [np.where(x > 1, x, 0.1), np.append(x, 0.1), np.sqrt(2) * x.long(), x / x.size]
+    assert {y.dtype for y in kept} == {tg.float32} and tg.get_default_dtype() == tg.float32
+    assert np.append(x.double(), 0.1)[2].item() == 0.1
+
+
+POSITIVE, SHARE = np.array([0.4, 1.7, 3.2]), np.array([0.2, 0.5, 0.9])
+SCIPYS = {
+    **dict.fromkeys(_COMPOSED.keys() | _SLOPES.keys(), (POSITIVE,)),
+    **dict.fromkeys(["logit", "erfinv", "erfcinv", "ndtri"], (SHARE,)),
+    **dict.fromkeys(
+        ["xlogy", "xlog1py", "rel_entr", "kl_div", "beta", "betaln"], (POSITIVE, SHARE)
+    ),
+    **dict.fromkeys(["gammainc", "gammaincc", "jv", "yv", "yn", "iv", "kv", "ive"], (2, POSITIVE)),
+    "huber": (SHARE * 3, POSITIVE),
+    "betainc": (2, 1.5, SHARE),
+}
+
+
+@pytest.mark.parametrize("name", sorted(SCIPYS))
+def test_scipys_ufuncs(name):
+    settings = [x for x in SCIPYS[name] if np.ndim(x) == 0]
+    arrays = SCIPYS[name][len(settings) :]
+    function = functools.partial(getattr(scipy.special, name), *settings)
+    np.testing.assert_allclose(function(*map(tg.tensor, arrays)), function(*arrays), rtol=1e-12)
+    oracle.assert_derivatives(function, arrays, order=2)
+
+
+def test_scipys_ufuncs_in_batches_and_compiled():
+    slopes = tg.vmap(tg.grad(lambda x: scipy.special.j0(x)))
+    with warnings.catch_warnings(action="ignore", category=tg.CompileWarning):
+        for function in (slopes, *[tg.compile(slopes)] * 3):
+            np.testing.assert_allclose(function(POSITIVE), -scipy.special.j1(POSITIVE))
+    with pytest.raises(TypeError, match="jv in argument 0"):
+        tg.grad(scipy.special.jv)(1.0, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (scipy.special.logsumexp, "tg.logsumexp"),
+        (scipy.special.softmax, "tg.softmax"),
+        (scipy.stats.norm.logpdf, "tg.distributions"),
+        (scipy.linalg.expm, "matrix_exp"),
+        (np.ones((2, 2)).dot, r"np.dot\(array, t\)"),
+        (lambda x: np.array([x, x]), "tinygrad_mlp.numpy"),
+        (lambda x: np.array([x[0, 0], x[1, 1]]), "tinygrad_mlp.numpy"),
+    ],
+)
+@pytest.mark.parametrize("x", [np.eye(2), tg.eye(2)])
+def test_what_cannot_be_intercepted_says_what_to_use(call, advice, x):
+    with pytest.raises(RuntimeError, match=advice):
+        tg.vjp(call, x)
+
+
+class Foreign:
+    def __array_ufunc__(self, *args, **kwargs):
+        return "theirs"
+
+    __array_function__ = __radd__ = __rmatmul__ = __gt__ = __array_ufunc__
+
+
+def test_a_foreign_type_gets_its_turn():
+    def calls(x):
+        y = Foreign()
+        found = [np.add(x, y), np.concatenate([x, y]), x + y, x @ y, x < y]
+        x += y
+        return [*found, x]
+
+    assert calls(tg.ones(2)) == tg.vjp(lambda x: (x, calls(x)), np.ones(2), has_aux=True)[2]
+    assert set(calls(tg.ones(2))) == {"theirs"} and tg.ones(2) != object()
+    with pytest.raises(TypeError, match="lack a return"):
+        tg.ones(2) + None
