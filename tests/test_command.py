@@ -70,6 +70,12 @@ def test_a_name_that_we_lack(run, line):
     assert status == 1 and "tinygrad_mlp, which lacks this name" in error
 
 
+@pytest.mark.parametrize("options", [[], ["--eager"]])
+def test_it_is_accelerated_unless_eager(run, options):
+    line = "import torch; print(torch.core.modes.active_replayer.get() is None)"
+    assert run("-m", "tinygrad_mlp", *options, "-c", line) == (0, f"{bool(options)}\n", "")
+
+
 def test_children_get_the_same_torch(run):
     main = """
         import multiprocessing, sys, torch

@@ -27,6 +27,14 @@ def test_a_gpu_can_be_named_but_not_used():
         tg.device("gpu")
 
 
+@pytest.mark.parametrize(("dtype", "name"), [(tg.bfloat16, "bfloat16"), (tg.cfloat, "(?i)complex")])
+def test_a_dtype_that_we_lack_can_be_named_but_not_used(dtype, name):
+    assert tg.ones(1).dtype != dtype
+    for use in tg.ones(1).to, nn.Linear(1, 1).to, lambda dtype: tg.zeros(1, dtype=dtype):
+        with pytest.raises(TypeError, match=name):
+            use(dtype)
+
+
 def test_a_search_for_a_gpu_finds_none():
     cudnn = importlib.import_module("tinygrad_mlp.backends.cudnn")
     places = tg.cuda, tg.accelerator, cudnn, tg.backends.mps
@@ -92,6 +100,12 @@ def test_a_shape_changed_in_place_keeps_the_memory():
     assert row.resize_(3).tolist() == [1, 1, 0]
     with pytest.raises(RuntimeError, match="leaf"):
         tg.ones(2, requires_grad=True).unsqueeze_(0)
+
+
+def test_views_show_whose_memory_they_share():
+    x = tg.arange(4).reshape(2, 2)
+    assert x.T.storage().tolist() == x[1].storage().tolist() == [0, 1, 2, 3]
+    assert x.data_ptr() == x.T.data_ptr() == x[1].data_ptr() - 16 != x.clone().data_ptr()
 
 
 def test_the_rarer_draws():

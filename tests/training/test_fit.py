@@ -152,7 +152,7 @@ def test_iterables_of_batches_train_as_arrays_do():
 def test_an_iterable_of_many_shapes_compiles_only_the_first(monkeypatch):
     shapes = set()
 
-    def compile(step, warn):
+    def compile(step):
         class Spy:
             def over_batches(self, arrays, rows):
                 shapes.add(rows.shape)
@@ -338,9 +338,9 @@ def test_bad_arguments_are_refused(message, arguments):
         fit(**{"model": network(), "X": X, "y": y} | arguments())
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("compile", [False, True])
-def test_one_cycle_is_stepped_after_each_batch(compile):
+def test_one_cycle_is_stepped_after_each_batch(compile, monkeypatch):
+    monkeypatch.setattr(tg.compiler, "compile", tg.compile(strict="pure"))
     model, by_hand = network(), network()
     optimizers = [optim.Adam(each.parameters()) for each in (model, by_hand)]
     cycles = [optim.lr_scheduler.OneCycleLR(each, 0.1, total_steps=10) for each in optimizers]

@@ -31,8 +31,8 @@ def test_figures_are_those_of_repeated_rows(name):
 
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("name", ["plain", "all at once", "sum"])
-@pytest.mark.filterwarnings("error")
-def test_full_batches_train_as_repeated_rows_do(name, compile):
+def test_full_batches_train_as_repeated_rows_do(name, compile, monkeypatch):
+    monkeypatch.setattr(tg.compiler, "compile", tg.compile(strict="pure"))
     loss, target = ADDITIVE[name]
 
     def trained(rows, **settings):

@@ -49,6 +49,7 @@ class Tensor(TensorMethods):
     @property
     def shape(self) -> Size:
         """The size of each axis."""
+        # Hot paths read the plain tuple, self._array.shape, which is quicker to get and to index.
         return Size(self._array.shape)
 
     @property
@@ -64,7 +65,7 @@ class Tensor(TensorMethods):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("A 0-d tensor has no length. Use .item() to get its number.")
-        return self.shape[0]
+        return self._array.shape[0]
 
     # The graph
 

@@ -6,8 +6,11 @@ import enum
 import re
 from typing import Any, Self
 
+import numpy as np
+
 from tinygrad_mlp.core.errors import check_device
-from tinygrad_mlp.core.tensor import Tensor, method
+from tinygrad_mlp.core.storage import alias_of
+from tinygrad_mlp.core.tensor import Tensor, constant, method
 
 
 class Device(str):
@@ -60,6 +63,11 @@ class MemoryFormat(enum.Enum):
 strided = Layout.strided
 contiguous_format, preserve_format, channels_last, channels_last_3d = MemoryFormat
 
+# Programs compare with these dtypes, but no tensor can have them.
+bfloat16 = np.dtype([("bfloat16", "u2")])
+cfloat = complex64 = np.dtype("complex64")
+cdouble = complex128 = np.dtype("complex128")
+
 
 @method
 def cpu(self: Tensor, memory_format: Any = None) -> Tensor:
@@ -95,6 +103,21 @@ def is_contiguous(self: Tensor, memory_format: Any = None) -> bool:
 def contiguous(self: Tensor, memory_format: Any = None) -> Tensor:
     """The tensor itself if it is contiguous, and otherwise a copy that is."""
     return self if is_contiguous(self) else self.clone()
+
+
+@method
+def storage(self: Tensor) -> Tensor:
+    """A copy of all the memory that this tensor is a view of, as a vector."""
+    self._peek("storage()")
+    return constant(alias_of(self).storage.array.flatten("K"))
+
+
+@method
+def data_ptr(self: Tensor) -> int:
+    """The address of the first element, to compare with another's. A write may move both."""
+    self._peek("data_ptr()")
+    alias_of(self)  # which gives even a 0-d tensor an array of its own
+    return self._array.ctypes.data
 
 
 _ANSWERS = {"device": CPU, "is_cpu": True, "layout": Layout.strided}

@@ -36,7 +36,7 @@ def cat(tensors: Iterable[Any], dim: int = 0) -> Tensor:
         raise TypeError("cat takes its tensors in one list: cat([a, b]).")
     xs = _tensors(tensors, "cat")
     if any(x.ndim > 1 for x in xs):  # as in PyTorch, tensor([]) can start a result of any shape
-        xs = [x for x in xs if x.shape != (0,)]
+        xs = [x for x in xs if x._array.shape != (0,)]
     if not all(x.ndim for x in xs):
         raise ShapeError("cat cannot join 0-d tensors. Use stack.")
     return apply(ops.concatenate, *xs, axis=axis_of(dim, xs[0].ndim))
@@ -48,7 +48,7 @@ def stack(tensors: Iterable[Any], dim: int = 0) -> Tensor:
     """Tensors of one shape, joined along a new dimension."""
     xs = _tensors(tensors, "stack")
     for i, x in enumerate(xs):
-        if x.shape != xs[0].shape:
+        if x._array.shape != xs[0]._array.shape:
             raise ShapeError(
                 f"stack needs equal shapes: 0 has {xs[0].shape} and {i} has {x.shape}."
             )

@@ -21,7 +21,7 @@ from tinygrad_mlp.ops import elementwise, linalg
 def matmul(input: Any, other: Any) -> Tensor:
     """The matrix product. Vectors count as a row or a column; leading axes broadcast."""
     a, b = as_tensor(input), as_tensor(other)
-    left, right = a.shape, b.shape
+    left, right = a._array.shape, b._array.shape
     if not (left and right and left[-1] == right[-2:][0]):
         raise ShapeError(f"matmul of {a.shape} and {b.shape}: {linalg.matmul.hint}")
     if len(left) == 2 == len(right) or (len(left) > 1 and len(right) > 2):

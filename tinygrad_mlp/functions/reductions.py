@@ -184,7 +184,7 @@ def _p_norm(x: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
 
 def check_not_empty(x: Tensor, axes: tuple[int, ...], name: str) -> None:
     """Raise if a reduction with no identity, such as ``max``, is over an empty axis."""
-    if 0 in [x.shape[i] for i in axes]:
+    if 0 in [x._array.shape[i] for i in axes]:
         raise ShapeError(f"{name} of {x.shape}: there is no element to choose along dims {axes}.")
 
 

@@ -38,7 +38,7 @@ class ElementCount(int):
 
 def _size(x: Tensor) -> ElementCount:
     """``x.size()`` is the shape, as in PyTorch; ``x.size`` counts the elements, as in NumPy."""
-    size = ElementCount(math.prod(x.shape))
+    size = ElementCount(math.prod(x._array.shape))
     size.shape_ = x.shape
     return size
 
@@ -46,7 +46,7 @@ def _size(x: Tensor) -> ElementCount:
 @public("nelement")
 def numel(input: Any) -> int:
     """The number of elements."""
-    return math.prod(as_tensor(input).shape)
+    return math.prod(as_tensor(input)._array.shape)
 
 
 @public("ndimension", function=False)
@@ -57,7 +57,7 @@ def dim(input: Tensor) -> int:
 
 def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """``x`` in a shape that is known to fit, with no op if it has that shape."""
-    return x if x.shape == shape else apply(ops.reshape, x, shape=shape)
+    return x if x._array.shape == shape else apply(ops.reshape, x, shape=shape)
 
 
 def permuted(x: Tensor, axes: Any) -> Tensor:
@@ -75,7 +75,7 @@ def reshape(input: Any, *sizes: Any, shape: Any = None) -> Tensor:
 
 def _fitted(x: Tensor, wanted: tuple[int, ...]) -> tuple[int, ...]:
     """The shape ``wanted``, with its -1 worked out, if it holds the elements of ``x``."""
-    count, known = math.prod(x.shape), math.prod(wanted)
+    count, known = math.prod(x._array.shape), math.prod(wanted)
     new = wanted
     if wanted.count(-1) == 1 and known < 0:
         new = tuple([count // -known if n == -1 else n for n in wanted])
@@ -112,7 +112,8 @@ def flatten(input: Any, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     start, stop = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim) + 1
     if start >= stop:
         raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}.")
-    return reshaped(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
+    old = x._array.shape
+    return reshaped(x, (*old[:start], math.prod(old[start:stop]), *old[stop:]))
 
 
 @public()
@@ -134,7 +135,7 @@ def squeeze(input: Any, dim: Dims = None) -> Tensor:
     """Without the dimensions of size 1: all of them, or those among ``dim``."""
     x = as_tensor(input)
     axes = axes_of(dim, x.ndim)
-    kept = [n for i, n in enumerate(x.shape) if n != 1 or i not in axes]
+    kept = [n for i, n in enumerate(x._array.shape) if n != 1 or i not in axes]
     return apply(ops.reshape, x, shape=tuple(kept))
 
 
@@ -142,8 +143,8 @@ def squeeze(input: Any, dim: Dims = None) -> Tensor:
 def unsqueeze(input: Any, dim: int) -> Tensor:
     """With a new dimension of size 1 at ``dim``."""
     x = as_tensor(input)
-    axis = axis_of(dim, x.ndim + 1)
-    return apply(ops.reshape, x, shape=(*x.shape[:axis], 1, *x.shape[axis:]))
+    axis, old = axis_of(dim, x.ndim + 1), x._array.shape
+    return apply(ops.reshape, x, shape=(*old[:axis], 1, *old[axis:]))
 
 
 @public()
@@ -217,10 +218,12 @@ def movedim(input: Any, source: Dims, destination: Dims) -> Tensor:
 def broadcast_to(input: Any, size: Any) -> Tensor:
     """A view, stretched along new dimensions and those of size 1. -1 keeps a size."""
     x, wanted = as_tensor(input), integers((size,))
-    old = (-1,) * (len(wanted) - x.ndim) + x.shape
+    old = (-1,) * (len(wanted) - x.ndim) + x._array.shape
     new = tuple([had if n == -1 else n for had, n in zip(old, wanted, strict=False)])
     return apply(
-        ops.reshape if new == x.shape and len(wanted) == x.ndim else ops.broadcast_to, x, shape=new
+        ops.reshape if new == x._array.shape and len(wanted) == x.ndim else ops.broadcast_to,
+        x,
+        shape=new,
     )
 
 

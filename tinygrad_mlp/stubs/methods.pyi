@@ -219,6 +219,7 @@ class TensorMethods(Casts):
     def data(self) -> Tensor: """The same as ``detach()``. Assigning to it swaps the values and leaves the history."""
     @data.setter
     def data(self, value: Any) -> None: ...
+    def data_ptr(self) -> int: """The address of the first element, to compare with another's. A write may move both."""
     def deg2rad(self) -> Tensor: """Degrees as radians."""
     def deg2rad_(self) -> Self: """``deg2rad``, written into this tensor."""
     def det(self) -> Tensor: """The determinant. Its gradient is right for singular matrices too."""
@@ -596,6 +597,7 @@ class TensorMethods(Casts):
     def squeeze(self, dim: Dims = None, *, axis: Dims = None, out: Tensor | None = None) -> Tensor: """Without the dimensions of size 1: all of them, or those among ``dim``."""
     def squeeze_(self, dim: Dims = None) -> Tensor: """``squeeze``, applied to this tensor itself."""
     def std(self, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: float | None = None, ddof: float | None = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The square root of ``var``. Where all the values are equal, its gradient is zero."""
+    def storage(self) -> Tensor: """A copy of all the memory that this tensor is a view of, as a vector."""
     @overload
     def stride(self, dim: int) -> int: """How many elements apart neighbours lie in memory, along each dimension or along ``dim``."""
     @overload

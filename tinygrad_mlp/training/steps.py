@@ -72,8 +72,7 @@ class Stepper:
     @functools.cached_property
     def _step(self) -> Callable[..., tuple[Any, ...]]:
         """The training step. It is made on first use, once the objective has been planned."""
-        step = _training_step(self._objective.for_step(), self._optimizer, self._max_grad_norm)
-        return step if self.scheduler is None else _scheduled(step, self.scheduler)
+        return _training_step(self._objective.for_step(), self._optimizer, self._max_grad_norm)
 
     @functools.cached_property
     def _native(self) -> Any:
@@ -91,18 +90,12 @@ class Stepper:
             results = BatchResults(arrays, outputs)
         else:
             results = over_batches(self._step, group, with_outputs)
+        if self.scheduler is not None:  # so each group stays a single batch
+            self.scheduler.step()
+            return results
         fitting = len(group.rows) * _GROUP_SECONDS / (time.perf_counter() - start + 1e-9)
         self.most = max(1, min(int(fitting), 16 * self.most))
         return results
-
-
-def _scheduled(step: Callable[..., tuple[Any, ...]], scheduler: Any) -> Callable[..., Any]:
-    def scheduled_step(*batch: Tensor) -> tuple[Any, ...]:
-        results = step(*batch)
-        scheduler.step()
-        return results
-
-    return scheduled_step
 
 
 def _training_step(

@@ -128,8 +128,8 @@ def cross_entropy(
         reduction = chosen_reduction(reduction, size_average, reduce)
     plain = weight is None and reduction == "mean" and not label_smoothing
     if plain and isinstance(input, Tensor) and isinstance(target, Tensor):
-        shape = input.shape  # the commonest case needs no sorting out
-        fits = len(shape) == 2 and target.shape == shape[:1] and target.dtype is int64
+        shape = input._array.shape  # the commonest case needs no sorting out
+        fits = len(shape) == 2 and target._array.shape == shape[:1] and target.dtype is int64
         if fits and input.dtype in FLOATS and _all_count(target, ignore_index):
             losses = apply(softmax.cross_entropy, input, target)
             return apply(mean, losses, axis=(0,), keepdims=False)

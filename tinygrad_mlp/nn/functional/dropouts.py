@@ -36,7 +36,7 @@ def _drop(
     x = floating(input)
     if not training or p == 0:
         return x
-    shape = x.shape[: x.ndim - shared] + (1,) * shared
+    shape = x._array.shape[: x.ndim - shared] + (1,) * shared
     kept = default_generator.uniform(shape, np.dtype(np.float32)) >= p
     return delivered(fill(x, kept, p), input, inplace)
 

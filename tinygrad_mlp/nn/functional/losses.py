@@ -64,7 +64,7 @@ def paired(loss: str, input: Any, target: Any) -> tuple[Tensor, Tensor]:
     """Both in the input's dtype and shape. A column and a vector pair up row by row."""
     x = floating(input)
     y = as_tensor(target, x.dtype)
-    if x.shape == y.shape:
+    if x._array.shape == y._array.shape:
         return x, y
     if x.shape == (*y.shape, 1) or y.shape == (*x.shape, 1):
         return x, y.reshape(x.shape)

@@ -44,8 +44,8 @@ def _prepared(
     x = floating(input)
     if x.dtype != np.float16 or "weight" in tensors:  # float16 goes with float32 statistics
         x = floating(input, next(iter(tensors.values()), None))
-    found = x.shape[start:] if start < 0 else x.shape[start : start + 1]
-    for wanted in [sizes, *(tensor.shape for tensor in tensors.values())]:
+    found = x._array.shape[start : None if start < 0 else start + 1]
+    for wanted in [sizes, *(tensor._array.shape for tensor in tensors.values())]:
         if not found or wanted not in (None, found):
             place = "its last sizes" if start < 0 else "axis 1, after the batch,"
             raise ShapeError(

@@ -81,7 +81,7 @@ class _BatchNorm(_NormBase):
         """Normalise by the batch in training, and by the running statistics in eval mode."""
         x = floating(input, self.weight)
         self._check_input_dim(x)
-        if x.shape[1:2] != (self.num_features,):
+        if x._array.shape[1:2] != (self.num_features,):
             raise self._shape_error(x)
         tracking = self.training and self.track_running_stats
         running = (self.running_mean, self.running_var)
