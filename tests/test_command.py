@@ -49,7 +49,9 @@ def test_torch_and_its_submodules_are_ours(run):
     assert result == (0, "", "")
 
 
-@pytest.mark.parametrize("program", [["job/main.py"], ["-m", "job.main"]])
+@pytest.mark.parametrize(
+    "program", [["job/main.py"], pytest.param(["-m", "job.main"], marks=pytest.mark.slow)]
+)
 def test_a_program_cannot_tell_the_command_from_python(run, program, tmp_path):
     main = """
         import sys
@@ -64,18 +66,21 @@ def test_a_program_cannot_tell_the_command_from_python(run, program, tmp_path):
     assert run(*options, "-m", "tinygrad_mlp", *arguments) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["import torch.distributed", "import torch; torch.fft"])
 def test_a_name_that_we_lack(run, line):
     status, _, error = run("-m", "tinygrad_mlp", "-c", line)
     assert status == 1 and "tinygrad_mlp, which lacks this name" in error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--eager"]])
 def test_it_is_accelerated_unless_eager(run, options):
     line = "import torch; print(torch.core.modes.active_replayer.get() is None)"
     assert run("-m", "tinygrad_mlp", *options, "-c", line) == (0, f"{bool(options)}\n", "")
 
 
+@pytest.mark.slow
 def test_children_get_the_same_torch(run):
     main = """
         import multiprocessing, sys, torch

@@ -152,7 +152,7 @@ def test_iterables_of_batches_train_as_arrays_do():
 def test_an_iterable_of_many_shapes_compiles_only_the_first(monkeypatch):
     shapes = set()
 
-    def compile(step):
+    def compile(step, warn):
         class Spy:
             def over_batches(self, arrays, rows):
                 shapes.add(rows.shape)

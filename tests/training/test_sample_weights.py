@@ -29,7 +29,7 @@ def test_figures_are_those_of_repeated_rows(name):
     assert history["val_loss"] == pytest.approx([loss(net(X), tg.tensor(target)).item()])
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["plain", "all at once", "sum"])
 def test_full_batches_train_as_repeated_rows_do(name, compile, monkeypatch):
     monkeypatch.setattr(tg.compiler, "compile", tg.compile(strict="pure"))
