@@ -121,6 +121,10 @@ def test_attention(run):
     assert run("attention.py", "attention.png")["words_right"] > 0.9
 
 
+def test_recurrent(run):
+    assert run("recurrent.py", "recurrent.png")["GRU"] < 0.01  # a constant answer gives 1/6
+
+
 def test_convolution(run):
     assert run("convolution.py", "convolution.png")["accuracy"] > 0.85
 

@@ -1,4 +1,4 @@
-"""Each case of the catalogue: at second order, copied, compiled, checked and drawn."""
+"""Each case of the catalogue: at second order, copied, compiled, replayed, checked and drawn."""
 
 import copy
 import pickle
@@ -90,6 +90,21 @@ def check_steps(case, faster):
 @each_case_slowly
 def test_compiled(case):
     check_steps(case, tg.compile(strict="pure"))
+
+
+@each_case_slowly
+def test_replayed(case):
+    def replayed(step):
+        def impure(*xs):
+            calls.append(None)
+            return step(*xs)
+
+        compiled.append(tg.compile(impure, strict=True))
+        return compiled[0]
+
+    calls, compiled = [], []
+    check_steps(case, replayed)
+    assert len(calls) == 4 and compiled[0].report().way == "replayed"
 
 
 @each_case_slowly

@@ -271,21 +271,23 @@ def _class_axis(x: Tensor, dim: int | None) -> int:
 
 
 @with_keywords
-def softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+def softmax(input: Any, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
     """Probabilities from logits along ``dim``, which a vector or matrix may leave out."""
     x = as_tensor(input, dtype)
     return x.softmax(_class_axis(x, dim))
 
 
 @with_keywords
-def log_softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+def log_softmax(
+    input: Any, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
+) -> Tensor:
     """The logarithm of ``softmax``, exact in the tails."""
     x = as_tensor(input, dtype)
     return x.log_softmax(_class_axis(x, dim))
 
 
 @composite
-def softmin(input: Any, dim: int | None = None, *, dtype: Any = None) -> Tensor:
+def softmin(input: Any, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
     """``softmax(-x)``."""
     return softmax(-floating(as_tensor(input, dtype)), dim)
 

@@ -61,6 +61,9 @@ class Linear(Weighted):
         return F.linear(input, self.weight, self.bias)
 
 
+NonDynamicallyQuantizableLinear = Linear  # PyTorch's class for the last layer of attention
+
+
 class Bilinear(Weighted):
     """``x1 @ weight[k] @ x2 + bias[k]`` for each output ``k``."""
 

@@ -7,6 +7,7 @@ is exchanged for a subclass of the same name.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from tinygrad_mlp.core.tensor import Tensor
@@ -28,10 +29,10 @@ class Recipe:
 
 
 class _Computing(Module):
-    _recipes: dict[str, Recipe]
+    _recipes: Mapping[str, Recipe] = {}
 
     def __getattr__(self, name: str) -> Any:
-        if (recipe := vars(self).get("_recipes", {}).get(name)) is not None:
+        if (recipe := self._recipes.get(name)) is not None:
             return recipe.compute(self)
         return getattr(super(), "__getattr__", self.__getattribute__)(name)
 
@@ -63,6 +64,11 @@ def plain_type(module: Module) -> type:
 def recipe_of(module: Module, name: str) -> Any:
     """The recipe of an attribute, or None."""
     return vars(module).get("_recipes", {}).get(name)
+
+
+def parts_of(module: Module, name: str, parts: Iterable[str]) -> list[Tensor]:
+    """The tensors ``name_part``. In a method, the compiler would guard only its own object."""
+    return [getattr(module, f"{name}_{part}") for part in parts]
 
 
 def add_recipe(module: Module, name: str, recipe: Recipe) -> None:

@@ -16,10 +16,13 @@ from tinygrad_mlp.nn.utils.computed import (
     Recipe,
     add_recipe,
     own_parameter,
+    parts_of,
     recipe_of,
     remove_recipe,
 )
 from tinygrad_mlp.trace.hooks import setting_up
+
+_PARTS = ("orig", "u", "v")
 
 
 class PowerIteration(NamedTuple):
@@ -64,18 +67,15 @@ class SpectralNorm(Recipe):
     def __init__(self, name: str, iteration: PowerIteration) -> None:
         self.name, self.iteration = name, iteration
 
-    def _tensors(self, module: Any) -> list[Tensor]:
-        return [getattr(module, f"{self.name}_{part}") for part in ("orig", "u", "v")]
-
     def compute(self, module: Any) -> Tensor:
         """The weight."""
-        return self.iteration.normalised(*self._tensors(module))
+        return self.iteration.normalised(*parts_of(module, self.name, _PARTS))
 
     def __call__(self, module: Any, args: Any) -> None:
         """Get ready for a call of the module."""
         setting_up(lambda: vars(module).pop(self.name, None))
         if module.training:
-            weight, u, v = self._tensors(module)
+            weight, u, v = parts_of(module, self.name, _PARTS)
             self.iteration.improve(weight, u, v, u_first=False)
 
 
@@ -107,7 +107,7 @@ def remove_spectral_norm(module: M, name: str = "weight") -> M:
     remove_recipe(module, name)
     for key in [key for key, hook in hooks.items() if hook is recipe]:
         del hooks[key]
-    for part in "orig", "u", "v":
+    for part in _PARTS:
         delattr(module, f"{name}_{part}")
     module.register_parameter(name, weight)
     return module

@@ -12,6 +12,7 @@ from tinygrad_mlp.nn.utils.computed import (
     Recipe,
     add_recipe,
     own_parameter,
+    parts_of,
     recipe_of,
     remove_recipe,
 )
@@ -40,7 +41,7 @@ class WeightNorm(Recipe):
 
     def compute(self, module: Any) -> Tensor:
         """The weight."""
-        g, v = (getattr(module, f"{self.name}_{part}") for part in "gv")
+        g, v = parts_of(module, self.name, "gv")
         return with_length(g, v, self.dim)
 
 
