@@ -47,6 +47,7 @@ def main(quick=False, out=Path("out")):
             loss=F.mse_loss,
             optimizer=optim.Adam(model.parameters(), lr=1e-2),
             epochs=4 if quick else 15,
+            compile=True,
             progress=not quick,
         )
         with tg.no_grad():

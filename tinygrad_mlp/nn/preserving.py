@@ -114,6 +114,8 @@ def _save(journal: Journal, item: Any, owned: bool) -> None:
         if item._node is not None:
             journal.save_grad(item._node)
             journal.save_attribute(item._node, "requires_grad")
+    elif isinstance(item, Module):
+        journal.save_attribute(item, "__class__")  # a lazy layer changes it
     elif isinstance(item, np.random.Generator):
         journal.save_attribute(item.bit_generator, "state")
     elif isinstance(item, np.random.RandomState):
