@@ -30,6 +30,7 @@ nav:
   - backpropagation.md
   - networks.md
   - training.md
+  - distributions.md
   - gradient-checking.md
   - pictures.md
   - gallery.md
@@ -58,6 +59,7 @@ nav:
       - reference/init.md
       - reference/optim.md
       - reference/lr_scheduler.md
+      - reference/distributions.md
       - reference/data.md
       - reference/check.md
       - reference/viz.md

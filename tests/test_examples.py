@@ -132,3 +132,9 @@ def test_convolution(run):
 def test_meta_learning(run):
     results = run("meta_learning.py", "meta_learning.png")
     assert results["after"] < results["before"] / 2
+
+
+@pytest.mark.slow
+def test_policy_gradient(run):
+    results = run("policy_gradient.py", "policy_gradient.png")
+    assert results["first"] < 30 and results["last"] > 100

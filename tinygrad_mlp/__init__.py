@@ -78,6 +78,7 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
         check,
         compiler,
         cuda,
+        distributions,
         func,
         multiprocessing,
         nn,
@@ -177,6 +178,7 @@ __all__ = [
     "cuda",
     "default_generator",
     "device",
+    "distributions",
     "draw",
     "dtype",
     "e",
@@ -251,7 +253,7 @@ for _path in __name__, autograd.__name__, linalg.__name__, return_types.__name__
 
 # The rest loads on first use, so that importing this package costs little more than NumPy.
 _PACKAGES = "check compiler nn optim sklearn training transforms utils viz".split()  # noqa: SIM905
-_PACKAGES += ["accelerator", "amp", "backends", "cuda", "func", "testing"]
+_PACKAGES += ["accelerator", "amp", "backends", "cuda", "distributions", "func", "testing"]
 _PACKAGES += [
     "multiprocessing",
     "numpy",

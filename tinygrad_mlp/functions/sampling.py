@@ -160,7 +160,9 @@ def bernoulli(input: Any, p: float | None = None, *, generator: Generator | None
 def poisson(input: Any, generator: Generator | None = None) -> Tensor:
     """Counts from the Poisson distribution, with each element as the rate."""
     rate = floating(input).detach()
-    rate = checked(rate, (rate >= 0) & (rate < 1e18), demand="Rates must be from 0 to 1e18")
+    rate = checked(
+        rate, (rate >= 0) & (rate.double() < 1e18), demand="Rates must be from 0 to 1e18"
+    )
     return random.poisson(_uniform((), float64, generator), rate.flatten()).reshape(rate.shape)
 
 
@@ -169,7 +171,7 @@ def poisson(input: Any, generator: Generator | None = None) -> Tensor:
 def binomial(count: Any, prob: Any, generator: Generator | None = None) -> Tensor:
     """How many of ``count`` trials succeed, each with the probability ``prob``."""
     n, p = broadcast_tensors(as_tensor(count).detach(), _probabilities(prob))
-    n = checked(n, (n >= 0) & (n < 1e18), demand="Counts must be from 0 to 1e18")
+    n = checked(n, (n >= 0) & (n.double() < 1e18), demand="Counts must be from 0 to 1e18")
     draw = _uniform((), float64, generator)
     return random.binomial(draw, n.flatten(), p.flatten()).reshape(p.shape)
 

@@ -53,7 +53,7 @@ _ENGINE = (
     "func.py",
     "compiler/function.py",
 )
-_LAYERS = ("nn/", "optim/")
+_LAYERS = ("nn/", "optim/", "distributions/")
 INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen")
 # A scheduler is plain Python, and is judged as such, so that its reading of a rate is seen.
 _PLAIN_PYTHON = ("optim/lr_scheduler/",)
