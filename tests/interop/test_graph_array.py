@@ -61,7 +61,7 @@ def function_of(body):
 @pytest.mark.parametrize("body", BODIES)
 def test_the_value_and_the_gradient_are_those_of_the_plain_function(body):
     function = function_of(body)
-    assert_allclose(tg.vjp(function, X)[0], function(X), rtol=1e-14, strict=True)
+    assert_allclose(tg.vjp(function, X)[0], function(X), rtol=1e-14, strict="pure")
 
     def total(x):
         return np.sin(function(x)).sum()
@@ -76,7 +76,7 @@ READ_IN_PYTHON = ("partition", "nonzero", "math.", "int64")
 def test_vmap_gives_what_a_loop_gives(body):
     function, batch = function_of(body), np.stack([X, -X, X * X])
     expected = np.stack([function(x) for x in batch])
-    assert_allclose(tg.vmap(function)(batch), expected, rtol=1e-14, strict=True)
+    assert_allclose(tg.vmap(function)(batch), expected, rtol=1e-14, strict="pure")
 
 
 TRANSFORMS = {
@@ -89,6 +89,7 @@ TRANSFORMS = {
     "hessian": lambda f, x: tg.hessian(f)(x),
     "hvp": lambda f, x: tg.hvp(f, x, x),
     "vmap": lambda f, x: tg.vmap(tg.grad(f))(x),
+    "scan": lambda f, x: tg.scan(lambda total, row: (total + f(row), total), 0.0, x)[1],
 }
 
 
@@ -101,7 +102,7 @@ def test_arrays_give_arrays_and_tensors_give_tensors(name, function):
     expected = transformed(X)
     assert type(expected) is (np.ndarray if expected.ndim else np.float64)
     assert type(transformed(tg.tensor(X))) is tg.Tensor
-    compiled = tg.compile(transformed, strict=True)
+    compiled = tg.compile(transformed, strict="pure")
     for _ in range(3):
         found = compiled(X)
         assert type(found) is type(expected)
@@ -125,8 +126,13 @@ def test_an_inner_result_acts_as_an_array_too():
     def by_closure(x):
         return tg.grad(lambda y: (y * x).sum())(X).std()
 
-    for function in (by_argument, by_closure, lambda x: tg.vmap(np.sin)(x).std()):
+    def scanned(x):
+        return tg.scan(lambda _, row: (None, row.std()), None, x)[1].std()
+
+    for function in (by_argument, by_closure, lambda x: tg.vmap(np.sin)(x).std(), scanned):
         assert_allclose(tg.value_and_grad(function)(X)[0], function(X))
+    assert_allclose(scanned(X), X.std(1).std())
+    assert tg.scan(lambda c, _: (c / 10, None), 1.0, length=1)[0] == 0.1
 
 
 class Double(tg.autograd.Function):
@@ -163,7 +169,7 @@ def test_a_compiled_function_takes_and_gives_what_acts_as_an_array():
     def spread(x):
         return x.var(0)
 
-    compiled = tg.compile(spread, strict=True)
+    compiled = tg.compile(spread, strict="pure")
     for x in (X, tg.tensor(X), X + 1, X * X, tg.tensor(X * X)):
         found, expected = (tg.grad(lambda x, f=f: f(x).std())(x) for f in (compiled, spread))
         assert_allclose(found, expected)

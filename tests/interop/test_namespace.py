@@ -63,7 +63,7 @@ def test_it_compiles():
         h[1] = np.r_[x[2], np.sum([x[0], x[1]])]
         return h.std()
 
-    compiled = tg.compile(tg.grad(function), strict=True)
+    compiled = tg.compile(tg.grad(function), strict="pure")
     for i in range(3):
         assert_allclose(compiled(X + i), tg.grad(function)(X + i))
 

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core.dtypes import float64
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.core.node import Spec
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, snapshot
 from tinygrad_mlp.functions.joining import stack
+from tinygrad_mlp.interop.graph_array import GraphArray
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, matching, rebuild
+from tinygrad_mlp.transforms.arrays import returned
 
 
 def scan(
@@ -37,12 +40,30 @@ def scan(
         reverse: Go from the last row to the first. Each ``y`` still has the place of its ``x``.
         unroll: Accepted for JAX's sake. Compiled code always holds every step.
     """
+    if any(isinstance(x, Tensor) for x in leaves((init, xs))):
+        return _scan(f, init, xs, length, reverse)
+    from_arrays = True
+
+    def on_arrays(carry: Any, x: Any) -> Any:
+        nonlocal from_arrays
+        result = f(*map_leaves(lambda x: x if x is None else GraphArray(x), (carry, x)))
+        from_arrays &= not any(isinstance(y, Tensor) for y in leaves(result))
+        return result
+
+    results = _scan(on_arrays, init, xs, length, reverse, float64)
+    return returned(results, (init, xs), from_arrays)
+
+
+def _scan(
+    f: Callable[..., Any], init: Any, xs: Any, length: int | None, reverse: bool, floats: Any = None
+) -> tuple[Any, Any]:
+    """The loop, on Tensors. A Python float starts in the dtype of ``xs``, or else of ``floats``."""
     xs = map_leaves(_tensor, xs)
     steps = range(_length(xs, length))[:: -1 if reverse else 1]
     if not steps:  # only a call can tell the shapes of the empty results
         with no_grad():
             row = map_leaves(lambda x: x if x is None else x.new_zeros(x.shape[1:]), xs)
-            first, _, y = _first_step(f, init, row)
+            first, _, y = _first_step(f, init, row, floats)
         kept = [
             new if _is_number(old) else _tensor(old)
             for old, new in zip(leaves(init), first, strict=True)
@@ -51,7 +72,7 @@ def scan(
 
     columns = leaves(xs)
     rows = (rebuild(xs, [x if x is None else x[i] for x in columns]) for i in steps)
-    first, carry, y = _first_step(f, init, next(rows))
+    first, carry, y = _first_step(f, init, next(rows), floats)
     carry_specs, outputs = _specs(first), [leaves(y)]
     output_specs = _specs(outputs[0])
     for row in rows:
@@ -96,14 +117,16 @@ def _pair(result: Any) -> Any:
     return result
 
 
-def _first_step(f: Callable[..., Any], init: Any, row: Any) -> tuple[list[Any], list[Any], Any]:
+def _first_step(
+    f: Callable[..., Any], init: Any, row: Any, fallback: Any
+) -> tuple[list[Any], list[Any], Any]:
     """The leaves of the carry before and after, and the output.
 
     If the step widens a carry that was a Python number, it runs again from that dtype.
     """
     given = leaves(init)
     floats = [x.dtype for x in leaves(row) if x is not None and x.dtype.kind == "f"]
-    guess = np.result_type(*floats) if floats else None
+    guess = np.result_type(*floats) if floats else fallback
     dtypes = [guess if type(x) is float else None for x in given]
     for _ in range(2):
         # Copies, so that a step which writes to its carry leaves the caller's tensors alone.
