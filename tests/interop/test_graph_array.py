@@ -181,6 +181,7 @@ def test_a_compiled_function_takes_and_gives_what_acts_as_an_array():
         lambda x: x.tanh().sum() + x.view(x.size(0), -1).flatten(1).sum(dim=0, keepdim=True).sum(),
         lambda x: x.max(dim=1).values.sum() + x.max(1, True)[0].sum() + x.sum(0, True).sum(),
         lambda x: x[None].transpose(1, 2)[0, 0].sum() + x.var(unbiased=True),
+        lambda x: tg.max(x, x.mean()).sum(),
         lambda x: Double.apply(x).square().sum(),
         lambda x: tg.autograd.grad((x**3).sum(), x, create_graph=True)[0].sum(),
     ],

@@ -52,7 +52,7 @@ def argmin(input: Any, dim: int | None = None, keepdim: bool = False) -> Tensor:
 
 
 def _extreme(name: str, x: Tensor, dim: Any, keepdim: bool, axis: Dims, other: Any) -> Any:
-    if isinstance(dim, Tensor | np.ndarray) and other is None:
+    if (isinstance(dim, Tensor | np.ndarray) or hasattr(dim, "__as_tensor__")) and other is None:
         dim, other = None, dim
     if sum(choice is not None for choice in (dim, axis, other)) > 1:
         raise TypeError(f"{name} takes only one of dim, axis and other.")

@@ -20,10 +20,12 @@ from tinygrad_mlp.core.dtypes import default_dtype, float64
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.functions.conversion import is_differentiating
-from tinygrad_mlp.functions.operators import is_foreign
+from tinygrad_mlp.functions.operators import KNOWN_TYPES, is_foreign
 from tinygrad_mlp.functions.registry import Function
 from tinygrad_mlp.interop.methods import ATTRIBUTES, METHODS
 from tinygrad_mlp.support.tree import leaves, map_leaves
+
+_PLAIN = KNOWN_TYPES - {Tensor}
 
 
 class GraphArray(NDArrayOperatorsMixin):
@@ -47,7 +49,7 @@ class GraphArray(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, how: str, *inputs: Any, **kwargs: Any) -> Any:
         if not kwargs and how == "__call__" and _all_float64(inputs) and is_followed(self._tensor):
-            operands = [x._tensor if type(x) is GraphArray else x for x in inputs]
+            operands = map(unwrapped, inputs)
             return map_leaves(stand_in, self._tensor.__array_ufunc__(ufunc, how, *operands))
         if how != "__call__" or any(isinstance(x, Tensor) or is_foreign(type(x)) for x in inputs):
             return call(getattr(ufunc, how), inputs, kwargs)
@@ -84,16 +86,18 @@ class GraphArray(NDArrayOperatorsMixin):
         return getattr(self._tensor, name)(*args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
-        if not is_followed(self._tensor):
-            return call(operator.getitem, (self, key), {})
-        part = self._tensor[key]
+        x = self._tensor
+        if not is_followed(x):
+            values = np.asarray(x._array)
+            found = values[key]
+            if not np.may_share_memory(found, values):
+                return as_buffer(found) if is_differentiating() else found
+        part = x[key]
         return stand_in(part if part.ndim else part.clone())  # a scalar is no view
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        if is_followed(self._tensor):
-            self._tensor[key] = values
-        else:
-            call(operator.setitem, (self, key, values), {})
+        is_plain = type(values) in _PLAIN and not is_followed(self._tensor)
+        (self._tensor.numpy() if is_plain else self._tensor)[key] = values
 
     def __len__(self) -> int:
         return len(self._tensor)
@@ -129,6 +133,18 @@ def _forwarded(name: str) -> Function:
     return lambda self, *args, **kwargs: getattr(self._tensor, name)(*args, **kwargs)
 
 
+def _arithmetic(name: str) -> Function:
+    """An operator that spares the commonest case the way through NumPy's dispatch."""
+    tensors, numpys = getattr(Tensor, name), getattr(NDArrayOperatorsMixin, name)
+
+    def operate(self: GraphArray, other: Any) -> Any:
+        if self._tensor.requires_grad and _all_float64((self, other)):
+            return GraphArray(tensors(self._tensor, unwrapped(other)))
+        return numpys(self, other)
+
+    return operate
+
+
 def _in_place(name: str) -> Function:
     """A NumPy scalar never changes: ``total += x`` makes a new one."""
     change, make = getattr(GraphArray, f"__i{name}__"), getattr(GraphArray, f"__{name}__")
@@ -138,6 +154,8 @@ def _in_place(name: str) -> Function:
 _CONVERSIONS = "bool float int index round floor ceil contains dlpack dlpack_device"
 for _name in _CONVERSIONS.split():
     setattr(GraphArray, f"__{_name}__", _forwarded(f"__{_name}__"))
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "pow"):
+    setattr(GraphArray, f"__{_name}__", _arithmetic(f"__{_name}__"))
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
     setattr(GraphArray, f"__i{_name}__", _in_place(_name))
 
@@ -147,7 +165,8 @@ def call(function: Function, args: Any, kwargs: Any, on_tensors: Function | None
 
     ``on_tensors`` is what it means for Tensors, if the function would not find that out itself.
     """
-    given: list[Any] = [x for x in leaves((args, kwargs)) if isinstance(x, GraphArray | Tensor)]
+    parts = [x for argument in (*args, *kwargs.values()) for x in leaves(argument)]
+    given: list[Any] = [x for x in parts if isinstance(x, (GraphArray, Tensor))]
     has_tensors = any(isinstance(x, Tensor) for x in given)
     if not has_tensors and not any(is_followed(x._tensor) for x in given):
         arrays = {id(x): x._tensor.numpy() for x in given}
@@ -166,8 +185,9 @@ def _with_operands(
     function: Function, args: Any, kwargs: Any, given: list[Any], operands: dict[int, Any]
 ) -> Any:
     """Call with an operand in the place of each GraphArray. ``out=`` comes back as it was given."""
-    args, kwargs = map_leaves(lambda x: operands.get(id(x), x), (args, kwargs))
-    result = function(*args, **kwargs)
+    swapped = functools.partial(map_leaves, lambda x: operands.get(id(x), x))
+    kwargs = kwargs and swapped(kwargs)
+    result = function(*map(swapped, args), **kwargs)
     out = leaves(kwargs.get("out"))[0]
     return next((x for x in given if result is out is operands.get(id(x), x)), result)
 

@@ -42,6 +42,8 @@ def walk(tree: Any, path: Path = (), above: tuple[int, ...] = ()) -> Iterator[tu
 
 def leaves(tree: Any) -> list[Any]:
     """Everything in ``tree`` that is no container, in order."""
+    if not isinstance(tree, CONTAINERS):
+        return [tree]
     return [part for _, part in walk(tree) if not isinstance(part, CONTAINERS)]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_mlp.core.dtypes import float64
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.interop.graph_array import GraphArray, as_array, unwrapped
-from tinygrad_mlp.support.tree import leaves, map_leaves
+from tinygrad_mlp.support.tree import leaves, rebuild
 
 
 def exact(value: Any) -> Tensor:
@@ -31,11 +31,11 @@ def returned(results: Any, given: Any, from_arrays: bool) -> Any:
     If something outside still has to follow them, they cannot be arrays. Then they act as arrays
     within NumPy code: where the arguments do, or the function computed them ``from_arrays`` alone.
     """
-    results, arguments = map_leaves(unwrapped, results), leaves(given)
+    parts, arguments = list(map(unwrapped, leaves(results))), leaves(given)
     if any(isinstance(x, Tensor) for x in arguments):
-        return results
-    if any(isinstance(y, Tensor) and y.requires_grad for y in leaves(results)):
+        return rebuild(results, parts)
+    if any(isinstance(y, Tensor) and y.requires_grad for y in parts):
         in_numpy_code = any(type(x) is GraphArray and x.requires_grad for x in arguments)
         if not (from_arrays or in_numpy_code):
-            return results
-    return map_leaves(lambda y: as_array(y) if isinstance(y, Tensor) else y, results)
+            return rebuild(results, parts)
+    return rebuild(results, [as_array(y) if isinstance(y, Tensor) else y for y in parts])
