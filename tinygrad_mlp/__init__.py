@@ -80,9 +80,11 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
         cuda,
         distributions,
         func,
+        jit,
         multiprocessing,
         nn,
         numpy,
+        onnx,
         optim,
         random,
         sklearn,
@@ -95,6 +97,7 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
     )
     from tinygrad_mlp.acceleration import accelerate
     from tinygrad_mlp.amp import GradScaler, autocast
+    from tinygrad_mlp.backends import mps, xpu
     from tinygrad_mlp.check import GradcheckError, explain, gradcheck
     from tinygrad_mlp.compiler import (
         CompileError,
@@ -104,6 +107,21 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
         set_num_threads,
     )
     from tinygrad_mlp.nn import functional_call
+    from tinygrad_mlp.nn.functional import (
+        avg_pool1d,
+        celu,
+        conv1d,
+        conv2d,
+        conv3d,
+        conv_transpose1d,
+        conv_transpose2d,
+        cosine_similarity,
+        layer_norm,
+        max_pool1d,
+        max_pool2d,
+        pairwise_distance,
+        selu,
+    )
     from tinygrad_mlp.stubs.dtypes import *
     from tinygrad_mlp.stubs.functions import *
     from tinygrad_mlp.training import (
@@ -162,9 +180,11 @@ __all__ = [
     "as_tensor",
     "autocast",
     "autograd",
+    "avg_pool1d",
     "backends",
     "bfloat16",
     "cdouble",
+    "celu",
     "cfloat",
     "channels_last",
     "channels_last_3d",
@@ -175,6 +195,12 @@ __all__ = [
     "complex64",
     "complex128",
     "contiguous_format",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "cosine_similarity",
     "cuda",
     "default_generator",
     "device",
@@ -203,17 +229,24 @@ __all__ = [
     "initial_seed",
     "is_grad_enabled",
     "jacobian",
+    "jit",
     "jvp",
+    "layer_norm",
     "layout",
     "linalg",
     "load",
     "manual_seed",
+    "max_pool1d",
+    "max_pool2d",
     "memory_format",
+    "mps",
     "nan",
     "newaxis",
     "nn",
     "no_grad",
+    "onnx",
     "optim",
+    "pairwise_distance",
     "pi",
     "preserve_format",
     "primitive",
@@ -221,6 +254,7 @@ __all__ = [
     "save",
     "scan",
     "seed",
+    "selu",
     "set_default_device",
     "set_default_dtype",
     "set_float32_matmul_precision",
@@ -243,6 +277,7 @@ __all__ = [
     "viz",
     "vjp",
     "vmap",
+    "xpu",
 ]
 __all__.extend([*_functions.FUNCTIONS, *_NAMED_DTYPES])
 
@@ -253,13 +288,9 @@ for _path in __name__, autograd.__name__, linalg.__name__, return_types.__name__
 
 # The rest loads on first use, so that importing this package costs little more than NumPy.
 _PACKAGES = "check compiler nn optim sklearn training transforms utils viz".split()  # noqa: SIM905
-_PACKAGES += ["accelerator", "amp", "backends", "cuda", "distributions", "func", "testing"]
-_PACKAGES += [
-    "multiprocessing",
-    "numpy",
-    "random",
-    "version",
-]  # not in __all__: they would hide others
+_PACKAGES += ["accelerator", "amp", "backends", "cuda", "distributions", "func", "jit", "onnx"]
+_PACKAGES += ["testing"]
+_PACKAGES += ["multiprocessing", "numpy", "random", "version"]  # in __all__, they would hide others
 _EXPORTS = {
     "amp": "autocast GradScaler",
     "acceleration": "accelerate",
@@ -269,14 +300,27 @@ _EXPORTS = {
     "transforms": "grad value_and_grad vjp jvp jacobian hessian hvp vmap scan checkpoint "
     "BatchingError",
     "nn": "functional_call",
+    "nn.functional": "avg_pool1d celu conv1d conv2d conv3d conv_transpose1d conv_transpose2d "
+    "cosine_similarity layer_norm max_pool1d max_pool2d pairwise_distance selu",
+    "backends": "mps xpu",
     "viz": "draw summary to_numpy_source",
 }
 _HOMES = {name: package for package, names in _EXPORTS.items() for name in names.split()}
 
 
+def _assert(condition: Any, message: str) -> None:
+    """PyTorch's spelling of ``assert``, which its own models use."""
+    if not condition:
+        raise AssertionError(message)
+
+
 def _load_on_first_use(name: str) -> Any:
     if name in _PACKAGES:
         return _load(f"{__name__}.{name}")
+    if name == "range":  # which, in __all__, would hide the built-in one from `import *`
+        return _functions.creation.inclusive_range
+    if name.endswith("_") and name[:-1] in _functions.FUNCTIONS and hasattr(Tensor, name):
+        return getattr(Tensor, name)  # relu_(x) is x.relu_()
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{_elsewhere(name)}")
     value = globals()[name] = getattr(_load(f"{__name__}.{_HOMES[name]}"), name)

@@ -37,7 +37,7 @@ def test_a_dtype_that_we_lack_can_be_named_but_not_used(dtype, name):
 
 def test_a_search_for_a_gpu_finds_none():
     cudnn = importlib.import_module("tinygrad_mlp.backends.cudnn")
-    places = tg.cuda, tg.accelerator, cudnn, tg.backends.mps
+    places = tg.cuda, tg.accelerator, cudnn, tg.backends.mps, tg.mps, tg.xpu
     assert not any(place.is_available() for place in places)
     assert (tg.cuda.device_count(), tg.accelerator.current_accelerator()) == (0, None)
 
@@ -117,6 +117,21 @@ def test_the_rarer_draws():
     assert x.byte().random_().unique().tolist() == list(range(256))
 
 
+def test_as_strided_stays_within_the_tensor():
+    with pytest.raises(IndexError, match="outside"):
+        tg.ones(4)[:2].as_strided((3,), (1,))
+
+
+def test_a_required_setting():
+    with pytest.raises(ValueError, match="needs a value for 'lr'"):
+        optim.Optimizer([nn.Parameter([1.0])], {"lr": optim.optimizer.required})
+
+
+def test_torchscript_is_off():
+    for decorate in tg.jit.script, tg.jit.unused, tg.jit.ignore, tg.jit.ignore(drop=True):
+        assert decorate(tg.relu) is tg.relu and not tg.jit.is_scripting()
+
+
 def test_a_forked_stream_is_put_back():
     with tg.random.fork_rng():
         inside = tg.rand(2)
@@ -153,6 +168,7 @@ def test_checkpoint_by_pytorch_s_path():
     [
         (lambda: tg.ones(3).masked_scatter(tg.ones(3).bool(), tg.ones(2)), "an element of source"),
         (lambda: tg.ones(3).unfold(0, 4, 1), "do not fit"),
+        (lambda: tg.ones(3).as_strided((2,), (1, 1)), "a stride for each"),
         (lambda: tg.ones(3).hsplit(2), "equal parts"),
         (lambda: tg.searchsorted(tg.ones(2, 3), tg.ones(3, 1)), "a row for each"),
         (lambda: tg.searchsorted(tg.ones(2), 1, side="left", right=True), "must agree"),

@@ -50,6 +50,12 @@ def dstack(tensors: Any) -> Tensor:
     return cat([atleast_3d(x) for x in tensors], 2)
 
 
+@public()
+def split_with_sizes(input: Any, split_sizes: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of the listed sizes."""
+    return as_tensor(input).split(list(split_sizes), dim)
+
+
 def _split_evenly(x: Tensor, cuts: Any, dim: int) -> tuple[Tensor, ...]:
     parts = tensor_split(x, cuts, dim)
     if np.ndim(cuts) == 0 and x.size(dim) % cuts:
@@ -79,6 +85,26 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
         raise ShapeError(f"unfold: windows of {size}, {step} apart, do not fit a size of {length}.")
     places = np.arange(0, length - size + 1, step)[:, None] + np.arange(size)
     return along(input, axis, constant(places)).movedim(axis + 1, -1)
+
+
+@public()
+@composite
+def as_strided(input: Any, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
+    """A copy of the elements that these strides reach in memory. All must be those of ``input``."""
+    x, sizes, strides = as_tensor(input), integers((size,)), integers((stride,))
+    if len(sizes) != len(strides):
+        raise ShapeError(f"as_strided needs a stride for each of the sizes {sizes}, not {strides}.")
+    start = 0 if storage_offset is None else storage_offset - x.storage_offset()
+    own, wanted = _offsets(x.shape, x.stride()).ravel(), _offsets(sizes, strides) + start
+    if not np.isin(wanted, own).all():
+        raise IndexError(f"as_strided reaches memory outside the tensor of shape {x.shape}.")
+    order = own.argsort()
+    return x.take(constant(np.asarray(order[own.searchsorted(wanted, sorter=order)])))
+
+
+def _offsets(sizes: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+    """How far each element lies from the first."""
+    return np.tensordot(np.array(strides, np.int64), np.indices(sizes, np.int64), 1)
 
 
 @public(method=False)

@@ -113,10 +113,18 @@ def detach(input: Any) -> Tensor:
     return as_tensor(input).detach()
 
 
+def real(input: Tensor) -> Tensor:
+    """The tensor itself."""
+    return input
+
+
+public(method=False)(real)
+
+
 def _bytes(x: Tensor) -> int:
     """The bytes of all the elements."""
     return x.numel() * x.dtype.itemsize
 
 
-for _name, _getter in {"itemsize": element_size, "nbytes": _bytes}.items():
+for _name, _getter in {"itemsize": element_size, "nbytes": _bytes, "real": real}.items():
     setattr(Tensor, _name, property(_getter))

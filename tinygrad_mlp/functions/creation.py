@@ -108,6 +108,16 @@ def arange(
     return leaf(constant(to_array(np.arange(*bounds), dtype)), **options)
 
 
+def inclusive_range(
+    start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **options: Any
+) -> Tensor:
+    """PyTorch's older ``range``: as ``arange``, but of floats, and including ``end``."""
+    count = math.floor(_number((end - start) / step)) + 1
+    return arange(
+        start, start + (count - 0.5) * step, step, dtype=dtype_or_default(dtype), **options
+    )
+
+
 @factory
 def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **options: Any) -> Tensor:
     """``steps`` evenly spaced numbers, from ``start`` to ``end``."""

@@ -120,7 +120,15 @@ def data_ptr(self: Tensor) -> int:
     return self._array.ctypes.data
 
 
+@method
+def storage_offset(self: Tensor) -> int:
+    """How many elements into its ``storage()`` this tensor starts."""
+    return (data_ptr(self) - alias_of(self).storage.array.ctypes.data) // self.dtype.itemsize
+
+
 _ANSWERS = {"device": CPU, "is_cpu": True, "layout": Layout.strided}
-_ANSWERS |= dict.fromkeys(("is_cuda", "is_mps", "is_meta", "is_sparse", "is_nested"), False)
+_ANSWERS |= dict.fromkeys(
+    ("is_cuda", "is_mps", "is_xpu", "is_meta", "is_sparse", "is_nested"), False
+)
 for _name, _answer in _ANSWERS.items():
     setattr(Tensor, _name, _answer)

@@ -67,6 +67,12 @@ def resize_(self: Tensor, *sizes: Any, memory_format: Any = None) -> Tensor:
 
 
 @method
+def resize(self: Tensor, *sizes: Any) -> Tensor:
+    """PyTorch's older name for ``reshape``."""
+    return self.reshape(*sizes)
+
+
+@method
 def resize_as_(self: Tensor, the_template: Tensor, *, memory_format: Any = None) -> Tensor:
     """``resize_``, to the shape of another tensor."""
     return resize_(self, the_template.shape)

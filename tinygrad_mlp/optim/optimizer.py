@@ -25,6 +25,9 @@ from tinygrad_mlp.trace.hooks import live_setting, setting_up
 Group = dict[str, Any]
 State = dict[str, Any]
 
+required: Any = object()
+"""PyTorch's default for a setting that the caller, or else each group, must give."""
+
 #: Eager steps so far, up to 2. It is no attribute, as compiled code would recompile on a change.
 _steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
@@ -97,6 +100,8 @@ class Optimizer:
             if id(p) in taken:
                 raise ValueError(f"A parameter of shape {p.shape} was given more than once.")
             taken.add(id(p))
+        if missing := [key for key, value in group.items() if value is required]:
+            raise ValueError(f"{type(self).__name__} needs a value for {missing[0]!r}.")
         self.check_settings(group)
         self.param_groups.append(group)
 

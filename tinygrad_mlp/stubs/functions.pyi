@@ -39,6 +39,7 @@ def argmax(input: Any, dim: int | None = None, keepdim: bool = False, *, axis: i
 def argmin(input: Any, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The index of the first smallest element along ``dim``, or in the flattened tensor."""
 def argsort(input: Any, dim: int = -1, descending: bool = False, stable: bool = False, *, axis: int = -1, out: Tensor | None = None) -> Tensor: """The indices that sort along ``dim``. Equal elements always keep their order."""
 def argwhere(input: Any, *, out: Tensor | None = None) -> Tensor: """The position of each element that is not zero, one row each."""
+def as_strided(input: Any, size: Any, stride: Any, storage_offset: int | None = None, *, out: Tensor | None = None) -> Tensor: """A copy of the elements that these strides reach in memory. All must be those of ``input``."""
 def asarray(obj: Any, *, dtype: Any = None, copy: bool | None = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """A tensor on the memory of ``obj`` if that is possible, or with ``copy`` on its own."""
 def asin(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``asin``."""
 def asinh(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``asinh``."""
@@ -314,6 +315,7 @@ def randn(*sizes: Any, size: Any = None, generator: Generator | None = None, dty
 def randn_like(input: Any, *, generator: Generator | None = None, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """``randn``, with the shape and dtype of ``input``."""
 def randperm(n: int, *, generator: Generator | None = None, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """The numbers from 0 to ``n - 1`` in a random order."""
 def ravel(input: Any, *, out: Tensor | None = None) -> Tensor: """All the elements in one dimension. A view if they are contiguous."""
+def real(input: Tensor, *, out: Tensor | None = None) -> Tensor: """The tensor itself."""
 def reciprocal(input: Any, *, out: Tensor | None = None) -> Tensor: """``1 / input``."""
 def relu(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``relu``."""
 def remainder(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``remainder``."""
@@ -368,6 +370,7 @@ def softmax(input: Any, dim: int, dtype: Any = None, *, out: Tensor | None = Non
 def softmax(input: Any, *, axis: int, dtype: Any = None, out: Tensor | None = None) -> Tensor: ...
 def sort(input: Any, dim: int = -1, descending: bool = False, stable: bool = False, *, axis: int = -1, out: tuple[Tensor, Tensor] | None = None) -> Picked: """The sorted elements and their indices. NaN counts as the largest."""
 def split(tensor: Any, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None, axis: int = 0) -> tuple[Tensor, ...]: """Views of one size each (the last may be smaller), or of the listed sizes."""
+def split_with_sizes(input: Any, split_sizes: Any, dim: int = 0, *, axis: int = 0) -> tuple[Tensor, ...]: """Views of the listed sizes."""
 def sqrt(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``sqrt``."""
 def square(input: Any, *, out: Tensor | None = None) -> Tensor: """``input * input``."""
 def squeeze(input: Any, dim: Dims = None, *, axis: Dims = None, out: Tensor | None = None) -> Tensor: """Without the dimensions of size 1: all of them, or those among ``dim``."""

@@ -137,6 +137,7 @@ class TensorMethods(Casts):
     def argmin(self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The index of the first smallest element along ``dim``, or in the flattened tensor."""
     def argsort(self, dim: int = -1, descending: bool = False, stable: bool = False, *, axis: int = -1, out: Tensor | None = None) -> Tensor: """The indices that sort along ``dim``. Equal elements always keep their order."""
     def argwhere(self) -> Tensor: """The position of each element that is not zero, one row each."""
+    def as_strided(self, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor: """A copy of the elements that these strides reach in memory. All must be those of ``input``."""
     def asin(self) -> Tensor: """The elementwise ``asin``."""
     def asin_(self) -> Self: """``asin``, written into this tensor."""
     def asinh(self) -> Tensor: """The elementwise ``asinh``."""
@@ -344,6 +345,7 @@ class TensorMethods(Casts):
     is_mps: bool
     is_nested: bool
     is_sparse: bool
+    is_xpu: bool
     def isclose(self, other: Any, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False) -> Tensor: """Where ``|input - other| <= atol + rtol * |other|``."""
     def isfinite(self) -> Tensor: """Which elements are neither infinite nor NaN."""
     def isinf(self) -> Tensor: """Which elements are infinite."""
@@ -507,6 +509,8 @@ class TensorMethods(Casts):
 
         With neither, they go from 0 as far as the dtype holds every whole number."""
     def ravel(self) -> Tensor: """All the elements in one dimension. A view if they are contiguous."""
+    @property
+    def real(self) -> Tensor: """The tensor itself."""
     def reciprocal(self) -> Tensor: """``1 / input``."""
     def reciprocal_(self) -> Self: """``reciprocal``, written into this tensor."""
     def relu(self) -> Tensor: """The elementwise ``relu``."""
@@ -525,6 +529,7 @@ class TensorMethods(Casts):
     def repeat_interleave(self, repeats: Any, dim: int | None = None, *, output_size: int | None = None, axis: int | None = None, out: Tensor | None = None) -> Tensor: """Each element several times in a row. Without ``dim``, the tensor is flattened first."""
     def reshape(self, *sizes: Any, shape: Any = None) -> Tensor: """The elements in a new shape, in which one size may be -1. A view where that is possible."""
     def reshape_as(self, other: Any) -> Tensor: """The elements in the shape of ``other``."""
+    def resize(self, *sizes: Any) -> Tensor: """PyTorch's older name for ``reshape``."""
     def resize_(self, *sizes: Any, memory_format: Any = None) -> Tensor: """Take a new shape. The elements keep their order, and are cut off or followed by zeros."""
     def resize_as_(self, the_template: Tensor, *, memory_format: Any = None) -> Tensor: """``resize_``, to the shape of another tensor."""
     def resolve_conj(self) -> Tensor: """The tensor itself, as its elements are real."""
@@ -590,6 +595,7 @@ class TensorMethods(Casts):
     def softmax(self, *, axis: int, dtype: Any = None, out: Tensor | None = None) -> Tensor: ...
     def sort(self, dim: int = -1, descending: bool = False, stable: bool = False, *, axis: int = -1, out: tuple[Tensor, Tensor] | None = None) -> Picked: """The sorted elements and their indices. NaN counts as the largest."""
     def split(self, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None, axis: int = 0) -> tuple[Tensor, ...]: """Views of one size each (the last may be smaller), or of the listed sizes."""
+    def split_with_sizes(self, split_sizes: Any, dim: int = 0, *, axis: int = 0) -> tuple[Tensor, ...]: """Views of the listed sizes."""
     def sqrt(self) -> Tensor: """The elementwise ``sqrt``."""
     def sqrt_(self) -> Self: """``sqrt``, written into this tensor."""
     def square(self) -> Tensor: """``input * input``."""
@@ -598,6 +604,7 @@ class TensorMethods(Casts):
     def squeeze_(self, dim: Dims = None) -> Tensor: """``squeeze``, applied to this tensor itself."""
     def std(self, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: float | None = None, ddof: float | None = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The square root of ``var``. Where all the values are equal, its gradient is zero."""
     def storage(self) -> Tensor: """A copy of all the memory that this tensor is a view of, as a vector."""
+    def storage_offset(self) -> int: """How many elements into its ``storage()`` this tensor starts."""
     @overload
     def stride(self, dim: int) -> int: """How many elements apart neighbours lie in memory, along each dimension or along ``dim``."""
     @overload
