@@ -16,6 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from numpy.testing import assert_allclose
 
 import tinygrad_mlp as tg
+from tests.lazy.loops import replaying
 from tinygrad_mlp.trace.tracer import Trace
 
 STEP = 1e-40
@@ -222,6 +223,31 @@ class TracedEngines(Engines):
     traced_throughout = True
 
 
+class ReplayedEngines(Engines):
+    """Every stretch runs natively. Values are looked at only now and then, as that ends one."""
+
+    @initialize(seed=st.integers(0, 99), period=st.sampled_from([3, 7]))
+    def start(self, seed, period):
+        super().start(seed, period)
+        self.looks = itertools.cycle([False] * period + [True])
+        self.stack.enter_context(replaying())
+
+    def maybe_traced(self, traced):
+        return contextlib.nullcontext()
+
+    @invariant()
+    def values_agree(self):
+        if next(self.looks):
+            super().values_agree()
+
+    def teardown(self):
+        super().teardown()
+        if hasattr(self, "stack"):
+            Engines.values_agree(self)
+
+
+TestReplayed = ReplayedEngines.TestCase
+TestReplayed.settings = settings(max_examples=6, stateful_step_count=20)
 TestEager, TestTraced = Engines.TestCase, TracedEngines.TestCase
 TestEager.settings = settings(max_examples=40, stateful_step_count=25)
 TestTraced.settings = settings(max_examples=10, stateful_step_count=20)

@@ -1,0 +1,147 @@
+"""Random training loops. Each pass runs the same lines, but some of them only now and then."""
+
+import copy
+import pickle
+import random
+from contextlib import contextmanager
+
+import numpy as np
+
+import tinygrad_mlp as tg
+from tests import view_programs
+from tinygrad_mlp.acceleration import _compile
+from tinygrad_mlp.core.modes import active_replayer
+from tinygrad_mlp.lazy.replayer import Replayer
+
+
+@contextmanager
+def replaying(patience=0):
+    """Replay a block, compiling each stretch once it has run ``patience`` times."""
+    replayer = Replayer(_compile, patience)
+    replayer.log = {}
+    token = active_replayer.set(replayer)
+    try:
+        yield replayer
+    finally:
+        active_replayer.reset(token)
+    replayer.finish()
+
+
+class Halved(tg.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0].cos() / 2
+
+
+VALUES = [
+    *view_programs.VIEWS,
+    *view_programs.COPIES,
+    *2 * ["{x}.sin() * {y}.sum()", "({x} + {y}).tanh()", "{x} * (1 + n / 7)", "{x} @ {y}.mT"],
+    "{x}.mT.cos()",
+    "{x}.mT.cos().reshape(-1)",
+    "{x}.softmax(-1)",
+    "{x} ** 2 + ({y} * {y} + 1).sum() ** (n / 3)",
+    "{x} * m.rand_like({x})",
+    "{x} + lent",
+    "{x} * lent[n % 3]",
+    "{x} + state",
+    "{x}[{x} > 0].sum() + {y}",
+    "{x}[({y} > 0).sum() % len({x})]",
+    "{x}.sin() if {y}.sum() > 0 else {x} * 2",
+    "m.where({x} > {y}.mean(), {x}, n)",
+    "m.linalg.inv(a @ a.T + m.eye(3))",
+    "Halved.apply({x})",
+    "m.vmap(m.sin)({x})",
+    "m.checkpoint(m.tanh, {x})",
+    "m.autograd.grad(({x} * a.sum()).sin().sum(), a, create_graph=True)[0]",
+    "m.autograd.grad(({x} * w.sum()).sin().sum(), w, retain_graph=True)[0]",
+    "m.nn.functional.cross_entropy({x}.reshape(1, -1), i.abs()[None])",
+]
+EFFECTS = [
+    *view_programs.WRITES,
+    "array[...] = np.cos(array + n)",
+    "lent.copy_({x}.detach().sum().sin())",
+    "state.mul_(0.5).add_({x}.detach().sum().sin())",
+    "state[1:] += {x}.detach().mean()",
+    "{x}.numpy()[...] += 1",
+    "w.data.mul_(0.99)",
+    "a.data = a.data * 0.99",
+    "see({x}.sum().item())",
+    "see({x}.tolist())",
+    "see({x}.is_contiguous())",
+    "see(pickle.loads(pickle.dumps({x})))",
+    "see(copy.deepcopy({x}.detach()))",
+    "kept.append({x})",
+    "kept.append({x}.detach())",
+    "{x}.register_hook(lambda g: g * 2)",
+    "{x}.register_hook(see)",
+    "{x}.retain_grad(); graded.append({x})",
+    "({x} * w.sum()).sum().backward(retain_graph=True)",
+]
+MISTAKES = ["{x}.sin()[m.tensor([0, 99])]", "{x} + m.ones(17, 19)", "raise KeyError"]
+ENDINGS = [
+    "loss.backward(); optimizer.step(); optimizer.zero_grad()",
+    "optimizer.zero_grad(); loss.backward(); optimizer.step(); see(a.grad)",
+    "see(loss.item()); optimizer.zero_grad(set_to_none=False); loss.backward(); optimizer.step()",
+    "loss.backward(); m.nn.utils.clip_grad_norm_([a, w], 1); optimizer.step(); a.grad = w.grad = None",
+    "loss.backward(); a.data.sub_(a.grad, alpha=0.01); a.grad.zero_()",
+    "loss.backward()",
+]
+
+
+def story(lines, passes):
+    """All that the loop shows."""
+    tg.manual_seed(0)
+    a, w, _, _ = view_programs.inputs(tg)
+    array, seen, kept, graded = np.linspace(0, 1, 3), [], [], []
+
+    def see(x):
+        seen.append(np.array(x.tolist() if isinstance(x, tg.Tensor) else x, float))
+
+    names = dict(m=tg, np=np, a=a, w=w, array=array, lent=tg.from_numpy(array), see=see, kept=kept)
+    names |= dict(state=tg.ones(3, dtype=tg.float64), graded=graded, Halved=Halved, copy=copy)
+    names |= dict(optimizer=tg.optim.Adam([a, w], 0.01), pickle=pickle)
+    code = compile("\n".join(lines), "<loop>", "exec")
+    for n in range(passes):
+        try:
+            exec(code, names | dict(n=n, i=tg.tensor(n % 2), j=tg.tensor(1)))
+        except KeyError:
+            see(-1)
+    for x in a, w, a.grad, w.grad, array, names["state"], *kept, *[x.grad for x in graded]:
+        see(x)
+    return seen
+
+
+def loop(seed, length=10):
+    """The lines of a loop that runs in eager mode."""
+    rng, lines, count = random.Random(seed), list(view_programs.START), 3
+    ending = rng.choice(ENDINGS)
+
+    def whole(lines, count):
+        terms = " + ".join(f"(t{k} * {1 + k / 9}).sin().sum()" for k in range(count))
+        return [*lines, f"loss = {terms} + (a * w).sum()", ending]
+
+    while len(lines) < length:
+        x, y = (f"t{max(rng.randrange(count), rng.randrange(count))}" for _ in "xy")
+        kind = rng.choices([VALUES, EFFECTS, MISTAKES], [6, 5, 1])[0]
+        line = rng.choice(kind).format(x=x, y=y)
+        sometimes = f"if n in {sorted(rng.sample(range(12), 3))}: "
+        if kind is VALUES:
+            line = f"t{count} = {line}"
+        elif kind is MISTAKES:
+            line = f"try:\n    {sometimes}{line}\nexcept (IndexError, ValueError):\n    see(-2)"
+        elif rng.random() < 0.4:
+            line = sometimes + line
+        try:
+            seen = story(whole([*lines, line], count + (kind is VALUES)), 12)
+        except (RuntimeError, IndexError, TypeError, ValueError):
+            continue
+        if all(np.abs(np.nan_to_num(x)).max(initial=0) < 1e4 for x in seen):
+            lines.append(line)
+            count += kind is VALUES
+    return whole(lines, count)
