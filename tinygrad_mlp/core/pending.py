@@ -83,7 +83,7 @@ def _forward(name: str) -> None:
         setattr(Pending, name, property(lambda self: getattr(self.get(), name)))
 
 
-_SPECIAL = "getitem iter bool int float index repr str format reduce_ex"
+_SPECIAL = "getitem contains iter bool int float index repr str format reduce_ex"
 for _name in dir(np.ndarray):
     if not _name.startswith("_") or _name.strip("_") in _SPECIAL.split():
         _forward(_name)
@@ -92,6 +92,11 @@ for _name in dir(np.ndarray):
 def computed(x: Any) -> Any:
     """The array that a Pending stands for. Anything else is itself."""
     return x.get() if type(x) is Pending else x
+
+
+def is_waiting(x: Any) -> bool:
+    """Whether reading an array would end a stretch."""
+    return type(x) is Pending and x.stretch is not None and x.stretch.replayer is not None
 
 
 def settle(tensor: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.errors import explained
-from tinygrad_mlp.core.pending import Pending, computed
+from tinygrad_mlp.core.pending import Pending, computed, is_waiting
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops.elementwise import pow_
 from tinygrad_mlp.ops.op import Array, Op
@@ -40,7 +40,7 @@ def may_fail(op: Op, args: list[Array]) -> bool:
 
 def check_indices(op: Op, args: list[Array], params: dict[str, Any]) -> bool:
     """If the indices of ``x[...]`` are known, raise now if one is bad, and return True."""
-    if not op.view or any(type(x) is Pending and x.stretch is not None for x in args[1:]):
+    if not op.view or any(map(is_waiting, args[1:])):
         return False
     try:
         op.forward(_nothing(args[0].shape), *map(computed, args[1:]), **params)

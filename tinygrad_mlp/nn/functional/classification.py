@@ -9,6 +9,7 @@ import numpy as np
 from tinygrad_mlp.core.dtypes import FLOATS, int64
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import active_trace
+from tinygrad_mlp.core.pending import is_waiting
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
@@ -23,6 +24,9 @@ from tinygrad_mlp.ops.shape import transpose
 from tinygrad_mlp.support.callsite import warn
 
 __all__ = ["cross_entropy", "multi_margin_loss", "multilabel_margin_loss", "nll_loss", "one_hot"]
+
+
+_UNSIGNED = np.dtype(np.uint64)
 
 
 def _hits(labels: Tensor, classes: int) -> Tensor:
@@ -55,9 +59,15 @@ def _class_weights(loss: str, weight: Any, x: Tensor) -> Tensor | None:
     return w
 
 
-def _all_count(labels: Tensor, ignore_index: int) -> bool:
-    """Whether no label is ignored. A trace has to be right for other labels too."""
-    return active_trace.get() is None and not np.count_nonzero(labels._array == ignore_index)
+def _all_count(labels: Tensor, classes: int, ignore_index: int) -> bool:
+    """Whether it is known that each label names a class, and that none is ignored."""
+    given = labels._array
+    if active_trace.get() or is_waiting(given) or not given.size:
+        return False
+    # As unsigned, negative labels are huge, so one maximum checks both ends of the range.
+    unsigned = given.view(_UNSIGNED)
+    in_range = unsigned.item(unsigned.argmax()) < classes
+    return in_range and not (0 <= ignore_index < classes and ignore_index in given)
 
 
 def _one_for_each_row(loss: str, input: Tensor, target: Tensor) -> Tensor:
@@ -84,10 +94,11 @@ def _labels(
 ) -> tuple[Tensor, Tensor | None]:
     """The labels with 0 for the ignored ones, and a mask of those that count (None for all)."""
     labels = whole_numbers(_one_for_each_row(loss, input, target), f"The labels of {loss}")
-    if _all_count(labels, ignore_index):
+    classes = input.shape[min(1, input.ndim - 1)]
+    if _all_count(labels, classes, ignore_index):
         return labels, None
     counted = labels != ignore_index
-    return masked(labels, counted), counted
+    return check_range(masked(labels, counted), size=classes, what="class label"), counted
 
 
 def _over_labels(
@@ -130,7 +141,7 @@ def cross_entropy(
     if plain and isinstance(input, Tensor) and isinstance(target, Tensor):
         shape = input._array.shape  # the commonest case needs no sorting out
         fits = len(shape) == 2 and target._array.shape == shape[:1] and target.dtype is int64
-        if fits and input.dtype in FLOATS and _all_count(target, ignore_index):
+        if fits and input.dtype in FLOATS and _all_count(target, shape[1], ignore_index):
             losses = apply(softmax.cross_entropy, input, target)
             return apply(mean, losses, axis=(0,), keepdims=False)
     check_fraction("label_smoothing", label_smoothing)

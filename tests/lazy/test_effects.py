@@ -1,0 +1,415 @@
+"""What replay promises, in loops that have become native code."""
+
+import bdb
+import gc
+import multiprocessing
+import pickle
+import sys
+import threading
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tinygrad_mlp as tg
+import tinygrad_mlp.nn.functional as F
+from tests.lazy.loops import replaying
+from tinygrad_mlp import acceleration, nn, optim
+from tinygrad_mlp.core.backward import ancestors
+from tinygrad_mlp.core.modes import active_replayer
+from tinygrad_mlp.core.pending import Pending
+from tinygrad_mlp.lazy import replayer as limits
+from tinygrad_mlp.lazy.replayer import Replayer
+
+
+class Job:
+    def __init__(self, optimizer=optim.Adam):
+        tg.manual_seed(0)
+        self.model = nn.MLP([4, 8, 3], "tanh")
+        self.optimizer = optimizer(self.model.parameters(), lr=0.01)
+        self.x, self.y = tg.randn(6, 4), tg.randint(0, 3, (6,))
+
+    def loss(self, y=None):
+        self.optimizer.zero_grad()
+        self.logits = self.model(self.x)
+        return F.cross_entropy(self.logits, self.y if y is None else y)
+
+    def step(self, y=None):
+        loss = self.loss(y)
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+    def run(self, steps=4):
+        return [self.step().item() for _ in range(steps)]
+
+    def weights(self):
+        return np.concatenate([np.ravel(p.tolist()) for p in self.model.parameters()])
+
+
+class ByHand(optim.Optimizer):
+    """Written as PyTorch's users write theirs."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, dict(lr=lr))
+
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                state = self.state[p]
+                state["n"] = state.get("n", 0) + 1
+                mean = state.setdefault("mean", tg.zeros_like(p.data))
+                mean.mul_(0.9).add_(p.grad.data, alpha=0.1)
+                p.data.add_(mean, alpha=-group["lr"] / (1 - 0.9 ** state["n"]))
+
+
+def is_waiting(x):
+    return type(x._array) is Pending and x._array.array is None
+
+
+def both_ways(story):
+    expected = story()
+    with replaying(patience=1) as replayer:
+        found = story()
+    assert any(replayer.log.values())
+    assert_allclose(found, expected, rtol=2e-4, atol=1e-6)
+
+
+@pytest.fixture
+def own_replayer(monkeypatch):
+    monkeypatch.setattr(acceleration._own, "replayer", Replayer(acceleration._compile))
+    return acceleration._own.replayer
+
+
+def test_accelerate_is_a_call_and_a_block_for_this_thread_only():
+    before, elsewhere = active_replayer.get(), []
+    with tg.accelerate(False):
+        tg.accelerate()
+        with tg.accelerate(False):
+            assert active_replayer.get() is None
+        assert active_replayer.get() is not None
+        thread = threading.Thread(target=lambda: elsewhere.append(active_replayer.get()))
+        thread.start()
+        thread.join()
+    assert (active_replayer.get(), elsewhere) == (before, [None])
+    with pytest.raises(TypeError, match="tg.compile"):
+        tg.accelerate(print)
+
+
+def test_a_loop_is_compiled_once_it_has_recurred_enough_and_always_at_the_same_step():
+    def first_native_step():
+        job, replayer = Job(), Replayer(acceleration._compile)
+        replayer.log, losses = {}, []
+        while not any(replayer.log.values()):
+            losses.append(replayer.call(job.step, (), {}).item())
+        return losses
+
+    losses = first_native_step()
+    assert 100 < len(losses) < 2000
+    assert losses == first_native_step()
+    assert_allclose(losses, Job().run(len(losses)), rtol=1e-3, atol=1e-6)
+
+
+def test_blocks_add_up_what_they_have_seen(own_replayer):
+    job = Job()
+    for _ in range(1000):
+        with tg.accelerate():
+            waited = is_waiting(job.loss())
+            job.step()
+    assert waited
+
+
+@pytest.mark.parametrize("optimizer", [optim.Adam, optim.SGD, optim.RMSprop, ByHand])
+def test_changing_numbers_are_inputs_of_one_program(optimizer):
+    def story():
+        job = Job(optimizer)
+        for n in range(12):
+            job.optimizer.param_groups[0]["lr"] = 0.01 / (1 + n)
+            (job.loss() * (1 + n / 5)).backward()
+            job.optimizer.step()
+            job.logits.sum().item()
+        return job.weights()
+
+    both_ways(story)
+    with replaying(patience=1) as replayer:
+        story()
+    assert replayer._programs <= 3
+
+
+def test_a_loop_that_reads_nothing_is_cut_into_stretches_that_recur():
+    def story():
+        job = Job(ByHand)
+        for _ in range(12):
+            job.step()
+        return job.weights()
+
+    both_ways(story)
+
+
+def test_a_long_loop_without_gradients_is_cut_too(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LENGTH", 20)
+
+    def story():
+        x = tg.linspace(0, 1, 5).exp()
+        for _ in range(60):
+            x = (x * 0.9).sin() + 0.1
+        return x.tolist()
+
+    both_ways(story)
+
+
+def test_a_write_to_an_array_does_not_reach_ops_that_are_waiting():
+    array = np.zeros(3, np.float32)
+    with replaying():
+        for n in range(3):
+            array[:] = n
+            y = tg.from_numpy(array) * 2
+            assert is_waiting(y)
+            array[:] = -1
+            assert y.tolist() == [2 * n] * 3
+
+
+@pytest.mark.parametrize("optimizer", [optim.Adam, ByHand])
+def test_a_computed_label_that_is_bad_names_its_line_and_changes_nothing(optimizer):
+    job = Job(optimizer)
+    with replaying(patience=1):
+        for _ in range(4):
+            job.step((job.y * 1.0).long()).item()
+        before = job.weights()
+        with pytest.raises(IndexError, match="class label") as caught:
+            job.step((job.y * 9.0).long())
+        assert "return F.cross_entropy(self.logits" in "".join(caught.value.__notes__)
+        assert (job.weights() == before).all()
+        assert all(p.grad is None for p in job.model.parameters())
+        assert np.isfinite(job.run()).all()
+
+
+@pytest.mark.parametrize("bad", [3, -1])
+def test_a_label_or_index_that_is_known_raises_on_its_own_line(bad):
+    job = Job()
+    with replaying(patience=1):
+        job.run()
+        with pytest.raises(IndexError, match="class label"):
+            job.loss(tg.full((6,), bad))
+        for _ in range(4):
+            job.model(job.x)[tg.tensor([0, 5])].sum().item()
+        with pytest.raises(IndexError):
+            job.model(job.x)[tg.tensor([0, 7 * bad])]
+
+
+def test_ctrl_c_at_any_line_leaves_a_job_that_goes_on():
+    def interrupt(after):
+        def trace(frame, event, argument):
+            nonlocal after
+            after -= event == "line"
+            if after == 0:
+                sys.settrace(None)
+                raise KeyboardInterrupt
+            return trace if "lazy" in frame.f_code.co_filename else None
+
+        return trace
+
+    job, before = Job(), sys.gettrace()
+    with replaying(patience=1):
+        job.run()
+        for lines in range(1, 500, 3):
+            sys.settrace(interrupt(lines))
+            try:
+                job.step()
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(before)
+            with tg.accelerate(False):
+                expected = job.loss().item()
+            assert job.step().item() == pytest.approx(expected, rel=1e-4, abs=1e-6)
+        assert is_waiting(job.loss())
+
+
+def test_a_debugger_may_show_every_variable_at_every_line():
+    class Showing(bdb.Bdb):
+        def user_line(self, frame):
+            for value in list(frame.f_locals.values()):
+                if type(value) is Pending or (
+                    isinstance(value, tg.Tensor) and hasattr(value, "_alias")
+                ):
+                    if getattr(value, "flags", True) and hasattr(value, "shape"):
+                        repr(value)
+            self.set_step()
+
+    def story():
+        job, before = Job(), sys.gettrace()
+        losses = job.run()
+        losses.append(Showing().runcall(job.step).item())
+        sys.settrace(before)
+        return losses + job.run()
+
+    both_ways(story)
+
+
+def test_another_thread_reads_a_waiting_tensor():
+    def story():
+        job, seen = Job(), []
+        for _ in range(5):
+            loss = job.loss()
+            thread = threading.Thread(target=lambda x: seen.append(x.item()), args=[loss])
+            thread.start()
+            thread.join()
+            loss.backward()
+            job.optimizer.step()
+        return [*seen, *job.weights()]
+
+    both_ways(story)
+
+
+def test_threads_that_watch_a_running_loop_see_only_true_values():
+    job, shown, wrong, done = Job(ByHand), [], [], threading.Event()
+
+    def watch():
+        while not done.is_set():
+            for logits, loss in shown[-1:]:
+                again = F.cross_entropy(logits.detach(), job.y).item()
+                wrong.extend([loss] * (abs(again - loss.item()) > 1e-5))
+
+    thread, interval = threading.Thread(target=watch), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        with replaying(patience=1):
+            for _ in range(200):
+                loss = job.step()
+                shown.append((job.logits, loss))
+    finally:
+        done.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert not wrong
+    assert_allclose(shown[-1][1].item(), Job(ByHand).run(200)[-1], rtol=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_goes_on_from_the_middle_of_a_step():
+    def finish(job, loss):
+        loss.backward()
+        job.optimizer.step()
+        return [loss.item(), *job.run()]
+
+    context = multiprocessing.get_context("fork")
+    job, queue = Job(), context.Queue()
+    with replaying(patience=1):
+        job.run()
+        loss = job.loss()
+        assert is_waiting(loss)
+        child = context.Process(target=lambda: queue.put(finish(job, loss)))
+        child.start()
+        assert queue.get(timeout=60) == finish(job, loss)
+    child.join()
+
+
+def test_pickles_hold_values_and_nothing_of_replay():
+    def story():
+        job = Job(ByHand)
+        job.run()
+        job.step()
+        data = pickle.dumps(job.model)
+        assert b"lazy" not in data and b"Pending" not in data
+        return pickle.loads(data)(job.x).tolist()
+
+    both_ways(story)
+
+
+def test_the_graph_of_a_native_step_has_all_its_values_and_gradients():
+    def story():
+        job = Job()
+        job.run()
+        nodes = [node for node in ancestors([job.step()._node]) if node.op]
+        arrays = [x for node in nodes for x in (node.value, node.gradient, *node.args)]
+        arrays += [p.grad.numpy() for p in job.model.parameters()]
+        return np.concatenate([np.ravel(x) for x in arrays])
+
+    both_ways(story)
+
+
+def test_pictures_and_findings_are_those_of_eager_mode():
+    def story():
+        job = Job()
+        job.run()
+        job.x[0, 0] = np.nan
+        loss = job.loss()
+        loss.backward()
+        findings = str(tg.explain(loss, job.model))
+        job = Job()
+        job.run()
+        return findings, tg.draw(job.step()).source, tg.gradcheck(job.model, (job.x,)).verdict
+
+    expected = story()
+    with replaying(patience=1):
+        assert story() == expected
+
+
+def test_a_value_that_is_often_read_comes_to_be_stored():
+    job = Job()
+    with replaying(patience=1):
+        job.run()
+        waited = []
+        for _ in range(6):
+            job.step()
+            waited.append(is_waiting(job.logits))
+            job.logits.argmax(1).tolist()
+    assert waited[0] and not waited[-1]
+
+
+def test_values_that_are_kept_unread_do_not_keep_old_weights_alive():
+    job, kept, weights = Job(), [], []
+    with replaying(patience=1):
+        job.run()
+        for _ in range(60):
+            weights.append(weakref.ref(next(job.model.parameters())._array))
+            job.step()
+            kept.append(job.logits)
+    assert sum(ref() is not None for ref in weights) <= 2 * limits.MAX_KEPT + 1
+
+
+def test_ever_changing_shapes_use_bounded_memory_and_compile_nothing(own_replayer, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ENTRIES", 300)
+    monkeypatch.setattr("tinygrad_mlp.lazy.budget._OPS_ASLEEP", 1)
+    job, sizes = Job(), []
+    tracemalloc.start()
+    with tg.accelerate():
+        for n in range(1, 401):
+            job.x, job.y = tg.ones(n, 4), tg.zeros(n, dtype=tg.int64)
+            job.step()
+            if n % 100 == 0:
+                gc.collect()
+                sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert max(sizes) - min(sizes) < 500_000
+    assert own_replayer._programs == 0
+
+
+def test_a_program_that_never_repeats_is_mostly_left_alone(own_replayer):
+    x, seen = tg.ones(1, requires_grad=True), 0
+    with tg.accelerate():
+        for n in range(1, 20_000):
+            y = x * tg.ones(n % 150 + 1, n // 150 + 1)
+            seen += type(y._array) is Pending
+            y.sum().item()
+    assert 0 < seen < 5000
+
+
+def test_second_derivatives():
+    def story():
+        job = Job()
+        for _ in range(5):
+            job.optimizer.zero_grad()
+            x = job.x.detach().requires_grad_()
+            (slopes,) = tg.autograd.grad(job.model(x).sum(), x, create_graph=True)
+            (bends,) = tg.autograd.grad(slopes[:, 0].sum(), x, create_graph=True)
+            ((bends[:, 0] + slopes[:, 1] ** 2) ** 2).mean().backward()
+            job.optimizer.step()
+        return job.weights()
+
+    both_ways(story)
