@@ -94,10 +94,11 @@ ENDINGS = [
 ]
 
 
-def story(lines, passes):
+def story(lines, passes, nudge=0.0):
     """All that the loop shows."""
     tg.manual_seed(0)
     a, w, _, _ = view_programs.inputs(tg)
+    a.data *= 1 + nudge
     array, seen, kept, graded = np.linspace(0, 1, 3), [], [], []
 
     def see(x):
@@ -118,7 +119,7 @@ def story(lines, passes):
 
 
 def loop(seed, length=10):
-    """The lines of a loop that runs in eager mode."""
+    """The lines of a loop that runs in eager mode, and does not blow up rounding errors."""
     rng, lines, count = random.Random(seed), list(view_programs.START), 3
     ending = rng.choice(ENDINGS)
 
@@ -138,10 +139,11 @@ def loop(seed, length=10):
         elif rng.random() < 0.4:
             line = sometimes + line
         try:
-            seen = story(whole([*lines, line], count + (kind is VALUES)), 12)
+            trial = whole([*lines, line], count + (kind is VALUES))
+            pairs = zip(story(trial, 12), story(trial, 12, nudge=1e-14), strict=True)
         except (RuntimeError, IndexError, TypeError, ValueError):
             continue
-        if all(np.abs(np.nan_to_num(x)).max(initial=0) < 1e4 for x in seen):
+        if all(np.allclose(x, y, 1e-10, 1e-10, equal_nan=True) for x, y in pairs):
             lines.append(line)
             count += kind is VALUES
     return whole(lines, count)

@@ -175,7 +175,7 @@ def test_a_write_to_an_array_does_not_reach_ops_that_are_waiting():
 def test_a_computed_label_that_is_bad_names_its_line_and_changes_nothing(optimizer):
     job = Job(optimizer)
     with replaying(patience=1):
-        for _ in range(4):
+        for _ in range(8):
             job.step((job.y * 1.0).long()).item()
         before = job.weights()
         with pytest.raises(IndexError, match="class label") as caught:
@@ -225,6 +225,7 @@ def test_ctrl_c_at_any_line_leaves_a_job_that_goes_on():
             with tg.accelerate(False):
                 expected = job.loss().item()
             assert job.step().item() == pytest.approx(expected, rel=1e-4, abs=1e-6)
+        job.run(20)
         assert is_waiting(job.loss())
 
 

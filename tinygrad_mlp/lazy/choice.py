@@ -11,6 +11,8 @@ from tinygrad_mlp.core.errors import explained
 from tinygrad_mlp.core.pending import Pending, computed, is_waiting
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops.elementwise import pow_
+from tinygrad_mlp.ops.indexing import check_range
+from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Array, Op
 
 
@@ -25,28 +27,29 @@ def runs_at_once(op: Op, args: list[Array], recorded: bool, stretch: Stretch) ->
         picks = any(index.ndim for index in args[1:])
         return not ((waiting[0] or recorded) if picks else waiting[0] and len(args) == 1)
     floats = [x.dtype.kind == "f" for x in args]
-    if op.prepare and all(floats) and not op.expansion:
+    if op.family == "stacked" and op.prepare and all(floats):
         return True  # a factorisation is NumPy's work anyway, and callers catch its errors
     # Labels and indices stay known, so that a bad one raises on its own line.
     return not (any(waiting) or any(floats) or op.family == "random")
 
 
 def may_fail(op: Op, args: list[Array]) -> bool:
-    """Whether an op raises for some values of operands that have the right shapes."""
-    if op.family == "index":
-        return any(x.dtype.kind != "f" for x in args[1:])
-    return op.prepare is not None or (op is pow_ and args[0].dtype.kind != "f")
+    """Whether an op may raise after it has been put off, for the values of its operands."""
+    if op in (checked, check_range) or (op is pow_ and args[0].dtype.kind != "f"):
+        return True
+    indices = [x for x in args[1:] if x.dtype.kind != "f"]
+    if op.family == "index" and not op.view:
+        return bool(indices)
+    # Known indices get ``check_indices``, and a loss checks known labels before it comes here.
+    return bool(op.view or op.prepare) and any(map(is_waiting, indices))
 
 
-def check_indices(op: Op, args: list[Array], params: dict[str, Any]) -> bool:
-    """If the indices of ``x[...]`` are known, raise now if one is bad, and return True."""
-    if not op.view or any(map(is_waiting, args[1:])):
-        return False
+def check_indices(op: Op, args: list[Array], params: dict[str, Any]) -> None:
+    """Raise now, on the user's line, if ``x[indices]`` would."""
     try:
         op.forward(_nothing(args[0].shape), *map(computed, args[1:]), **params)
     except IndexError as error:
         raise explained(error, op, args) from None
-    return True
 
 
 @functools.lru_cache(maxsize=256)

@@ -74,6 +74,7 @@ class Entry:
 
     __slots__ = (
         "cost",
+        "differentiated",
         "fallible",
         "first",
         "function",
@@ -84,7 +85,6 @@ class Entry:
         "next",
         "opening",
         "operands",
-        "passes",
         "previous",
         "tally",
     )
@@ -112,9 +112,10 @@ class Entry:
         self.tally: Tally | None = None
         #: The first op on the path.
         self.opening: Op | None = previous and previous.opening  # type: ignore[assignment]
-        # Totals from the root: ops, backward passes, memory, and microseconds on NumPy.
+        #: Whether there is a ``backward()`` on the path.
+        self.differentiated: bool = previous.differentiated if previous else False
+        # Totals from the root: ops, memory, and microseconds on NumPy.
         self.length: int = previous.length if previous else 0
-        self.passes: int = previous.passes if previous else 0
         self.nbytes: int = previous.nbytes if previous else 0
         self.cost: float = previous.cost if previous else 0
 

@@ -34,6 +34,7 @@ MAX_BRANCHES = 16  # more ways to go on than this, and the next op is surely dif
 MAX_ENTRIES, MAX_PROGRAMS, MAX_ARENAS = 50_000, 256, 2**31  # before the tree starts afresh
 MAX_KEPT = 4  # ended stretches whose inputs stay alive for the sake of an unread value
 
+_BUSY_FOR = 100  # ops that a finaliser or another thread may run while a stretch is worked on
 _SPECIAL = frozenset(["index", "custom"])
 
 
@@ -85,13 +86,15 @@ class Replayer:
             key = [frozen(op, params) if params else op]
             stretch.extend_key(key, op, args)
             entry, array = stretch.tip.next.get(key := tuple(key)), None  # type: ignore[assignment]
-            if entry is None and self._is_full(stretch.tip, op):
+            if entry is None and self._is_full(stretch.tip, op, position is not None):
                 self._end(stretch)
                 return self.defer(op, args, params, position, None)
             if entry is None or not entry.hot:
                 entry, array = self._count_op(stretch, entry, key, Call(op, params), args)
-            if entry.fallible and stretch.deferred and not check_indices(op, args, params):
+            if entry.fallible:
                 stretch.fallible[entry] = position or user_position()
+            elif op.view and len(args) > 1 and array is None:
+                check_indices(op, args, params)
             stretch.values.append(None)
             stretch.tip = entry
             result = stretch.pending(entry.first, entry.layouts[0], array)  # type: ignore[arg-type]
@@ -102,13 +105,15 @@ class Replayer:
         return result
 
     def _sleep(self) -> None:
-        if self._asleep:
-            self._asleep -= 1
-            if not self._asleep:
-                self._stretch = Stretch(self)
+        """Let an op pass. If Ctrl-C has left no stretch open, this opens one in the end too."""
+        self._asleep -= 1
+        if self._asleep < -_BUSY_FOR:
+            self._asleep, self._stretch = 0, Stretch(self)
 
-    def _is_full(self, tip: Entry, op: Op) -> bool:
+    def _is_full(self, tip: Entry, op: Op, recorded: bool) -> bool:
         """Whether to end a stretch rather than go on in a new way."""
+        if recorded and tip.differentiated:
+            return True  # the next pass of a training loop begins
         if tip.length < MAX_LENGTH and tip.nbytes < MAX_BYTES:
             return len(tip.next) >= MAX_BRANCHES and tip is not self.root
         # Waiting for the op that it began with cuts a long loop at the same place each time.
@@ -151,6 +156,8 @@ class Replayer:
         self, order: list[Node], gradients: dict[Node, Array], targets: Any, shown: bool
     ) -> dict[Node, Array]:
         """As ``core.backward.walk``. The nodes that need no Python are one entry."""
+        if self._stretch is not None and self._stretch.tip.length > MAX_LENGTH:
+            self.finish()
         if self._stretch is None:
             return walk(order, gradients, targets, shown)
         wanted, results = set(order), {}
@@ -175,11 +182,8 @@ class Replayer:
                     self.finish()
                     plain = []
         self._pass_back(plain, gradients, wanted, shown)
-        if (stretch := self._stretch) is not None:
-            if stretch.fallible:
-                stretch.leaves = [*stretch.leaves, *leaves]
-            if shown and stretch.tip.passes > 1:  # or a loop that reads nothing would never end
-                self.finish()
+        if (stretch := self._stretch) is not None and stretch.fallible and stretch.deferred:
+            stretch.leaves = [*stretch.leaves, *leaves]
         return results | walk(leaves, gradients, targets, shown)
 
     def _pass_back(
@@ -195,7 +199,7 @@ class Replayer:
             entry, arrays = stretch.tip.next.get(key), None
             if entry is None or not entry.hot:
                 entry, arrays = self._count_links(stretch, entry, key, nodes, numbers, gradients)
-                entry.passes = stretch.tip.passes + shown
+                entry.differentiated |= shown
             first, layouts = entry.first, entry.layouts
             stretch.values += [None] * len(layouts)
             stretch.tip = entry
@@ -303,7 +307,7 @@ class Replayer:
             if tally.program and stretch.deferred:
                 results = tally.program.run(stretch)
             if results is not None:
-                stretch.fallible, stretch.leaves = {}, ()
+                stretch.leaves = ()
                 self._budget.note_native(end, tally)
             else:
                 self._keep_counting(stretch)
@@ -311,7 +315,7 @@ class Replayer:
                 self.log[end] = results is not None
         finally:
             stretch.replayer = None
-            self._stretch = None if self._asleep else Stretch(self)
+            self._stretch = None if self._asleep > 0 else Stretch(self)
         self._ended.append(ref(stretch))
         if len(self._ended) > 2 * MAX_KEPT:
             self._let_go()

@@ -48,7 +48,7 @@ class Stretch:
         self.pendings: dict[int, ref[Pending]] = {}
         #: Whether the arithmetic is being put off. If not, the stretch is only being counted.
         self.deferred = True
-        #: The user's line of each op that has been put off and may fail.
+        #: The user's line of each op that may fail.
         self.fallible: dict[Entry, Position] = {}
         #: The leaves that a backward pass has reached since then.
         self.leaves: Sequence[Node] = ()
@@ -159,7 +159,7 @@ class Stretch:
             raise
         for x in self.alive():
             x.array = values[x.slot]
-        self.deferred, self.fallible, self.leaves = False, {}, ()
+        self.deferred, self.leaves = False, ()
 
     def _withdraw_gradients(self) -> None:
         """An op has failed, so in eager mode the backward pass after it would not have run."""
