@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
 
-.PHONY: demo test test-torch test-oldest mutants lint docs stubs
+.PHONY: demo test test-slow test-accelerated test-torch test-oldest mutants lint docs stubs
 
 demo: .venv/with-examples
 	$(BIN)/python examples/demo.py
 
 test: .venv/with-test
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto -m "not slow" $(ARGS)
+
+test-slow: .venv/with-test
+	$(BIN)/python -m pytest -n auto -m slow $(ARGS)
+
+test-accelerated: .venv/with-test
+	$(BIN)/python -m pytest -n auto -m "not slow" --accelerate tests/core tests/nn tests/optim $(ARGS)
 
 test-torch: .venv/with-test .venv/with-torch
 	$(BIN)/python -m pytest tests/against_torch $(ARGS)
@@ -17,7 +23,7 @@ test-oldest: .venv/with-test
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(BIN)/python .ci/floors.py > $(OLDEST)/floors.txt
 	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/floors.txt --editable ".[test]"
-	$(OLDEST)/bin/python -m pytest -n auto $(ARGS)
+	$(OLDEST)/bin/python -m pytest -n auto -m "not slow" $(ARGS)
 
 mutants: .venv/with-test
 	$(BIN)/python -m tests.mutation $(ARGS)

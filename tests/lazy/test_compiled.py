@@ -119,7 +119,7 @@ class Printing(nn.Linear):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("batch_size", [16, 50])
+@pytest.mark.parametrize("batch_size", [pytest.param(16, marks=pytest.mark.slow), 50])
 @pytest.mark.parametrize("first", [Counting, Checking, Printing])
 def test_fit_replays_and_resumes_bit_for_bit(first, batch_size, tmp_path):
     rng = np.random.default_rng(0)

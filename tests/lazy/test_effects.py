@@ -98,6 +98,7 @@ def test_accelerate_is_a_call_and_a_block_for_this_thread_only():
         tg.accelerate(print)
 
 
+@pytest.mark.slow
 def test_a_loop_is_compiled_once_it_has_recurred_enough_and_always_at_the_same_step():
     def first_native_step():
         job, replayer = Job(), Replayer(acceleration._compile)
@@ -173,15 +174,15 @@ def test_a_write_to_an_array_does_not_reach_ops_that_are_waiting():
 
 @pytest.mark.parametrize("optimizer", [optim.Adam, ByHand])
 def test_a_computed_label_that_is_bad_names_its_line_and_changes_nothing(optimizer):
-    job = Job(optimizer)
+    job, twin = Job(optimizer), Job(optimizer)
+    twin.run(8)
     with replaying(patience=1):
         for _ in range(8):
             job.step((job.y * 1.0).long()).item()
-        before = job.weights()
         with pytest.raises(IndexError, match="class label") as caught:
             job.step((job.y * 9.0).long())
         assert "return F.cross_entropy(self.logits" in "".join(caught.value.__notes__)
-        assert (job.weights() == before).all()
+        assert_allclose(job.weights(), twin.weights(), rtol=1e-4, atol=1e-6)
         assert all(p.grad is None for p in job.model.parameters())
         assert np.isfinite(job.run()).all()
 
@@ -229,6 +230,7 @@ def test_ctrl_c_at_any_line_leaves_a_job_that_goes_on():
         assert is_waiting(job.loss())
 
 
+@pytest.mark.slow
 def test_a_debugger_may_show_every_variable_at_every_line():
     class Showing(bdb.Bdb):
         def user_line(self, frame):

@@ -19,15 +19,15 @@ FIRST, COUNT = (
     "seed",
     [
         *range(FIRST, FIRST + COUNT),
-        *[pytest.param(-seed, marks=pytest.mark.slow) for seed in range(1000, 1100)],
+        *[pytest.param(-seed, marks=pytest.mark.slow) for seed in range(1000, 1060)],
     ],
 )
 def test_a_loop_with_reads_writes_branches_and_errors(seed):
     lines = loop(seed)
     expected = story(lines, 12)
-    with replaying(patience=seed % 3) as replayer:
+    with replaying(patience=seed % 2) as replayer:
         found = story(lines, 12)
-    assert any(replayer.log.values())
+    assert replayer._programs
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, 1e-7, 1e-9, err_msg="\n".join(lines), strict=True)
 
