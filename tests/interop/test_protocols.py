@@ -283,3 +283,12 @@ def test_a_foreign_type_gets_its_turn():
     assert set(calls(tg.ones(2))) == {"theirs"} and tg.ones(2) != object()
     with pytest.raises(TypeError, match="lack a return"):
         tg.ones(2) + None
+
+
+def test_a_pseudoinverse_keeps_its_digits_at_second_order():
+    left, right, u, v = np.random.default_rng(0).normal(size=(4, 5, 5))
+    a = np.linalg.qr(left).Q * np.geomspace(1, 1e-6, 5) @ np.linalg.qr(right).Q
+    found, exact = (
+        tg.hvp(lambda x, f=f: (f(x) * u).sum(), a, v) for f in (np.linalg.pinv, np.linalg.inv)
+    )
+    assert np.abs(found - exact).max() < 1e-9 * np.abs(exact).max()

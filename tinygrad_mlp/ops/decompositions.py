@@ -148,7 +148,10 @@ def _pinv_rule(g: Array, out: Array, a: Array, rtol: float) -> Array:
     """Golub and Pereyra (1973). It holds for changes that leave the rank as it is."""
     wide = a.shape[-2] < a.shape[-1]  # transposed, so that no product is larger than ``a``
     g, p, a = (g.mT, out.mT, a.mT) if wide else (g, out, a)
-    beside_columns, beside_rows = g.mT - a @ (p @ g.mT), g - (p @ a) @ g
+    beside_columns, beside_rows = g.mT, g
+    for _ in range(2):  # what rounding leaves of one projection grows with the condition number
+        beside_columns = beside_columns - a @ (p @ beside_columns)
+        beside_rows = beside_rows - (p @ a) @ beside_rows
     gradient = beside_columns @ (p @ p.mT) + p.mT @ (p @ beside_rows.mT - g @ p.mT)
     return gradient.mT if wide else gradient
 
