@@ -32,7 +32,6 @@ ERRORS = {
     "argmax before the loss": ("F.mse_loss(model(X).argmax(1), y).backward()", "argmax"),
     "an integer tensor": ("tg.tensor([1, 2], requires_grad=True)", r"1\.0 rather than 1"),
     "an update outside no_grad": ("w -= 0.1", r"with no_grad\(\)"),
-    "losses copied into a tensor": ("tg.tensor([loss(), loss()])", r"tg\.stack"),
     "an array from a graph": ("np.array(model(X))", r"\.detach\(\)"),
     "a released graph": (
         "old = loss()\nold.backward()\nloss().backward()\nold.backward()",
@@ -97,6 +96,7 @@ WARNINGS = {
     ),
     "a weight rebound by its update": ("w = w - 0.1\nw.sum().backward()\nw.grad", "in place"),
     "softmax before cross-entropy": ("F.cross_entropy(model(X).softmax(1), y)", "the logits"),
+    "losses copied into a tensor": ("tg.tensor([loss(), loss()])", r"tg\.stack"),
     "a tensor written into an array": ("np.zeros(2)[0] = loss()", "Write into a tensor"),
     "softmax before nll_loss": ("nn.NLLLoss()(model(X).softmax(1), y)", "Use log_softmax"),
     "sigmoid before the logit loss": (

@@ -61,7 +61,6 @@ def test_a_scalar_never_widens_a_tensor(scalar, shape):
         (lambda: tg.tensor([1], requires_grad=True), TypeError, "1.0 rather than 1"),
         (lambda: tg.tensor([1.0], device="cuda"), ValueError, "CPU"),
         (lambda: tg.from_numpy([1.0]), TypeError, "tg.tensor"),
-        (lambda: tg.tensor([tg.ones(1, requires_grad=True)]), RuntimeError, "tg.stack"),
         (lambda: np.array(tg.ones(1, requires_grad=True)), RuntimeError, "drop its gradient"),
         (lambda: tg.ones(2) + tg.ones(3), ValueError, r"add of \(2,\) and \(3,\).*unsqueeze"),
         (lambda: tg.ones(2, 3) @ tg.ones(2, 3), RuntimeError, r"matmul of \(2, 3\).*\.T"),

@@ -355,3 +355,11 @@ def test_one_cycle_is_stepped_after_each_batch(compile, monkeypatch):
         optimizers[1].step()
         cycles[1].step()
     np.testing.assert_allclose(model[0].weight.detach(), by_hand[0].weight.detach(), atol=1e-5)
+
+
+def test_a_small_model_of_many_ops_is_compiled_sooner():
+    def is_compiled(depth):
+        model = nn.Sequential(nn.Linear(4, 3), *[nn.Tanh()] * depth)
+        return fit(model, X, y, batch_size=None, epochs=200, callbacks=lambda *_: True).compiled
+
+    assert is_compiled(100) and not is_compiled(1)

@@ -10,7 +10,9 @@ from tinygrad_mlp.core.dtypes import get_default_dtype
 from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.modes import grad_enabled, no_grad
 from tinygrad_mlp.core.size import Size
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, holds_tensors, method
+from tinygrad_mlp.support.callsite import warn
+from tinygrad_mlp.support.tree import map_leaves
 
 
 def become(new: Tensor, source: Tensor, requires_grad: bool, name: str | None) -> Tensor:
@@ -28,13 +30,20 @@ def become(new: Tensor, source: Tensor, requires_grad: bool, name: str | None) -
 
 def copy_of(data: Any, dtype: Any = None) -> Tensor:
     """A tensor with a copy of ``data``, and with no history or name."""
-    source = as_tensor(data, dtype)
+    source = as_tensor(map_leaves(_as_number, data) if holds_tensors(data) else data, dtype)
     if source._alias is None and source._node is None and source is not data:
         return source
     if source.requires_grad and grad_enabled.get() and source is not data:
-        raise RuntimeError("Copying these tensors would drop their gradients. Use tg.stack.")
+        # It is no error, as tensor(losses) is a fair way to keep a log.
+        warn("Copying these tensors drops their gradients. Use tg.stack, or .item() for a log.")
     with no_grad():
         return unnamed(source.clone())
+
+
+def _as_number(item: Any) -> Any:
+    """As in PyTorch, a tensor of one element in a list counts as a number, whatever its shape."""
+    is_wrapped = isinstance(item, Tensor) and item.ndim and item.numel() == 1
+    return item.reshape(()) if is_wrapped else item
 
 
 def unnamed(x: Tensor) -> Tensor:

@@ -21,17 +21,23 @@ from tinygrad_mlp.training.metrics.totals import BatchResults
 
 _GROUP_SECONDS = 0.04  # how long Ctrl-C and the progress bar may have to wait
 _IMPORT_SECONDS, _COMPILE_SECONDS = 0.05, 0.1
+# Those are for a model of a few ops. Each further op, as in a recurrent one, adds these.
+_FEW_OPS, _OP_SECONDS, _OP_COMPILE_SECONDS = 20, 20e-6, 0.8e-3
 
 
-def worth_compiling(parameters: int, batch_size: int, steps: int, programs: int) -> bool:
+def worth_compiling(
+    parameters: int, batch_size: int, steps: int, programs: int, count_ops: Callable[[], int]
+) -> bool:
     """Whether native code saves more in ``steps`` steps than ``programs`` compilations cost.
 
     This goes by size and never by a clock: eager and native steps round differently, and the same
-    job must always give the same bits.
+    job must always give the same bits. The model's ops are counted only if that could decide it.
     """
     activations = batch_size * parameters**0.5  # roughly, as if the network were one square layer
     saved_by_a_step = 130e-6 + 3e-9 * parameters + 15e-9 * activations
-    return steps * saved_by_a_step > _IMPORT_SECONDS + programs * _COMPILE_SECONDS
+    gain = steps * saved_by_a_step - _IMPORT_SECONDS - programs * _COMPILE_SECONDS
+    gain_by_op = steps * _OP_SECONDS - programs * _OP_COMPILE_SECONDS
+    return gain > 0 or (gain_by_op > 0 and gain + gain_by_op * (count_ops() - _FEW_OPS) > 0)
 
 
 def over_batches(

@@ -22,7 +22,7 @@ from tinygrad_mlp.training.history import History
 from tinygrad_mlp.training.interrupts import DeferredInterrupt
 from tinygrad_mlp.training.metrics.accuracy import Accuracy
 from tinygrad_mlp.training.metrics.objective import Objective
-from tinygrad_mlp.training.metrics.planning import Arrays, plan, read_accuracy
+from tinygrad_mlp.training.metrics.planning import Arrays, count_ops, plan, read_accuracy
 from tinygrad_mlp.training.metrics.totals import BatchResults, RunningTotals
 from tinygrad_mlp.training.state import TrainingState
 from tinygrad_mlp.training.steps import Stepper, over_batches, worth_compiling
@@ -205,6 +205,7 @@ class Trainer:
             batch_size=first.rows.shape[1],
             steps=self.epochs * (self.batches.steps or 100),  # a guess, for data with no length
             programs=2 if isinstance(self.batches, ArrayBatches) and self.batches.last else 1,
+            count_ops=lambda: count_ops(self.objective, first.arrays[self.objective.is_weighted :]),
         )
 
     def _evaluate(self, batches: Batches) -> list[float]:

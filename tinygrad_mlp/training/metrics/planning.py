@@ -60,6 +60,13 @@ def plan(objective: Objective, arrays: Arrays, batch_size: int, one_batch: bool)
     return any_size and not by_batch
 
 
+def count_ops(objective: Objective, arrays: Arrays) -> int:
+    """How many ops the model runs on a batch, or 0 if it cannot take a few rows."""
+    with preserved(objective.model), contextlib.suppress(Exception):
+        return len(_probe(objective, arrays, PROBE_ROWS[0]).trace.steps)
+    return 0
+
+
 def _choose_aggregations(
     objective: Objective, names: list[str], arrays: Arrays, batch_size: int, one_batch: bool
 ) -> bool:
