@@ -24,11 +24,9 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def accelerated(request, monkeypatch):
     """With ``--accelerate``, even a stretch that has never been seen before runs natively."""
-    if not request.config.getoption("accelerate"):
-        yield
-        return
-    monkeypatch.setattr(acceleration._own, "replayer", Replayer(acceleration._compile, patience=0))
-    with tg.accelerate():
+    if wanted := request.config.getoption("accelerate"):
+        monkeypatch.setattr(acceleration._own, "replayer", Replayer(acceleration._compile, 0))
+    with tg.accelerate(wanted):  # which also undoes a test's own call
         yield
 
 

@@ -20,9 +20,10 @@ import tinygrad_mlp as tg
 
 NAMED = {work.name: work for work in STANDARD}
 TARGETS = {
-    "compiled": [10, 3.5, 3.5, 2, 1.4, 1.05, 2.5, 3],
-    "eager": [3, 2.5, 2.5, 1.1, 1, 0.85, 1, 2],
-    "fit": [5, 1.8, 2.2, 1.6, 1.2, 1.05],
+    "compiled": [12, 4.5, 5.5, 2.7, 2, 1.4, 5, 5],
+    "accelerated": [6, 5, 5, 3, 2.3, 2, 4, 6],
+    "eager": [1.7, 1.6, 1.7, 1.2, 1.1, 1.1, 1.3, 1.3],
+    "fit": [6, 3, 4.5, 2, 1.6, 1.3],
 }
 TARGETS = {kind: dict(zip(NAMED, row, strict=False)) for kind, row in TARGETS.items()}
 COMPILED, EAGER = "tinygrad_mlp.compiled", "tinygrad_mlp.eager"
@@ -86,6 +87,31 @@ def chart(results, path):
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=2, loc="upper left")
     figure.savefig(path, dpi=110)
+
+
+def loops(options):
+    columns = "torch", "`tg.accelerate()`", "Ratio (target)", "`tg.compile`, replayed", "Ratio"
+    table("An ordinary loop, µs a step", "Workload", *columns)
+    contenders = ["torch.ordinary_loop", "tinygrad_mlp.accelerated", "tinygrad_mlp.replayed"]
+    for work in options.workloads:
+        torch, ours, replayed = contest.race(contenders, work, warm_up=2.0)
+        ratio = against(torch / ours, TARGETS["accelerated"][work.name])
+        row(work.name, *micro(torch, ours), ratio, *micro(replayed), short(torch / replayed))
+
+
+def unrepeated(options):
+    columns = "Eager, s", "Accelerated, s", "Ratio (at most 1.25)"
+    table("Programs that replay cannot help, in a new process", "What", *columns)
+    for what, plain, accelerated, count in [
+        ("10,000 steps of changing shapes", "changing_shapes", "accelerated_shapes", 10_000),
+        ("10,000 steps of changing branches", "changing_branches", "accelerated_branches", 10_000),
+        ("A loop that ends after 20 steps", "ordinary_loop", "accelerated", 20),
+    ]:
+        eager, ours = (
+            contest.cold(f"tinygrad_mlp.{name}", NAMED["tiny"], count)
+            for name in (plain, accelerated)
+        )
+        row(what, short(eager), short(ours), short(ours / eager))
 
 
 def fit(options):
@@ -175,8 +201,14 @@ def scaling(options):
 
 def endurance(options):
     table("Long runs and busy machines", "What", "Measured")
-    grown = measured("memory.many_steps", NAMED["tiny"], 1_000_000)
-    row("Memory gained over a million compiled steps", f"{grown / 1e6:.1f} MB")
+    for what, function, count in [
+        ("a million compiled steps", "compiled", 1_000_000),
+        ("a million accelerated steps", "accelerated", 1_000_000),
+        ("10,000 accelerated steps of changing shapes", "accelerated_shapes", 10_000),
+        ("10,000 accelerated steps of changing branches", "accelerated_branches", 10_000),
+    ]:
+        grown = measured("memory.growth", (function, NAMED["tiny"]), count)
+        row(f"Memory gained over {what}", f"{grown / 1e6:.1f} MB")
     grown = measured("memory.many_shapes", NAMED["tiny"], 1000)
     row("Memory gained over 1,000 new shapes through one function", f"{grown / 1e6:.1f} MB")
     used = measured("memory.idle", NAMED["mnist"], 100)
@@ -197,7 +229,10 @@ def endurance(options):
             hog.kill()
 
 
-TABLES = {f.__name__: f for f in (steps, fit, random, first, others, scaling, endurance)}
+TABLES = {
+    f.__name__: f
+    for f in (steps, loops, unrepeated, fit, random, first, others, scaling, endurance)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -69,7 +69,7 @@ def check(contenders, work, count=3, tolerance=2e-3):
     assert all(math.isclose(x, first, rel_tol=tolerance) for x in results.values()), (work, results)
 
 
-def race(contenders, work, agree_on=None, rounds=ROUNDS, **checking):
+def race(contenders, work, agree_on=None, rounds=ROUNDS, warm_up=0.0, **checking):
     """The median seconds of each. They must first agree on ``agree_on``, or else on ``work``."""
     check(contenders, agree_on or work, **checking)
     counts = {}
@@ -78,7 +78,9 @@ def race(contenders, work, agree_on=None, rounds=ROUNDS, **checking):
         if agree_on:
             process.ask(contender, work)
             process.time(3)
-        count = 1
+        count, warm = 1, time.perf_counter() + warm_up
+        while time.perf_counter() < warm:
+            process.time(8)
         while (each := process.time(count)[2]) * count < BURST_SECONDS / 4:
             count *= 4
         counts[contender] = max(1, round(BURST_SECONDS / each))

@@ -39,8 +39,10 @@ def _growth(work):
     return run
 
 
-def many_steps(work):
-    return _growth(scripts.compiled(work))
+def growth(job):
+    """What a contender gains in a run, after a quarter of one."""
+    function, work = job
+    return _growth(getattr(scripts, function)(work))
 
 
 def many_shapes(work):

@@ -1,10 +1,11 @@
 """Our contenders. Each function returns what is to be timed: see ``contest.py``."""
 
+import dataclasses
 import itertools
 import time
 
 import numpy as np
-from workloads import LEARNING_RATE, VISCOSITY
+from workloads import BATCHES, LEARNING_RATE, VISCOSITY
 
 import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
@@ -73,6 +74,79 @@ def eager(work):
 
 def compiled(work):
     return stepping(tg.compile(training_step(work), strict="pure"), work)
+
+
+def ordinary_loop(work, library=tg, sizes=None, prepare=None, **adam):
+    """Each step indexes a fresh batch, and appends the loss to a list."""
+    step, losses, counter = training_step(work, library, **adam), [], itertools.count()
+    X, Y = (library.tensor(a.reshape(-1, *a.shape[2:])) for a in work.data())
+    sizes = itertools.cycle(sizes or [work.batch])
+
+    def counted_step(x, y):
+        losses.append(step(x, y).item())
+
+    logged = prepare(counted_step) if prepare else counted_step
+
+    def run(count):
+        losses.clear()
+        for _ in range(count):
+            start = next(counter) % BATCHES * work.batch
+            rows = slice(start, start + next(sizes))
+            logged(X[rows], Y[rows])
+        return losses[-1]
+
+    return run
+
+
+def _accelerated(loop):
+    def run(count):
+        with tg.accelerate():
+            return loop(count)
+
+    return run
+
+
+def accelerated(work):
+    return _accelerated(ordinary_loop(work))
+
+
+def replayed(work):
+    return ordinary_loop(work, prepare=tg.compile)
+
+
+def changing_shapes(work):
+    """The batch has one of a thousand sizes, at random."""
+    sizes = np.random.default_rng(0).integers(1, 1001, 10_000).tolist()
+    return ordinary_loop(dataclasses.replace(work, batch=1000), sizes=sizes)
+
+
+def changing_branches(work):
+    """Each of twelve layers has one of three activations, at random."""
+    tg.manual_seed(0)
+    layers = tg.nn.ModuleList(tg.nn.Linear(16, 16) for _ in range(12))
+    activations, rng = [tg.tanh, tg.relu, tg.sigmoid], np.random.default_rng(0)
+    optimizer, x = optim.Adam(layers.parameters()), tg.randn(work.batch, 16)
+
+    def run(count):
+        for choices in rng.integers(0, 3, (count, len(layers))).tolist():
+            h = x
+            for layer, choice in zip(layers, choices, strict=True):
+                h = activations[choice](layer(h))
+            optimizer.zero_grad()
+            loss = h.square().mean()
+            loss.backward()
+            optimizer.step()
+        return loss.item()
+
+    return run
+
+
+def accelerated_shapes(work):
+    return _accelerated(changing_shapes(work))
+
+
+def accelerated_branches(work):
+    return _accelerated(changing_branches(work))
 
 
 def fit(work):

@@ -8,6 +8,10 @@ def eager(work):
     return scripts.stepping(scripts.training_step(work, torch, fused=True), work, torch)
 
 
+def ordinary_loop(work):
+    return scripts.ordinary_loop(work, torch, fused=True)
+
+
 def scalar_graph(ops):
     return scripts.scalar_graph(ops, torch)
 
