@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -58,6 +59,7 @@ def test_copies_and_pickles_work_the_same_and_float32_stays_float32(case):
     for each in copy.deepcopy(module), pickle.loads(pickle.dumps(module)), module:
         tg.manual_seed(0)
         results.append(run(each, *map(tg.tensor, arrays)))
+    assert not re.search(rb"nn\.(modules|hooks|utils\.computed)", pickle.dumps(module))
     assert_same(results[0] + results[1], results[2] * 2)
     narrow = run(module.float(), *[tg.tensor(a, tg.float32) for a in arrays])
     assert {y.dtype for y in narrow} <= {tg.float32, tg.int64}
@@ -109,9 +111,16 @@ def test_replayed(case):
 
 @each_case_slowly
 def test_gradcheck_and_picture(case):
-    whole = Whole(case)
-    inputs = [tg.tensor(a, requires_grad=True) for a in whole.arrays]
-    assert tg.gradcheck(lambda *xs: whole(*xs).sin().sum(), inputs).verdict == "ok"
-    loss = whole(*inputs).sum().named("total")
+    whole, rng = Whole(case).requires_grad_(False), np.random.default_rng(3)
+    directions = case.inputs(rng)
+
+    def along_a_line(t):
+        return (
+            whole(*[a + t * d for a, d in zip(whole.arrays, directions, strict=True)]).sin().sum()
+        )
+
+    t = tg.zeros((), dtype=tg.float64, requires_grad=True)
+    assert tg.gradcheck(along_a_line, t).verdict == "ok"
+    loss = along_a_line(t).named("total")
     loss.backward()
     assert "total" in tg.draw(loss).text()

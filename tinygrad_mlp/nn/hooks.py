@@ -24,8 +24,8 @@ class _NoHooks(dict[int, Any]):
         raise TypeError("Add a hook with one of the module's register_ methods.")
 
 
-class HookWithOptions(NamedTuple):
-    """A forward hook that takes the keyword arguments too, or that also runs after an error."""
+class _Options(NamedTuple):
+    """A forward hook and its options. A module keeps them as a plain tuple, or the hook alone."""
 
     function: Hook
     with_kwargs: bool = False
@@ -55,9 +55,7 @@ class Hookable:
 
         ``with_kwargs`` makes that ``hook(module, args, kwargs)``, which may return both.
         """
-        return self._add_hook(
-            "forward_pre", HookWithOptions(hook, True) if with_kwargs else hook, prepend
-        )
+        return self._add_hook("forward_pre", (hook, True) if with_kwargs else hook, prepend)
 
     def register_forward_hook(
         self,
@@ -71,7 +69,7 @@ class Hookable:
 
         ``with_kwargs`` adds ``kwargs`` after ``args``. ``always_call`` runs it after errors too.
         """
-        options = HookWithOptions(hook, with_kwargs, always_call)
+        options = hook, with_kwargs, always_call
         return self._add_hook("forward", options if with_kwargs or always_call else hook, prepend)
 
     def register_full_backward_pre_hook(self, hook: Hook, prepend: bool = False) -> Handle:
@@ -117,15 +115,15 @@ class Hookable:
                 vars(self)[f"_forward{old}"] = vars(self).pop(old)
 
 
-def _with_options(hooks: dict[int, Any]) -> list[HookWithOptions]:
-    return [h if type(h) is HookWithOptions else HookWithOptions(h) for h in hooks.values()]
+def _with_options(hooks: dict[int, Any]) -> list[_Options]:
+    return [_Options(*h) if type(h) is tuple else _Options(h) for h in hooks.values()]
 
 
 def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run ``module.forward`` between its hooks."""
     output, waiting = None, None
 
-    def after(hook: HookWithOptions) -> Any:
+    def after(hook: _Options) -> Any:
         changed = hook.function(module, args, *[kwargs] * hook.with_kwargs, output)
         return output if changed is None else changed
 

@@ -39,7 +39,7 @@ def _padded_labels(targets: Any, target_lengths: Any, batch: int) -> tuple[Tenso
         raise ShapeError(f"ctc_loss needs targets of shape ({batch}, length), not {labels.shape}.")
     lengths = _lengths(target_lengths, batch, labels.shape[-1], "target_lengths")
     if labels.ndim == 1:  # all the samples' labels, end to end
-        rows = labels.split(lengths.tolist())
+        rows = labels.split(np.ravel(as_tensor(target_lengths).tolist()).astype(int).tolist())
         labels = stack([pad(row, (0, max(map(len, rows)) - len(row))) for row in rows])
     return labels, lengths
 

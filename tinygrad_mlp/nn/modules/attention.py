@@ -87,7 +87,8 @@ class MultiheadAttention(Module):
         ``key_padding_mask`` is (batch, keys), and ``attn_mask`` (queries, keys) or (batch × heads,
         queries, keys). Each is True where attention is not allowed, or holds floats to add.
         """
-        inputs = [as_tensor(x, self.out_proj.weight.dtype) for x in (query, key, value)]
+        out_weight = self.out_proj.weight
+        inputs = [as_tensor(x, out_weight.dtype) for x in (query, key, value)]
         swapped = self.batch_first and all(x.ndim == 3 for x in inputs)
         q, k, v = (x.transpose(0, 1) if swapped else x for x in inputs)
         out, weights = F.multi_head_attention_forward(
@@ -102,7 +103,7 @@ class MultiheadAttention(Module):
             self.bias_v,
             self.add_zero_attn,
             self.dropout,
-            self.out_proj.weight,
+            out_weight,
             self.out_proj.bias,
             self.training,
             key_padding_mask,

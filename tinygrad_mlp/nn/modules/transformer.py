@@ -88,8 +88,9 @@ class _Layer(Module):
         )
 
     def _residual(self, x: Any, norm: Module, block: Callable[..., Tensor], *args: Any) -> Tensor:
-        x = floating(x, self.linear1.weight)
-        return x + block(norm(x), *args) if self.norm_first else norm(x + block(x, *args))
+        change = block(norm(x) if self.norm_first else x, *args)
+        total = floating(x, change) + change
+        return total if self.norm_first else norm(total)
 
     def _sa_block(
         self, x: Tensor, attn_mask: Any, key_padding_mask: Any, is_causal: bool = False

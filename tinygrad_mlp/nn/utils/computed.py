@@ -19,6 +19,11 @@ M = TypeVar("M", bound=Module)
 class Recipe:
     """How one attribute is computed, and what it means to assign to it."""
 
+    @classmethod
+    def blank_module(cls, kind: type) -> Any:
+        """An empty module of that class that can compute attributes, for a pickle to fill."""
+        return object.__new__(_computing(kind))
+
     def compute(self, module: Any) -> Tensor:
         """The attribute's value."""
         raise NotImplementedError
@@ -43,17 +48,13 @@ class _Computing(Module):
             super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return blank_computing, (plain_type(self),), self.__getstate__()
+        recipe = next(iter(self._recipes.values()))  # whose class has a public path
+        return type(recipe).blank_module, (plain_type(self),), self.__getstate__()
 
 
 @functools.cache
 def _computing(kind: type) -> type:
     return type(kind.__name__, (_Computing, kind), {"__module__": __name__})
-
-
-def blank_computing(kind: type) -> Any:
-    """An empty module of that class that can compute attributes, for a pickle to fill."""
-    return object.__new__(_computing(kind))
 
 
 def plain_type(module: Module) -> type:
