@@ -269,3 +269,13 @@ def test_lazy_layers_take_their_sizes_from_a_state_dict():
     assert target[0].has_uninitialized_params() and target[0].weight.shape == (2, 0, 1)
     target.load_state_dict(source.state_dict())
     assert values(target) == values(source) and target[0].in_channels == 6
+
+
+def test_layers_that_are_made_within_a_compiled_function():
+    def loss(x):
+        wide = nn.Upsample(scale_factor=2)(nn.ZeroPad1d(1)(nn.LeakyReLU(0.5)(x[None])))[0]
+        return nn.CrossEntropyLoss(tg.ones(8))(wide, tg.arange(3)) + nn.MSELoss()(x, -x)
+
+    compiled = tg.compile(loss, strict="pure")
+    for x in X, 2 * X:
+        assert compiled(x).item() == pytest.approx(loss(x).item())
