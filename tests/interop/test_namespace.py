@@ -97,6 +97,8 @@ def test_the_rest_is_numpy():
     assert all(hasattr(np, name) for name in ("pi", "float32", "ndarray", "newaxis", "savez"))
     made = [np.array([1.0]), np.zeros(2, int), np.zeros(2, complex), np.r_[1:3], np.zeros(2) + 1]
     assert {type(x) for x in made} == {numpy.ndarray} and np.asarray(X) is X
+    functions = [np.mean, np.zeros, np.array, np.linalg.norm]
+    assert pickle.loads(pickle.dumps(functions)) == functions
     with pytest.raises(AttributeError, match="zeroes"):
         _ = np.zeroes
 

@@ -126,4 +126,7 @@ def names_for(module: ModuleType) -> dict[str, Any]:
         names |= {name: _buffer(names[name]) for name in _BUFFERS.split()}
         names |= {name: _conversion(names[name]) for name in _CONVERSIONS.split()}
         names |= {"r_": _Concatenator("r_"), "c_": _Concatenator("c_")}
+    for name, x in names.items():
+        if x is not vars(module)[name]:  # so that a pickle finds it
+            x.__module__, x.__qualname__ = f"tinygrad_mlp.{module.__name__}", name
     return names
