@@ -279,3 +279,40 @@ def test_layers_that_are_made_within_a_compiled_function():
     compiled = tg.compile(loss, strict="pure")
     for x in X, 2 * X:
         assert compiled(x).item() == pytest.approx(loss(x).item())
+
+
+class InNew(nn.Parameter):
+    def __new__(cls, data, *, scale):
+        return super().__new__(cls, data * scale, requires_grad=False)
+
+
+class InNewWithInit(InNew):
+    def __init__(self, data, *, scale):
+        super().__init__()
+
+
+class OnlyNotes(nn.Parameter):
+    def __init__(self, data):
+        self.note = "kept"
+
+
+class InInit(nn.Parameter):
+    def __init__(self, data, scale):
+        super().__init__(data * scale)
+
+
+@pytest.mark.parametrize(
+    ("make", "trains"),
+    [
+        (lambda x: InNew(x, scale=2), False),
+        (lambda x: InNewWithInit(x, scale=2), False),
+        (lambda x: OnlyNotes(2 * x), True),
+        (lambda x: InInit(x, 2), True),
+    ],
+)
+def test_subclasses_of_parameter(make, trains):
+    source = tg.ones(2)
+    parameter = make(source)
+    source += 5
+    for each in parameter, copy.deepcopy(parameter):
+        assert each.tolist() == [2, 2] and each.requires_grad == trains

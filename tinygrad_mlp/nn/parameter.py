@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,12 +14,29 @@ from tinygrad_mlp.functions.construction import become, check_device, copy_of, u
 class Parameter(Tensor):
     """A leaf that ``Module.parameters()`` finds.
 
-    It shares the memory of ``data`` if that is a Tensor, and copies anything else.
+    It shares the memory of ``data`` if that is a Tensor, and copies anything else. A subclass may
+    give the values to ``__new__``, as in PyTorch, or to ``__init__``.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__new__" in vars(cls) and cls.__init__ is Parameter.__init__:
+            cls.__init__ = _leave_as_made  # type: ignore[method-assign]
+
+    def __new__(cls, data: Any = None, requires_grad: Any = True, *args: Any, **more: Any) -> Self:
+        """Take a subclass's values, if it passes them on or its first argument looks like them."""
+        self = super().__new__(cls)
+        is_passed_on = cls.__new__ is not Parameter.__new__ and data is not None
+        is_values = isinstance(data, Tensor) and data.dtype.kind == "f"
+        if cls is not Parameter and (is_passed_on or is_values):
+            Parameter.__init__(self, data, requires_grad is not False)
+        return self
 
     def __init__(
         self, data: Any = None, requires_grad: bool = True, name: str | None = None
     ) -> None:
+        if data is None and hasattr(self, "_array"):  # from __new__
+            return
         if isinstance(data, Tensor) and np.asarray(data._array).flags.writeable:
             become(self, unnamed(data.detach()), requires_grad, name)
         else:  # an expanded or read-only tensor could not be trained
@@ -29,17 +46,17 @@ class Parameter(Tensor):
         return f"Parameter containing:\n{super().__repr__()}"
 
 
+def _leave_as_made(self: Parameter, *args: Any, **kwargs: Any) -> None:
+    if not hasattr(self, "_array"):
+        Parameter.__init__(self, *args, **kwargs)
+
+
 class Buffer(Tensor):
     """A tensor that is registered as a buffer when it is set as a module's attribute."""
 
     def __init__(self, data: Any = None, *, persistent: bool = True) -> None:
-        is_tensor = isinstance(data, Tensor)
-        become(
-            self,
-            unnamed(data.detach()) if is_tensor else copy_of(data if data is not None else ()),
-            False,
-            None,
-        )
+        values = data if isinstance(data, Tensor) else copy_of(() if data is None else data)
+        become(self, unnamed(values.detach()), False, None)
         self.persistent = persistent
 
 
