@@ -88,7 +88,7 @@ ENDINGS = [
     "loss.backward(); optimizer.step(); optimizer.zero_grad()",
     "optimizer.zero_grad(); loss.backward(); optimizer.step(); see(a.grad)",
     "see(loss.item()); optimizer.zero_grad(set_to_none=False); loss.backward(); optimizer.step()",
-    "loss.backward(); m.nn.utils.clip_grad_norm_([a, w], 1); optimizer.step(); a.grad = w.grad = None",
+    "loss.backward(); m.nn.utils.clip_grad_norm_([a, w], 1); optimizer.step(); a.grad = None",
     "loss.backward(); a.data.sub_(a.grad, alpha=0.01); a.grad.zero_()",
     "loss.backward()",
 ]

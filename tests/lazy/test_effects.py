@@ -1,6 +1,7 @@
 """What replay promises, in loops that have become native code."""
 
 import bdb
+import contextlib
 import gc
 import multiprocessing
 import pickle
@@ -94,7 +95,7 @@ def test_accelerate_is_a_call_and_a_block_for_this_thread_only():
         thread.start()
         thread.join()
     assert (active_replayer.get(), elsewhere) == (before, [None])
-    with pytest.raises(TypeError, match="tg.compile"):
+    with pytest.raises(TypeError, match="For a function"):
         tg.accelerate(print)
 
 
@@ -235,11 +236,8 @@ def test_a_debugger_may_show_every_variable_at_every_line():
     class Showing(bdb.Bdb):
         def user_line(self, frame):
             for value in list(frame.f_locals.values()):
-                if type(value) is Pending or (
-                    isinstance(value, tg.Tensor) and hasattr(value, "_alias")
-                ):
-                    if getattr(value, "flags", True) and hasattr(value, "shape"):
-                        repr(value)
+                with contextlib.suppress(AttributeError):  # of an object that is half made
+                    repr(value) if type(value) in (Pending, tg.Tensor) else None
             self.set_step()
 
     def story():

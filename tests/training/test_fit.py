@@ -152,16 +152,12 @@ def test_iterables_of_batches_train_as_arrays_do():
 def test_an_iterable_of_many_shapes_compiles_only_the_first(monkeypatch):
     shapes = set()
 
-    def compile(step, warn):
-        class Spy:
-            def over_batches(self, arrays, rows):
-                shapes.add(rows.shape)
-                return real(step).over_batches(arrays, rows)
+    def spy(self, arrays, rows):
+        shapes.add(rows.shape)
+        return real(self, arrays, rows)
 
-        return Spy()
-
-    real = tg.compiler.compile
-    monkeypatch.setattr(tg.compiler, "compile", compile)
+    real = tg.compiler.Compiled.over_batches
+    monkeypatch.setattr(tg.compiler.Compiled, "over_batches", spy)
     batches = [(X[:size], y[:size]) for size in range(5, 15)]
     fit(network(), batches, epochs=10_000, callbacks=lambda *_: True)
     assert shapes == {(1, 5)}

@@ -20,15 +20,21 @@ from tinygrad_mlp.ops import indexing, logic, shape
 from tinygrad_mlp.ops.indexing import ARRAY, Index
 from tinygrad_mlp.support.callsite import user_site
 
+_PLAIN_BOUNDS = frozenset([int, type(None)])
+
 
 def split_index(key: Any) -> tuple[Index, list[Tensor]]:
     """A NumPy index as its fixed part and its arrays (see ``ops.indexing``)."""
+    if type(key) is int:
+        return (key, ...), []
     index: list[Any] = []
     arrays = []
     for part in key if isinstance(key, tuple) else (key,):
         if isinstance(part, slice):
-            bounds = (part.start, part.stop, part.step)
-            index.append(slice(*[None if n is None else n.__index__() for n in bounds]))
+            bounds = part.start, part.stop, part.step
+            if not _PLAIN_BOUNDS.issuperset(map(type, bounds)):
+                part = slice(*[None if n is None else n.__index__() for n in bounds])
+            index.append(part)
         elif part is None or part is ... or type(part) is int:
             index.append(part)
         elif isinstance(part, np.integer):

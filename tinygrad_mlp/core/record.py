@@ -54,14 +54,14 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
             parents.append(None)
     if recorded and not ((op.rules or op.joint) and grad_enabled.get()):
         recorded = False
-    is_view = op.view and all(map(is_position, args[1:]))
+    is_view = op.view and (len(args) == 1 or all(map(is_position, args[1:])))
     if shared and recorded and not is_view:  # later writes must not reach what the node keeps
         args = [keep(x) if isinstance(x, Tensor) else x for x in inputs]
 
     # Compute the result, unless that can be put off.
     position = user_position() if recorded else None
     value, trace, replayer = _value, active_trace.get(), active_replayer.get()
-    if replayer is not None and value is None and trace is None:
+    if replayer is not None and value is None and trace is None and (pending or not is_view):
         value = replayer.defer(op, args, params, position, inputs if shared else None)
     if value is None or _value is not None:
         if pending:

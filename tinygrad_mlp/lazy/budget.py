@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from tinygrad_mlp.lazy.entries import Entry, Tally
 
-_NATIVE_CALL = 8.0
-_COMPILING, _COMPILING_AN_OP = 60_000.0, 500.0
+_COMPILING, _COMPILING_AN_OP = 40_000.0, 300.0
+_ENOUGH_RUNS = 500  # even for the smallest stretch
 _COUNTING_AN_OP, _ADDING_AN_OP = 1.5, 5.0
 _MOST_CREDIT, _CREDIT_ON_WAKING, _OPS_ASLEEP = 30_000.0, 10_000.0, 40_000
+_RECENT = 32  # a stretch that comes back within this many others is on its way to being compiled
 _SPARE_PROGRAMS = 16
 
 
@@ -23,7 +24,9 @@ class Budget:
 
     def __init__(self, patience: int | None) -> None:
         self.patience = patience
-        self._credit = _MOST_CREDIT
+        #: How many ops to let pass at the start, so that a program that ends at once pays nothing.
+        self.first_sleep = _OPS_ASLEEP // 20 if patience is None else 0
+        self._credit, self._counted = _MOST_CREDIT, 0
         #: How many more programs may be made early, until some of those have been of use.
         self._spare = _SPARE_PROGRAMS
 
@@ -37,8 +40,8 @@ class Budget:
         if self.patience is not None and tally.runs > self.patience and self._spare > 0:
             self._spare -= 1
             return True
-        saved = tally.runs * (end.cost - _NATIVE_CALL)
-        return saved > _COMPILING + end.length * _COMPILING_AN_OP
+        spent = tally.runs * end.cost
+        return spent > _COMPILING + end.length * _COMPILING_AN_OP or tally.runs > _ENOUGH_RUNS
 
     def note_new(self, ops: int) -> None:
         """These many ops had not been seen before."""
@@ -51,11 +54,13 @@ class Budget:
         if tally.runs == 4:
             self._spare = min(self._spare + 1, _SPARE_PROGRAMS)
 
-    def note_counted(self, end: Entry) -> int:
-        """A stretch has run on NumPy. Return how many ops to let pass unseen, as nothing recurs."""
-        self._credit += min(
-            end.cost / 10 - end.length * _COUNTING_AN_OP, _MOST_CREDIT - self._credit
-        )
+    def note_counted(self, end: Entry, tally: Tally) -> int:
+        """A stretch has run on NumPy. Return how many ops to let pass unseen, as little recurs."""
+        self._counted += 1
+        if self._counted - tally.latest > _RECENT or tally.runs == 1 or tally.refusal:
+            self._credit -= end.length * _COUNTING_AN_OP
+        self._credit = min(self._credit + end.cost / 20, _MOST_CREDIT)
+        tally.latest = self._counted
         if self._credit >= 0:
             return 0
         self._credit = _CREDIT_ON_WAKING

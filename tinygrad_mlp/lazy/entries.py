@@ -36,16 +36,27 @@ class Call(NamedTuple):
         except (ValueError, IndexError) as error:
             raise explained(error, self.op, args) from None
 
+    def on_arrays(self, args: list[Array]) -> np.ndarray:
+        """The same by NumPy, with less to go through."""
+        op, params = self
+        try:
+            with computing.lock:
+                return np.asarray(quiet.copy().run(op.forward, *args, **params))
+        except (ValueError, IndexError) as error:
+            raise explained(error, op, args) from None
+
 
 class Tally:
     """What is known of the stretches that have ended at one entry."""
 
-    __slots__ = ("demands", "makers", "program", "refusal", "runs", "site", "stale")
+    __slots__ = ("demands", "latest", "makers", "program", "refusal", "runs", "site", "stale")
 
     def __init__(self, site: Site | None) -> None:
         #: The user's line that asked for a value, if that is what ended the first of them.
         self.site = site
         self.runs = 0
+        #: How many stretches had been counted when the latest of these was.
+        self.latest = 0
         #: How often each slot has been read after the stretch had ended.
         self.demands: Counter[int] = Counter()
         self.program: Any = None

@@ -23,9 +23,10 @@ from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.lazy.budget import Budget
 from tinygrad_mlp.lazy.choice import check_indices, may_fail, runs_at_once
-from tinygrad_mlp.lazy.entries import Call, Entry, Tally, frozen
+from tinygrad_mlp.lazy.entries import PER_ELEMENT, PER_OP, Call, Entry, Tally, frozen
 from tinygrad_mlp.lazy.links import Links, NodeGradients, describe, operands_of
 from tinygrad_mlp.lazy.stretch import Stretch
+from tinygrad_mlp.ops import TABLE
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import Position, user_position, user_site
 
@@ -35,7 +36,8 @@ MAX_ENTRIES, MAX_PROGRAMS, MAX_ARENAS = 50_000, 256, 2**31  # before the tree st
 MAX_KEPT = 4  # ended stretches whose inputs stay alive for the sake of an unread value
 
 _BUSY_FOR = 100  # ops that a finaliser or another thread may run while a stretch is worked on
-_SPECIAL = frozenset(["index", "custom"])
+_PLAIN = {op for op in TABLE.values() if not (op.view or op.prepare or op.family == "index")}
+"""On floats, these can always be put off."""
 
 
 class Update(NamedTuple):
@@ -56,9 +58,11 @@ class Replayer:
         self._compile, self._budget = compile, Budget(patience)
         self._thread = get_ident()
         self.root = Entry()
-        self._entries = self._programs = self._arenas = self._asleep = 0
+        self._entries = self._programs = self._arenas = 0
+        #: How many ops of the smallest size are still to pass unseen.
+        self._asleep: float = self._budget.first_sleep
         #: None while it is being worked on, so that a finaliser or a debugger cannot add to it.
-        self._stretch: Stretch | None = Stretch(self)
+        self._stretch: Stretch | None = None if self._asleep else Stretch(self)
         self._ended: list[ref[Stretch]] = []
         #: If this is a dict, the end of each stretch is added, with whether it ran natively.
         self.log: dict[Entry, bool] | None = None
@@ -74,26 +78,30 @@ class Replayer:
         """
         stretch = self._stretch
         if stretch is None:
-            self._sleep()
+            self._sleep(args[0].size)
             return None
-        is_special = op.view or op.prepare or op.family in _SPECIAL or args[0].dtype not in FLOATS
-        if is_special and runs_at_once(op, args, position is not None, stretch):
+        is_plain = op in _PLAIN and args[0].dtype in FLOATS
+        if not is_plain and runs_at_once(op, args, position is not None, stretch):
             return None
         if shared and not position:
             args = [keep(x) if isinstance(x, Tensor) else x for x in shared]
         self._stretch = None
         try:
-            key = [frozen(op, params) if params else op]
+            key: Any = [frozen(op, params) if params else op]
             stretch.extend_key(key, op, args)
-            entry, array = stretch.tip.next.get(key := tuple(key)), None  # type: ignore[assignment]
-            if entry is None and self._is_full(stretch.tip, op, position is not None):
-                self._end(stretch)
-                return self.defer(op, args, params, position, None)
-            if entry is None or not entry.hot:
-                entry, array = self._count_op(stretch, entry, key, Call(op, params), args)
+            entry, array = stretch.tip.next.get(key := tuple(key)), None
+            if entry is None:
+                if self._is_full(stretch.tip, op, position is not None):
+                    self._end(stretch)
+                    return self.defer(op, args, params, position, None)
+                entry, array = self._add_op(stretch, key, Call(op, params), args)
+            elif not entry.hot and not (stretch.deferred and self._keeps_waiting(stretch)):
+                array = entry.function.on_arrays(
+                    [x.array if type(x) is Pending else x for x in args]
+                )
             if entry.fallible:
                 stretch.fallible[entry] = position or user_position()
-            elif op.view and len(args) > 1 and array is None:
+            elif not is_plain and op.view and len(args) > 1 and array is None:
                 check_indices(op, args, params)
             stretch.values.append(None)
             stretch.tip = entry
@@ -104,9 +112,9 @@ class Replayer:
         self._stretch = stretch
         return result
 
-    def _sleep(self) -> None:
+    def _sleep(self, size: int) -> None:
         """Let an op pass. If Ctrl-C has left no stretch open, this opens one in the end too."""
-        self._asleep -= 1
+        self._asleep -= 1 + size * (PER_ELEMENT / PER_OP)
         if self._asleep < -_BUSY_FOR:
             self._asleep, self._stretch = 0, Stretch(self)
 
@@ -119,19 +127,19 @@ class Replayer:
         # Waiting for the op that it began with cuts a long loop at the same place each time.
         return op is tip.opening or tip.length > 2 * MAX_LENGTH or tip.nbytes > 2 * MAX_BYTES
 
-    def _count_op(
-        self, stretch: Stretch, entry: Entry | None, key: Any, call: Call, args: list[Array]
+    def _add_op(
+        self, stretch: Stretch, key: Any, call: Call, args: list[Array]
     ) -> tuple[Entry, Array]:
-        """The entry of an op that leads to no program, and its result unless that is to wait."""
+        """The entry of an op that is new here, and its result unless that is to wait."""
         waits = self._keeps_waiting(stretch)
-        if entry is not None:
-            return entry, None if waits else entry.compute(stretch.arguments(entry))[0]
         entry = Entry(stretch.tip, call, stretch.operands(call.op, args), len(stretch.values))
         (array,) = entry.compute(arrays := stretch.arguments(entry))
         is_view = call.op.view and (array.size <= 1 or np.may_share_memory(array, arrays[0]))
         entry.layouts = [Layout.of(array, is_view and len(args) == 1)]
         entry.fallible, entry.opening = may_fail(call.op, args), entry.opening or call.op
-        self._add(stretch, key, entry, 1, [array] if is_view else [array, arrays[0]], 0.5)
+        self._add(
+            stretch, key, entry, 1, [] if is_view else [max(array, arrays[0], key=np.size)], 1
+        )
         return entry, None if waits else array
 
     def _keeps_waiting(self, stretch: Stretch) -> bool:
@@ -310,7 +318,7 @@ class Replayer:
                 stretch.leaves = ()
                 self._budget.note_native(end, tally)
             else:
-                self._keep_counting(stretch)
+                self._keep_counting(stretch, tally)
             if self.log is not None:
                 self.log[end] = results is not None
         finally:
@@ -321,10 +329,10 @@ class Replayer:
             self._let_go()
         return results
 
-    def _keep_counting(self, stretch: Stretch) -> None:
+    def _keep_counting(self, stretch: Stretch, tally: Tally) -> None:
         if stretch.deferred:
             stretch.catch_up()
-        self._asleep = self._budget.note_counted(stretch.tip)
+        self._asleep = self._budget.note_counted(stretch.tip, tally)
         if (
             self._entries > MAX_ENTRIES
             or self._programs > MAX_PROGRAMS
