@@ -90,19 +90,20 @@ def run_pass(
     """
     if len(outputs) != len(gradients):
         raise ValueError(f"Got {len(gradients)} gradients for {len(outputs)} tensors.")
-    trace = active_trace.get()
+    trace, replayer = active_trace.get(), active_replayer.get()
     on_tensors = create_graph or trace is not None
+    kept = create_graph if retain_graph is None else retain_graph
+    is_plain = shown and not on_tensors and targets is None and len(outputs) == 1
+    if replayer and is_plain and gradients[0] is None and (done := replayer.repeat_pass(*outputs)):
+        retain(done[0]) if kept else take_over(done[0], tell=shown)
+        return done[1]
     context = copy_context()  # the modes that the pass sets end with it
     seeds = context.run(_seeds, outputs, gradients, on_tensors, create_graph)
     order = reverse_order(seeds, targets)
     if trace is not None:
         trace.note_pass(order)
-    if create_graph if retain_graph is None else retain_graph:
-        retain(order)
-    else:
-        take_over(order, tell=shown)
+    retain(order) if kept else take_over(order, tell=shown)
     if not on_tensors:
-        replayer = active_replayer.get()
         with computing.lock:
             found = context.run(replayer.walk if replayer else walk, order, seeds, targets, shown)
         return {node: wrap(g if g.flags.c_contiguous else g.copy()) for node, g in found.items()}

@@ -31,6 +31,11 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
 
     A caller that computes the result in its own way passes the array as ``_value``.
     """
+    replayer = active_replayer.get()
+    if replayer is not None and _value is None and (stretch := replayer.stretch) is not None:
+        hit = stretch.tip.hits.get(op)  # replay has met this op here before
+        if hit is not None and (result := hit(stretch, operands, params)) is not None:
+            return result
     try:
         inputs = promote(op, operands)
     except NeedsFloat32:
@@ -60,9 +65,9 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
 
     # Compute the result, unless that can be put off.
     position = user_position() if recorded else None
-    value, trace, replayer = _value, active_trace.get(), active_replayer.get()
+    value, trace = _value, active_trace.get()
     if replayer is not None and value is None and trace is None and (pending or not is_view):
-        value = replayer.defer(op, args, params, position, inputs if shared else None)
+        value = replayer.defer(op, inputs, args, params, position)
     if value is None or _value is not None:
         if pending:
             value, args = computed(value), _computed_operands(inputs, args)

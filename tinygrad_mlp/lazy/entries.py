@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,9 @@ Operand = int | tuple[Any, ...]
 
 # Roughly what NumPy takes, in microseconds. Only counts decide anything, never a clock.
 PER_OP, PER_ELEMENT = 3.0, 0.001
+
+
+_NO_HITS: Any = MappingProxyType({})
 
 
 class Call(NamedTuple):
@@ -89,6 +93,8 @@ class Entry:
         "fallible",
         "first",
         "function",
+        "hit",
+        "hits",
         "hot",
         "layouts",
         "length",
@@ -118,6 +124,10 @@ class Entry:
         self.layouts: Sequence[Layout | None] = ()
         #: Whether a stretch that has a program goes through here, so that it pays to wait.
         self.hot = False
+        #: The quick way to this entry (see ``hits``), or False if it has none.
+        self.hit: Any = None
+        #: The quick way on, for each op that has lately followed this one.
+        self.hits: dict[Any, Any] = _NO_HITS
         #: Whether it may fail for some values.
         self.fallible = False
         self.tally: Tally | None = None
@@ -146,6 +156,10 @@ class Entry:
             results = quiet.copy().run(self.function, *args)
         return [None if x is None else np.asarray(x) for x in results]
 
+    def expect(self, key: Any, hit: Any) -> None:
+        """From now on, try ``hit`` first when ``key`` comes next."""
+        self.hits = {**self.hits, key: hit}
+
     def path(self) -> list[Entry]:
         """The entries from the root to here."""
         found, entry = [], self
@@ -160,7 +174,7 @@ class Entry:
         while entries:
             entry = entries.pop()
             entries += entry.next.values()
-            entry.next, entry.tally = {}, None
+            entry.next, entry.tally, entry.hit, entry.hits = {}, None, None, _NO_HITS
 
     def makers(self) -> dict[int, Entry]:
         """The entry that fills each slot that is no input."""

@@ -24,7 +24,8 @@ from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.lazy.budget import Budget
 from tinygrad_mlp.lazy.choice import check_indices, may_fail, runs_at_once
 from tinygrad_mlp.lazy.entries import PER_ELEMENT, PER_OP, Call, Entry, Tally, frozen
-from tinygrad_mlp.lazy.links import Links, NodeGradients, describe, operands_of
+from tinygrad_mlp.lazy.hits import make_hit
+from tinygrad_mlp.lazy.links import KnownPass, Links, NodeGradients, describe, operands_of
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops import TABLE
 from tinygrad_mlp.ops.op import Array, Op
@@ -62,7 +63,7 @@ class Replayer:
         #: How many ops of the smallest size are still to pass unseen.
         self._asleep: float = self._budget.first_sleep
         #: None while it is being worked on, so that a finaliser or a debugger cannot add to it.
-        self._stretch: Stretch | None = None if self._asleep else Stretch(self)
+        self.stretch: Stretch | None = None if self._asleep else Stretch(self)
         self._ended: list[ref[Stretch]] = []
         #: If this is a dict, the end of each stretch is added, with whether it ran natively.
         self.log: dict[Entry, bool] | None = None
@@ -70,22 +71,22 @@ class Replayer:
     # Ops
 
     def defer(
-        self, op: Op, args: list[Array], params: Any, position: Position | None, shared: Any
+        self, op: Op, inputs: Any, args: list[Array], params: Any, position: Position | None
     ) -> Pending | None:
         """The result of an op, or None if the caller is to compute it.
 
-        A recorded op has a ``position``. ``shared`` are the operands, if some share their memory.
+        ``args`` are the arrays of ``inputs``. An op that is recorded has a ``position``.
         """
-        stretch = self._stretch
+        stretch = self.stretch
         if stretch is None:
             self._sleep(args[0].size)
             return None
         is_plain = op in _PLAIN and args[0].dtype in FLOATS
         if not is_plain and runs_at_once(op, args, position is not None, stretch):
             return None
-        if shared and not position:
-            args = [keep(x) if isinstance(x, Tensor) else x for x in shared]
-        self._stretch = None
+        if not position:  # or the node keeps them already
+            args = [keep(x) if isinstance(x, Tensor) else x for x in inputs]
+        self.stretch = None
         try:
             key: Any = [frozen(op, params) if params else op]
             stretch.extend_key(key, op, args)
@@ -93,12 +94,17 @@ class Replayer:
             if entry is None:
                 if self._is_full(stretch.tip, op, position is not None):
                     self._end(stretch)
-                    return self.defer(op, args, params, position, None)
+                    return self.defer(op, inputs, args, params, position)
                 entry, array = self._add_op(stretch, key, Call(op, params), args)
             elif not entry.hot and not (stretch.deferred and self._keeps_waiting(stretch)):
                 array = entry.function.on_arrays(
                     [x.array if type(x) is Pending else x for x in args]
                 )
+            elif entry.hot:
+                if entry.hit is None:
+                    entry.hit = make_hit(entry, inputs, stretch) or False
+                if entry.hit:
+                    stretch.tip.expect(op, entry.hit)
             if entry.fallible:
                 stretch.fallible[entry] = position or user_position()
             elif not is_plain and op.view and len(args) > 1 and array is None:
@@ -109,14 +115,14 @@ class Replayer:
         except BaseException:
             self._recover(stretch)
             raise
-        self._stretch = stretch
+        self.stretch = stretch
         return result
 
     def _sleep(self, size: int) -> None:
         """Let an op pass. If Ctrl-C has left no stretch open, this opens one in the end too."""
         self._asleep -= 1 + size * (PER_ELEMENT / PER_OP)
         if self._asleep < -_BUSY_FOR:
-            self._asleep, self._stretch = 0, Stretch(self)
+            self._asleep, self.stretch = 0, Stretch(self)
 
     def _is_full(self, tip: Entry, op: Op, recorded: bool) -> bool:
         """Whether to end a stretch rather than go on in a new way."""
@@ -160,13 +166,19 @@ class Replayer:
 
     # Backward passes
 
+    def repeat_pass(self, loss: Tensor) -> tuple[list[Node], dict[Node, Tensor]] | None:
+        """The nodes and the results of ``loss.backward()``, if it is as it has been before."""
+        stretch, root = self.stretch, getattr(loss, "_node", None)
+        known = stretch and stretch.tip.hits.get(KnownPass)
+        return known and root and known.repeat(stretch, root)
+
     def walk(
         self, order: list[Node], gradients: dict[Node, Array], targets: Any, shown: bool
     ) -> dict[Node, Array]:
         """As ``core.backward.walk``. The nodes that need no Python are one entry."""
-        if self._stretch is not None and self._stretch.tip.length > MAX_LENGTH:
+        if self.stretch is not None and self.stretch.tip.length > MAX_LENGTH:
             self.finish()
-        if self._stretch is None:
+        if self.stretch is None:
             return walk(order, gradients, targets, shown)
         wanted, results = set(order), {}
         leaves: list[Node] = []
@@ -190,24 +202,27 @@ class Replayer:
                     self.finish()
                     plain = []
         self._pass_back(plain, gradients, wanted, shown)
-        if (stretch := self._stretch) is not None and stretch.fallible and stretch.deferred:
+        if (stretch := self.stretch) is not None and stretch.fallible and stretch.deferred:
             stretch.leaves = [*stretch.leaves, *leaves]
         return results | walk(leaves, gradients, targets, shown)
 
     def _pass_back(
         self, nodes: list[Node], gradients: dict[Node, Array], wanted: Container[Any], shown: bool
     ) -> None:
-        stretch = self._stretch
+        stretch = self.stretch
         if stretch is None or not nodes:
             walk(nodes, gradients, (), shown, None, wanted)  # type: ignore[arg-type]
             return
-        self._stretch = None
+        self.stretch = None
         try:
             key, numbers = describe(stretch, nodes, gradients, wanted)
             entry, arrays = stretch.tip.next.get(key), None
             if entry is None or not entry.hot:
                 entry, arrays = self._count_links(stretch, entry, key, nodes, numbers, gradients)
                 entry.differentiated |= shown
+            elif shown and _is_whole_pass(stretch, entry, nodes, numbers, gradients):
+                entry.hit = entry.hit or KnownPass(entry, nodes, numbers)
+                stretch.tip.expect(KnownPass, entry.hit)
             first, layouts = entry.first, entry.layouts
             stretch.values += [None] * len(layouts)
             stretch.tip = entry
@@ -223,7 +238,7 @@ class Replayer:
         except BaseException:
             self._recover(stretch)
             raise
-        self._stretch = stretch
+        self.stretch = stretch
 
     def _count_links(
         self,
@@ -256,7 +271,7 @@ class Replayer:
 
         ``rule`` stands for ``function`` in the tree.
         """
-        stretch, self._stretch = self._stretch, None
+        stretch, self.stretch = self.stretch, None
         if stretch is None:
             return None
         try:
@@ -284,14 +299,14 @@ class Replayer:
 
     def pause(self, stretch: Stretch, slot: int) -> None:
         """Python needs a value. Another thread computes it for itself, and disturbs nothing."""
-        if self._stretch is stretch and get_ident() == self._thread:
-            self._stretch = None
+        if self.stretch is stretch and get_ident() == self._thread:
+            self.stretch = None
             self._end(stretch, slot)
 
     def finish(self) -> None:
         """Do all that has been put off."""
-        if (stretch := self._stretch) is not None and stretch.tip is not self.root:
-            self._stretch = None
+        if (stretch := self.stretch) is not None and stretch.tip is not self.root:
+            self.stretch = None
             self._end(stretch)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -323,7 +338,7 @@ class Replayer:
                 self.log[end] = results is not None
         finally:
             stretch.replayer = None
-            self._stretch = None if self._asleep > 0 else Stretch(self)
+            self.stretch = None if self._asleep > 0 else Stretch(self)
         self._ended.append(ref(stretch))
         if len(self._ended) > 2 * MAX_KEPT:
             self._let_go()
@@ -344,7 +359,7 @@ class Replayer:
     def _recover(self, stretch: Stretch) -> None:
         """After an error, end the stretch as it stands. Its values can still be read."""
         if stretch.replayer is not None:
-            stretch.replayer, self._stretch = None, Stretch(self)
+            stretch.replayer, self.stretch = None, Stretch(self)
             if stretch.deferred and stretch.fallible:
                 stretch.catch_up()  # in eager mode, an earlier error would have come first
 
@@ -372,6 +387,23 @@ class Replayer:
         for stretch in alive[:-MAX_KEPT]:
             for x in stretch.alive():
                 x.get()
+
+
+def _is_whole_pass(
+    stretch: Stretch, entry: Entry, nodes: list[Node], numbers: Any, gradients: dict[Node, Array]
+) -> bool:
+    """Whether these links lead from a scalar loss to its leaves, and all were made by hits."""
+    seed, tip = gradients.get(nodes[0]), stretch.tip
+    return (
+        len(gradients) == 1
+        and isinstance(seed, np.generic)
+        and seed == 1
+        and entry.first == tip.first + len(tip.layouts) + 1
+        and None not in entry.layouts
+        and all(node.op is None for node in list(numbers)[len(nodes) :])
+        and all(getattr(node.value, "stretch", None) is stretch for node in nodes)
+        and all(node.value.slot in stretch.nodes for node in nodes)
+    )
 
 
 def _likely_read(stretch: Stretch, thorough: bool) -> set[int]:

@@ -30,6 +30,7 @@ class Stretch:
         "deferred",
         "fallible",
         "leaves",
+        "nodes",
         "pendings",
         "replayer",
         "slots",
@@ -46,6 +47,8 @@ class Stretch:
         #: The slot of each input, by its id.
         self.slots: dict[int, int] = {}
         self.pendings: dict[int, ref[Pending]] = {}
+        #: The nodes that hits have made, by the slots of their values.
+        self.nodes: dict[int, ref[Node]] = {}
         #: Whether the arithmetic is being put off. If not, the stretch is only being counted.
         self.deferred = True
         #: The user's line of each op that may fail.

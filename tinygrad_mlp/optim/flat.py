@@ -200,6 +200,8 @@ class FlatBuffers:
 
     def __init__(self) -> None:
         self._groups: dict[int, tuple[list[Any], list[Bucket]]] = {}
+        # For the advice on a loop's first steps. Here, a change to them recompiles nothing.
+        self._checked_steps, self._was_zeroed = 0, False
 
     def __traced_as__(self) -> None:
         """Compiled steps do not use these, so they have nothing here to guard."""

@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -28,9 +27,6 @@ State = dict[str, Any]
 required: Any = object()
 """PyTorch's default for a setting that the caller, or else each group, must give."""
 
-#: Eager steps so far, up to 2. It is no attribute, as compiled code would recompile on a change.
-_steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-
 
 class Optimizer:
     """The base of all optimisers. A subclass writes one rule, ``update``, or overrides ``step``.
@@ -46,6 +42,7 @@ class Optimizer:
     #: The floats, or tuples of them, that compiled code reads on each call. A change to any other
     #: setting recompiles.
     live_settings: tuple[str, ...] = ("lr",)
+    _flat = FlatBuffers()  # for a subclass that wraps another optimiser, and calls no __init__
 
     def __init_subclass__(cls) -> None:
         if "update" in vars(cls):  # a new rule does not inherit the promise of the old one
@@ -133,8 +130,7 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients, which backward passes would otherwise add to."""
-        if self not in _steps:  # a loop that only drives a scheduler never gets here
-            _steps[self] = 0
+        self._flat._was_zeroed = True  # a loop that only drives a scheduler never gets here
         for group in self.param_groups:
             clear_gradients(group["params"], set_to_none)
 
@@ -145,8 +141,8 @@ class Optimizer:
         replayer = active_replayer.get()
         if not traced:
             advice.note_step()
-            if (steps := _steps.get(self, 0)) < 2:
-                self._check_loop(steps)
+            if self._flat._checked_steps < 2:
+                self._check_loop(self._flat._checked_steps)
         for index, group in enumerate(self.param_groups):
             if traced:  # a trace must see which gradients are looked at
                 params = [p for p in group["params"] if p.grad is not None]
@@ -179,10 +175,10 @@ class Optimizer:
         """Warn of a training loop whose calls are missing or out of order."""
         params = self._all_params()
         if any(p.grad is not None for p in params):
-            _steps[self] = steps + 1
+            self._flat._checked_steps = steps + 1
             advice.check_gradients(params, first=not steps)
-        elif not steps and self in _steps and any(p.requires_grad for p in params):
-            _steps[self] = 2
+        elif not steps and self._flat._was_zeroed and any(p.requires_grad for p in params):
+            self._flat._checked_steps = 2
             advice.warn(
                 "step() changed nothing, as no parameter has a gradient. The order is zero_grad(), "
                 "backward(), step(), with an optimiser made from this very model's parameters()."

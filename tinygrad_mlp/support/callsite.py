@@ -7,7 +7,7 @@ import linecache
 import os
 import sys
 import warnings
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -69,6 +69,14 @@ def user_position() -> Position:
     return code, frame.f_lasti
 
 
+def user_frame() -> tuple[FrameType, int]:
+    """The frame of the user's code, and how many calls above the caller's it is."""
+    frame, depth = sys._getframe(1), 0
+    while _passed_over[frame.f_code.co_filename] and frame.f_back:
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
 def user_site() -> Site:
     """The line of the user's code that is running."""
     return Site.at(*user_position())
@@ -76,7 +84,4 @@ def user_site() -> Site:
 
 def warn(message: str | Warning) -> None:
     """Warn at the user's line."""
-    frame, level = sys._getframe(), 1
-    while _passed_over[frame.f_code.co_filename] and frame.f_back:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, stacklevel=1 + user_frame()[1])
