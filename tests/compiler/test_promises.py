@@ -41,7 +41,7 @@ def same_both_ways(story, replayed=None):
     expected = told(lambda function: function)
     if replayed:
         made = []
-        got = told(lambda function: made.append(tg.compile(function, strict="pure")) or made[-1])
+        got = told(lambda function: made.append(tg.compile(function, strict=True)) or made[-1])
         (reason,) = filter(None, [function._on_arguments.impurity for function in made])
         assert re.search(replayed, reason)
         assert f"at {story.__code__.co_filename}:" in reason

@@ -45,7 +45,8 @@ if type(x{i}) is not float and type(x{i}) is not int and type(x{i}) is not scala
 _OPERANDS = {
     "result": _TENSOR
     + """
-if type(a{i}) is not Pending or a{i}.stretch is not stretch or a{i}.slot != known{i}: return None""",
+if type(a{i}) is not Pending or a{i}.stretch is not stretch or a{i}.slot != known{i}:
+    return None""",
     "input": _TENSOR
     + _OUTSIDE
     + """
