@@ -414,3 +414,72 @@ def test_second_derivatives():
         return job.weights()
 
     both_ways(story)
+
+
+def test_a_large_array_of_the_users_is_not_copied_so_that_an_op_can_wait():
+    x = tg.from_numpy(np.ones((2**13, 2**10), np.float32))
+    with replaying():
+        tracemalloc.start()
+        total = x.sum().item()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert total == 2**23 and peak < 2**22
+
+
+def test_an_op_that_recurs_on_another_line_has_that_line():
+    w, lines = tg.ones(2, requires_grad=True), []
+
+    def one():
+        return w.sin()
+
+    def other():
+        return (lambda: w.sin())()
+
+    with replaying():
+        for f in one, one, one, other, other, one:
+            y = f()
+            lines.append(y.grad_fn.site.text)
+            y.tolist()
+    assert ["lambda" in line for line in lines] == [False, False, False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda job: job.logits.register_hook(lambda g: g * 3),
+        lambda job: job.logits.retain_grad(),
+        lambda job: job.first.register_hook(lambda g: -g),
+        lambda job: job.first.requires_grad_(False),
+    ],
+)
+def test_a_change_to_a_graph_that_has_recurred(change):
+    def story():
+        job = Job(optim.SGD)
+        job.first = next(job.model.parameters())
+        job.run(6)
+        loss = job.loss()
+        change(job)
+        loss.backward()
+        kept = job.logits.grad.flatten().tolist() if job.logits.grad_fn.retains_grad else []
+        job.optimizer.step()
+        return [*kept, *job.run(4), *job.weights()]
+
+    both_ways(story)
+
+
+def test_the_same_ops_with_other_histories():
+    def story():
+        a, b, c = (tg.full((3,), n, requires_grad=True) for n in (1.0, 2.0, 3.0))
+        twin = a.detach().requires_grad_()
+        seen = []
+        for x, y in [(a, b)] * 5 + [(b, a), (a, a), (a, twin), (a, c.detach()), (c * 1, b), (a, b)]:
+            a.grad = b.grad = c.grad = twin.grad = None
+            total = (x * y.sin()).sum()
+            total.backward()
+            seen += [
+                total.item(),
+                *[-9 if z.grad is None else z.grad[0].item() for z in (a, b, c, twin)],
+            ]
+        return seen
+
+    both_ways(story)

@@ -85,7 +85,8 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
 
     # Give it a history.
     if recorded and value.dtype in FLOATS:
-        result = wrap(value, Node(op, parents, args, params, value, current_scope.get(), position))
+        node = Node(op, tuple(parents), tuple(args), params, value, current_scope.get(), position)
+        result = wrap(value, node)
     else:
         result = wrap(value)
         if parents[0] is not None and parents[0].name is not None:

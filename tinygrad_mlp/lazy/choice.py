@@ -33,6 +33,12 @@ def runs_at_once(op: Op, args: list[Array], recorded: bool, stretch: Stretch) ->
     return not (any(waiting) or any(floats) or op.family == "random")
 
 
+def is_large_loan(x: Any) -> bool:
+    """Whether an operand is a user's array that would cost too much to copy, as waiting needs."""
+    alias = getattr(x, "_alias", None)
+    return bool(alias and alias.storage.loans and x._array.nbytes > 2**24)
+
+
 def may_fail(op: Op, args: list[Array]) -> bool:
     """Whether an op may raise after it has been put off, for the values of its operands."""
     if op in (checked, check_range) or (op is pow_ and args[0].dtype.kind != "f"):

@@ -88,7 +88,7 @@ def make(entry, previous, op, settings, layout, depth, code, {constants}):
             if frame is None or frame.f_code is not code:
                 frame = user_frame()[0]
             position = frame.f_code, frame.f_lasti
-            node = Node(op, [{nodes}], [{arrays}], params, y, current_scope.get(), position)
+            node = Node(op, ({nodes}), ({arrays}), params, y, current_scope.get(), position)
             stretch.nodes[slot] = ref(node)
             result = wrap(y, node)
         else:

@@ -22,7 +22,7 @@ from tinygrad_mlp.core.pending import Layout, Pending
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.lazy.budget import Budget
-from tinygrad_mlp.lazy.choice import check_indices, may_fail, runs_at_once
+from tinygrad_mlp.lazy.choice import check_indices, is_large_loan, may_fail, runs_at_once
 from tinygrad_mlp.lazy.entries import PER_ELEMENT, PER_OP, Call, Entry, Tally, frozen
 from tinygrad_mlp.lazy.hits import make_hit
 from tinygrad_mlp.lazy.links import KnownPass, Links, NodeGradients, describe, operands_of
@@ -85,6 +85,8 @@ class Replayer:
         if not is_plain and runs_at_once(op, args, position is not None, stretch):
             return None
         if not position:  # or the node keeps them already
+            if any(map(is_large_loan, inputs)):
+                return None
             args = [keep(x) if isinstance(x, Tensor) else x for x in inputs]
         self.stretch = None
         try:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tinygrad_mlp import nn, optim
+from tinygrad_mlp.acceleration import accelerate
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.support.callsite import is_ours
@@ -139,7 +140,8 @@ def fit(
         compile,
     )
     try:
-        return trainer.train(resume or None, progress)
+        with accelerate(False):  # fit makes its own choice, which a resumed run can repeat
+            return trainer.train(resume or None, progress)
     except ShapeError as error:
         # The message names the layer. Frames that are all ours would only bury the user's line.
         if all(is_ours[frame.filename] for frame in traceback.extract_tb(error.__traceback__)):
