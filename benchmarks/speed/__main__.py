@@ -14,7 +14,7 @@ from pathlib import Path
 
 import contest
 import machine
-from workloads import STANDARD, Workload, random_workloads
+from workloads import CUSTOM, STANDARD, Workload, random_workloads
 
 import tinygrad_mlp as tg
 
@@ -145,6 +145,43 @@ def first(options):
         row(work.name, short(1e3 * jax), short(1e3 * ours), against(jax / ours, 2))
 
 
+def summary(ratios, mean, lowest):
+    return f"{against(statistics.geometric_mean(ratios), mean)}; {against(min(ratios), lowest)}"
+
+
+def custom(options):
+    table(
+        "One training step of other networks, ms",
+        *("Workload", "torch", "jax.jit", "Eager", "Compiled", "`tg.accelerate()`"),
+        *("torch ÷ eager", "Best peer ÷ compiled", "torch's loop ÷ accelerated"),
+    )
+    ratios = []
+    for work in options.custom:
+        contenders = ["torch.eager", "jax.jit", EAGER, COMPILED]
+        times = torch, jax, eager, compiled = contest.race(contenders, work, rounds=5)
+        peers = [torch, jax]
+        if work.kind == "lstm_loop":  # compiled, a loop is up against torch's fused layer
+            peers += contest.race(["torch.eager"], dataclasses.replace(work, kind="lstm"), rounds=5)
+        contenders = ["torch.ordinary_loop", "tinygrad_mlp.accelerated"]
+        loop, accelerated = contest.race(contenders, work, rounds=5, warm_up=4.0)
+        ratios.append((torch / eager, min(peers) / compiled, loop / accelerated))
+        row(work.name, *[short(1e3 * t) for t in (*times, accelerated)], *map(short, ratios[-1]))
+    columns = zip(*ratios, strict=True)
+    summaries = map(summary, columns, (1.1, 4.5, 3), (0.7, 1.5, 1.3))
+    row("Geometric mean (target); lowest (target)", *[""] * 5, *summaries)
+
+
+def custom_first(options):
+    title = "The first two steps of other networks in a new process, ms"
+    table(title, "Workload", "jax.jit", "Ours", "Ratio")
+    ratios = []
+    for work in options.custom:
+        jax, ours = (contest.cold(contender, work, 2) for contender in ("jax.jit", COMPILED))
+        ratios.append(jax / ours)
+        row(work.name, short(1e3 * jax), short(1e3 * ours), short(jax / ours))
+    row("Geometric mean (target); lowest (target)", "", "", summary(ratios, 1.8, 0.8))
+
+
 def import_seconds(module):
     code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
     return float(subprocess.check_output([sys.executable, "-c", code]))
@@ -231,17 +268,31 @@ def endurance(options):
 
 TABLES = {
     f.__name__: f
-    for f in (steps, loops, unrepeated, fit, random, first, others, scaling, endurance)
+    for f in (
+        steps,
+        loops,
+        unrepeated,
+        fit,
+        custom,
+        custom_first,
+        random,
+        first,
+        others,
+        scaling,
+        endurance,
+    )
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default, all")
-    parser.add_argument("--only", nargs="+", choices=NAMED, default=list(NAMED))
+    names = [work.name for work in (*STANDARD, *CUSTOM)]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--seed", type=int, default=1, help="of the random networks")
     parser.add_argument("--chart", type=Path, help="draw the first table to this file")
     options = parser.parse_args()
-    options.workloads = [NAMED[name] for name in options.only]
+    options.workloads = [work for work in STANDARD if work.name in options.only]
+    options.custom = [work for work in CUSTOM if work.name in options.only]
     compileall.compile_dir(Path(tg.__file__).parent, quiet=1)  # as installing it would
     print(machine.description())
     for name in options.tables or TABLES:

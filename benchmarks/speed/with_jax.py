@@ -6,9 +6,11 @@ import time
 
 import jax
 import jax.numpy as jnp
+import jax_networks
+import networks
 import numpy as np
 import optax
-from workloads import LEARNING_RATE, VISCOSITY
+from workloads import LEARNING_RATE, VISCOSITY, Custom
 
 ACTIVATIONS = {
     "relu": jax.nn.relu,
@@ -20,6 +22,9 @@ ACTIVATIONS = {
 
 
 def parameters(work):
+    if isinstance(work, Custom):
+        jax.config.update("jax_enable_x64", False)
+        return {name: jnp.array(x) for name, x in networks.weights(work).items()}
     jax.config.update("jax_enable_x64", work.dtype == "float64")
     layers = [{"w": jnp.array(w.T), "b": jnp.array(b)} for w, b in work.weights()]
     for layer in layers[:-1] if work.norm else ():
@@ -28,6 +33,8 @@ def parameters(work):
 
 
 def forward(work, layers, x, key=None):
+    if isinstance(work, Custom):
+        return getattr(jax_networks, work.kind)(work, layers, x)
     for number, (layer, activation) in enumerate(zip(layers, work.hidden(), strict=False)):
         x = x @ layer["w"] + layer["b"]
         if work.norm:  # no running statistics are kept, which can only favour JAX

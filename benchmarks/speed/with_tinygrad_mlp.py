@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 import time
 
+import networks
 import numpy as np
-from workloads import BATCHES, LEARNING_RATE, VISCOSITY
+from workloads import BATCHES, LEARNING_RATE, VISCOSITY, Custom
 
 import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
@@ -29,8 +30,12 @@ def network(work, library=tg):
 
 
 def training_step(work, library=tg, **adam):
-    model = network(work, library)
-    optimizer = library.optim.Adam(model.parameters(), lr=LEARNING_RATE, **adam)
+    if isinstance(work, Custom):
+        parameters, model = networks.build(work, library)
+    else:
+        model = network(work, library)
+        parameters = model.parameters()
+    optimizer = library.optim.Adam(parameters, lr=LEARNING_RATE, **adam)
     grad, functional = library.autograd.grad, library.nn.functional
 
     def burgers(points, _):

@@ -62,6 +62,51 @@ STANDARD = [
 ]
 
 
+@dataclass(frozen=True)
+class Custom:
+    """A network that is not an MLP. ``kind`` names its builder in ``networks.py``."""
+
+    name: str
+    kind: str
+    sizes: tuple
+    batch: int
+    length: int = 0  # tokens, steps, edges, or the side of an image
+    depth: int = 0
+    heads: int = 0
+    loss: str = "cross_entropy"
+    dropout = 0.0
+
+    def edges(self):
+        return np.random.default_rng(2).integers(0, self.batch, (2, self.length))
+
+    def data(self, batches=BATCHES):
+        """Inputs and targets, with a first axis that counts batches."""
+        rng, rows, first = np.random.default_rng(1), (batches, self.batch), self.sizes[0]
+        if ids := {"transformer": self.length, "recommender": 2}.get(self.kind):
+            x = rng.integers(0, first, (*rows, ids))
+        else:
+            sequence, image = (self.length, first), (first, self.length, self.length)
+            sample = {"conv": image, "lstm": sequence, "lstm_loop": sequence}.get(self.kind)
+            x = rng.standard_normal((*rows, *(sample or [first])), np.float32)
+        if self.loss == "cross_entropy":
+            return x, rng.integers(0, self.sizes[-1], rows)
+        return x, rng.standard_normal((*rows, self.sizes[-1]), np.float32)
+
+
+CUSTOM = [
+    Custom("conv", "conv", (1, 16, 32, 10), 64, 28),
+    Custom("transformer", "transformer", (1000, 64, 256, 10), 16, 64, depth=2, heads=4),
+    Custom("transformer_512", "transformer", (1000, 64, 256, 10), 16, 512, depth=2, heads=4),
+    Custom("lstm", "lstm", (16, 64, 10), 32, 100),
+    Custom("lstm_loop", "lstm_loop", (16, 64, 10), 32, 100),
+    Custom("ode", "ode", (2, 32, 2), 16, 200, loss="mse"),
+    Custom("recommender", "recommender", (10_000, 32, 64, 1), 512, loss="mse"),
+    Custom("residual", "residual", (128, 256, 10), 256, depth=4),
+    Custom("graph", "graph", (32, 7), 3000, 12_000, depth=2),
+    Custom("field", "field", (2, 64, 64, 64, 3), 65_536, loss="mse"),
+]
+
+
 def random_workloads(seed, count=10):
     rng = np.random.default_rng(seed)
 
