@@ -145,3 +145,21 @@ def test_fit_replays_and_resumes_bit_for_bit(first, batch_size, tmp_path):
     for epochs in 1, 3, 5:
         resumed = fitted(epochs, checkpoint=tmp_path / "run.safetensors")
     assert (resumed == whole).all()
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.Identity])
+def test_an_activation_in_place_does_not_pause(norm):
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), norm(2), nn.ReLU(inplace=True), nn.Dropout(0.1))
+    optimizer, x, log = optim.SGD(model.parameters()), tg.randn(2, 1, 5, 5), []
+
+    @tg.compile
+    def step():
+        optimizer.zero_grad()
+        loss = model(x).sum()
+        loss.backward()
+        optimizer.step()
+        log.append(loss.item())
+
+    for _ in range(4):
+        step()
+    assert (step.report().way, step.report().pauses) == ("replayed", [])

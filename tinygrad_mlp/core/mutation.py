@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_mlp.core.errors import ShapeError, explained
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
 from tinygrad_mlp.core.node import Spec, spec_of
-from tinygrad_mlp.core.pending import Pending
+from tinygrad_mlp.core.pending import Pending, is_waiting
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.storage import Link, alias_of, follower, keep, links, positions, store, write
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, showing
@@ -112,7 +112,9 @@ def _write(
     owner = target if base is None else base
     new = values if index is None else _with_items(target, values, *arrays, index=index)
     updated = put_back(owner, _views_between(owner, target), new)
-    if trace is None:
+    if trace is None and is_waiting(updated._array):  # writing only a part would end the wait
+        _write_memory(owner, updated, None, ())
+    elif trace is None:
         _write_memory(target, values, index, arrays)
     else:
         trace.write(owner, updated, partial(_write_memory, target, values, index, arrays))

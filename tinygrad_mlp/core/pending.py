@@ -96,7 +96,7 @@ def computed(x: Any) -> Any:
 
 def is_waiting(x: Any) -> bool:
     """Whether reading an array would end a stretch."""
-    return type(x) is Pending and x.stretch is not None and x.stretch.replayer is not None
+    return type(x) is Pending and getattr(x.stretch, "replayer", None) is not None
 
 
 def settle(tensor: Any) -> Any:

@@ -108,8 +108,14 @@ def follower(whole: Any, run: Callable[..., Any], start: Path = None) -> Callabl
     return follow
 
 
-def on_array(op: Op, source: np.ndarray, *indices: Tensor, **params: Any) -> np.ndarray:
-    """Run a view op on a plain array."""
+def on_array(op: Op, source: Array, *indices: Tensor, **params: Any) -> np.ndarray:
+    """Run a view op on a plain array. On one that is waiting, the op waits too if it can."""
+    replayer = getattr(source.stretch, "replayer", None) if type(source) is Pending else None
+    view = (
+        replayer.defer(op, [source], [source], params, None) if replayer and not indices else None
+    )
+    if view is not None:
+        return view
     return op.forward(computed(source), *[computed(index._array) for index in indices], **params)
 
 
@@ -179,7 +185,7 @@ def store(tensor: Tensor, array: Array) -> None:
     """Give a tensor and its views new values. ``array`` may be adopted: never write to it again."""
     leave_if_alone(tensor)
     alias, is_pending = tensor._alias, type(array) is Pending
-    if is_pending and is_waiting(array) and array.stretch.fallible:
+    if is_pending and is_waiting(array) and getattr(array.stretch, "fallible", None):
         array.get()  # an op that fails must do so before anything is overwritten
     in_place = alias and (
         alias.path or alias.storage.loans or not (alias.storage.held or is_pending)
