@@ -34,7 +34,7 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
     replayer = active_replayer.get()
     if replayer is not None and _value is None and (stretch := replayer.stretch) is not None:
         hit = stretch.tip.hits.get(op)  # replay has met this op here before
-        if hit is not None and (result := hit(stretch, operands, params)) is not None:
+        if hit is not None and (result := hit(replayer, stretch, operands, params)) is not None:
             return result
     try:
         inputs = promote(op, operands)

@@ -69,7 +69,7 @@ a{i}, n{i} = known{i}, None""",
 _HIT = """
 def make(entry, previous, op, settings, layout, depth, code, {constants}):
     slot, shape, dtype = entry.first, layout.shape, layout.dtype
-    def hit(stretch, operands, params):
+    def hit(replayer, stretch, operands, params):
         if len(operands) != {count} or params != settings or active_trace.get() is not None:
             return None
         [{operands}] = operands
@@ -78,7 +78,7 @@ def make(entry, previous, op, settings, layout, depth, code, {constants}):
         y.stretch = stretch; y.slot = slot; y.array = None
         y.shape = shape; y.dtype = dtype; y.flags = layout
         added, held = ({added}None,), ref(y)
-        if stretch.tip is not previous or stretch.replayer is None: return None
+        if stretch.tip is not previous or replayer.stretch is not stretch: return None
         stretch.tip = entry; values += added; stretch.pendings[slot] = held{addresses}
         if ({recorded}) and grad_enabled.get():
             try:
@@ -98,14 +98,14 @@ def make(entry, previous, op, settings, layout, depth, code, {constants}):
         return result
     return hit
 """
-_NAMES = [Node, Pending, Tensor, join_view, keep, pass_name_on, user_frame, wrap]
+_NAMES: list[Any] = [Node, Pending, Tensor, join_view, keep, pass_name_on, user_frame, wrap]
 _GLOBALS = {thing.__name__: thing for thing in _NAMES}
 _GLOBALS |= {mode.name: mode for mode in (active_trace, current_scope, grad_enabled)}  # type: ignore[misc]
 _GLOBALS |= {"new": object.__new__, "getframe": sys._getframe, "ref": ref}  # type: ignore[dict-item]
 
 
 def make_hit(entry: Entry, operands: Sequence[Any], stretch: Stretch) -> Callable[..., Any] | None:
-    """``hit(stretch, operands, params)``, which gives the op's Tensor or None; if there can be one.
+    """``hit(replayer, stretch, operands, params)``, which gives a Tensor or None; if there is one.
 
     ``operands`` are those of the call that has just brought ``stretch`` to ``entry``, promoted.
     """

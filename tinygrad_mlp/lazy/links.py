@@ -134,7 +134,9 @@ class KnownPass:
         self._pattern = [len(numbers) + i if at is None else at for i, at in enumerate(places)]
         self._results = list(enumerate(entry.layouts, entry.first))[len(nodes) :]
 
-    def repeat(self, stretch: Stretch, root: Node) -> tuple[list[Node], dict[Node, Array]] | None:
+    def repeat(
+        self, replayer: Any, stretch: Stretch, root: Node
+    ) -> tuple[list[Node], dict[Node, Array]] | None:
         """The nodes of the pass and the gradients of its leaves, unless the graph is another."""
         try:
             nodes: Any = [*map(call, map(stretch.nodes.__getitem__, self._slots))]
@@ -151,7 +153,7 @@ class KnownPass:
         for i in self._unwanted:
             is_same = is_same and (parents[i] is None or not parents[i].requires_grad)
         entry, values = self._entry, stretch.values
-        if not is_same or stretch.tip is not entry.previous:
+        if not is_same or stretch.tip is not entry.previous or replayer.stretch is not stretch:
             return None
         stretch.tip, values[entry.first - 1 :] = entry, self._seed  # in one step, as in a hit
         found = NodeGradients(stretch, entry.first, nodes)

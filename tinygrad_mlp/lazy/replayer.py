@@ -99,9 +99,8 @@ class Replayer:
                     return self.defer(op, inputs, args, params, position)
                 entry, array = self._add_op(stretch, key, Call(op, params), args)
             elif not entry.hot and not (stretch.deferred and self._keeps_waiting(stretch)):
-                array = entry.function.on_arrays(
-                    [x.array if type(x) is Pending else x for x in args]
-                )
+                arrays = [x.array if type(x) is Pending else x for x in args]
+                array = entry.function.on_arrays(arrays)
             elif entry.hot:
                 if entry.hit is None:
                     entry.hit = make_hit(entry, inputs, stretch) or False
@@ -145,9 +144,8 @@ class Replayer:
         is_view = call.op.view and (array.size <= 1 or np.may_share_memory(array, arrays[0]))
         entry.layouts = [Layout.of(array, is_view and len(args) == 1)]
         entry.fallible, entry.opening = may_fail(call.op, args), entry.opening or call.op
-        self._add(
-            stretch, key, entry, 1, [] if is_view else [max(array, arrays[0], key=np.size)], 1
-        )
+        largest = max(array, arrays[0], key=np.size)
+        self._add(stretch, key, entry, 1, [] if is_view else [largest], 1)
         return entry, None if waits else array
 
     def _keeps_waiting(self, stretch: Stretch) -> bool:
@@ -171,8 +169,8 @@ class Replayer:
     def repeat_pass(self, loss: Tensor) -> tuple[list[Node], dict[Node, Tensor]] | None:
         """The nodes and the results of ``loss.backward()``, if it is as it has been before."""
         stretch, root = self.stretch, getattr(loss, "_node", None)
-        known = stretch and stretch.tip.hits.get(KnownPass)
-        return known and root and known.repeat(stretch, root)
+        known = None if stretch is None else stretch.tip.hits.get(KnownPass)
+        return known.repeat(self, stretch, root) if known and root else None
 
     def walk(
         self, order: list[Node], gradients: dict[Node, Array], targets: Any, shown: bool
@@ -182,7 +180,8 @@ class Replayer:
             self.finish()
         if self.stretch is None:
             return walk(order, gradients, targets, shown)
-        wanted, results = set(order), {}
+        wanted = set(order)
+        results: dict[Node, Array] = {}
         leaves: list[Node] = []
         plain: list[Node] = []
         for node in order:
@@ -230,13 +229,11 @@ class Replayer:
             stretch.tip = entry
             found = NodeGradients(stretch, first, nodes) if shown and not arrays else None
             for node, i in numbers.items():
-                if i >= len(nodes):
-                    if layouts[i] is not None:
-                        gradients[node] = stretch.pending(
-                            first + i, layouts[i], arrays and arrays[i]
-                        )  # type: ignore[arg-type]
-                elif shown and layouts[i] is not None:
-                    node._gradient = found or arrays[i]  # type: ignore[index]
+                layout, array = layouts[i], arrays[i] if arrays else None
+                if layout is not None and i >= len(nodes):
+                    gradients[node] = stretch.pending(first + i, layout, array)
+                elif layout is not None and shown:
+                    node._gradient = found or array
         except BaseException:
             self._recover(stretch)
             raise
@@ -256,9 +253,8 @@ class Replayer:
             return entry, None if waits else entry.compute(stretch.arguments(entry))
         seeded = {number: gradients[node] for node, number in numbers.items() if node in gradients}
         operands = operands_of(stretch, nodes, list(seeded.values()))
-        entry = Entry(
-            stretch.tip, Links(nodes, numbers, list(seeded)), operands, len(stretch.values)
-        )
+        links = Links(nodes, numbers, list(seeded))
+        entry = Entry(stretch.tip, links, operands, len(stretch.values))
         arrays = entry.compute(stretch.arguments(entry))
         entry.layouts = [None if x is None else Layout.of(x) for x in arrays]
         self._add(stretch, key, entry, len(nodes), arrays, 3)
@@ -289,9 +285,8 @@ class Replayer:
         except BaseException:
             self._recover(stretch)
             raise
-        results = self._end(
-            stretch, None, Update(function, range(entry.first - len(state), entry.first))
-        )
+        slots = range(entry.first - len(state), entry.first)
+        results = self._end(stretch, None, Update(function, slots))
         for x in operands if results is None else ():
             if type(x) is Pending and x.stretch is stretch:
                 x.stretch = None  # the caller's use of it is no reason for a program to store it
