@@ -118,8 +118,9 @@ def test_the_rarer_draws():
 
 
 def test_as_strided_stays_within_the_tensor():
-    with pytest.raises(IndexError, match="outside"):
-        tg.ones(4)[:2].as_strided((3,), (1,))
+    for part in tg.ones(4)[:2], tg.ones(6)[::2]:
+        with pytest.raises(IndexError, match="outside"):
+            part.as_strided((3,), (1,))
 
 
 def test_a_required_setting():

@@ -95,16 +95,21 @@ def as_strided(input: Any, size: Any, stride: Any, storage_offset: int | None = 
     if len(sizes) != len(strides):
         raise ShapeError(f"as_strided needs a stride for each of the sizes {sizes}, not {strides}.")
     start = 0 if storage_offset is None else storage_offset - x.storage_offset()
-    own, wanted = _offsets(x.shape, x.stride()).ravel(), _offsets(sizes, strides) + start
-    if not np.isin(wanted, own).all():
+    places = _offsets(sizes, strides, start)
+    if not x.is_contiguous():
+        own = _offsets(x.shape, x.stride(), 0).ravel()
+        order = own.argsort()
+        found = order[own.searchsorted(places, sorter=order) % len(own)]
+        places = np.where(own[found] == places, found, -1)
+    if ((places < 0) | (places >= x.numel())).any():
         raise IndexError(f"as_strided reaches memory outside the tensor of shape {x.shape}.")
-    order = own.argsort()
-    return x.take(constant(np.asarray(order[own.searchsorted(wanted, sorter=order)])))
+    return x.take(constant(places))
 
 
-def _offsets(sizes: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-    """How far each element lies from the first."""
-    return np.tensordot(np.array(strides, np.int64), np.indices(sizes, np.int64), 1)
+def _offsets(sizes: tuple[int, ...], strides: tuple[int, ...], start: int) -> np.ndarray:
+    """Where each element lies in memory."""
+    grids = zip(np.indices(sizes, np.int64, sparse=True), strides, strict=True)
+    return np.asarray(sum((grid * stride for grid, stride in grids), start))
 
 
 @public(method=False)
