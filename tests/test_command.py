@@ -43,7 +43,7 @@ def test_torch_and_its_submodules_are_ours(run):
         assert (Optimizer, DataLoader) == (tg.optim.Optimizer, tg.DataLoader) and mp.Queue
         assert F.__spec__.name == F.__name__ == "tinygrad_mlp.nn.functional"
         assert tg.__version__.startswith("2.") and b"torch" not in pickle.dumps(tg.nn.ReLU())
-        assert importlib.util.find_spec("torch.distributed") is None
+        assert importlib.util.find_spec("torch.fft") is None
     """
     result = run("-m", "tinygrad_mlp", "job/main.py", main=main, library="import torch")
     assert result == (0, "", "")
@@ -67,7 +67,7 @@ def test_a_program_cannot_tell_the_command_from_python(run, program, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("line", ["import torch.distributed", "import torch; torch.fft"])
+@pytest.mark.parametrize("line", ["import torch.sparse", "import torch; torch.fft"])
 def test_a_name_that_we_lack(run, line):
     status, _, error = run("-m", "tinygrad_mlp", "-c", line)
     assert status == 1 and "tinygrad_mlp, which lacks this name" in error

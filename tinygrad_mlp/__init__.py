@@ -37,6 +37,7 @@ from tinygrad_mlp.functions.devices import (
     preserve_format,
     strided,
 )
+from tinygrad_mlp.functions.foreach import for_each as _for_each
 from tinygrad_mlp.functions.generator import (
     Generator,
     default_generator,
@@ -78,8 +79,10 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
         check,
         compiler,
         cuda,
+        distributed,
         distributions,
         func,
+        functional,
         jit,
         multiprocessing,
         nn,
@@ -204,6 +207,7 @@ __all__ = [
     "cuda",
     "default_generator",
     "device",
+    "distributed",
     "distributions",
     "draw",
     "dtype",
@@ -214,6 +218,7 @@ __all__ = [
     "fit",
     "from_numpy",
     "func",
+    "functional",
     "functional_call",
     "get_default_device",
     "get_default_dtype",
@@ -289,7 +294,7 @@ for _path in __name__, autograd.__name__, linalg.__name__, return_types.__name__
 # The rest loads on first use, so that importing this package costs little more than NumPy.
 _PACKAGES = "check compiler nn optim sklearn training transforms utils viz".split()  # noqa: SIM905
 _PACKAGES += ["accelerator", "amp", "backends", "cuda", "distributions", "func", "jit", "onnx"]
-_PACKAGES += ["testing"]
+_PACKAGES += ["distributed", "functional", "testing"]
 _PACKAGES += ["multiprocessing", "numpy", "random", "version"]  # in __all__, they would hide others
 _EXPORTS = {
     "amp": "autocast GradScaler",
@@ -321,6 +326,8 @@ def _load_on_first_use(name: str) -> Any:
         return _functions.creation.inclusive_range
     if name.endswith("_") and name[:-1] in _functions.FUNCTIONS and hasattr(Tensor, name):
         return getattr(Tensor, name)  # relu_(x) is x.relu_()
+    if name.startswith("_foreach_") and hasattr(Tensor, method := name.removeprefix("_foreach_")):
+        return globals().setdefault(name, _for_each(method))
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{_elsewhere(name)}")
     value = globals()[name] = getattr(_load(f"{__name__}.{_HOMES[name]}"), name)

@@ -122,6 +122,14 @@ def test_cycles_of_rate_and_momentum(cycle, name, mode):
     assert_allclose(runs[0].weights(), runs[1].weights(), rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("epochs", [0, 1, 5])
+def test_the_schedule_of_weight_averaging(epochs):
+    def found(lib):
+        return rates(lib, lambda _, opt: lib.optim.swa_utils.SWALR(opt, 0.03, epochs), [()] * 8)
+
+    assert_allclose(found(tg), found(torch), rtol=1e-12)
+
+
 @pytest.mark.parametrize("mode", ["min", "max"])
 @pytest.mark.parametrize("threshold_mode", ["rel", "abs"])
 def test_plateau(mode, threshold_mode):

@@ -206,6 +206,8 @@ CALLS = {
     "m.relu_(a.clone()), m.clamp_(a.clone(), max=0), m.real(a), a.real, *v.split_with_sizes((1, 3))": "a.clip(0), a.clip(max=0), a, a, v[:1], v[1:]",
     "m.range(1, 3), m.range(1, 0, -0.5), m.range(0, 1.2, 0.5), i.resize(2, 6)": "[1.0, 2, 3], [1, 0.5, 0], [0, 0.5, 1], i.reshape(2, 6)",
     "m.tensor([[j[:1]], [j[1:2]]]), m.LongTensor([i[:1, :1], 5])": "j[:2, None], [0, 5]",
+    "a.add(2, b), m.sub(a, 2, b), a.clone().addcmul_(2, b, p), a.addcdiv(-1, b, p)": "a + 2 * b, a - 2 * b, a + 2 * b * p, a - b / p",
+    "*m._foreach_add([a, v], [b, v], alpha=2), *m._foreach_addcmul([a], [b], [p], 3), *m._foreach_mul([a, v], [2, 3]), *m._foreach_norm([v], 1)": "a + 2 * b, 3 * v, a + 3 * b * p, 2 * a, 3 * v, abs(v).sum()",
     "m.block_diag(a, w), a.masked_scatter(k, b)": "np.block([[a, np.zeros((3, 3))], [np.zeros(4), w]]), put(a, k, b.ravel()[:7])",
     "m.cartesian_prod(w[:2], v[:2]), m.combinations(w)": "[[x, y] for x in w[:2] for y in v[:2]], w[[[0, 1], [0, 2], [1, 2]]]",
     "*m.unravel_index(i, (2, 2)), m.tril_indices(3, 4, 1), m.triu_indices(3, 2)": "i // 2, i % 2, np.tril_indices(3, 1, 4), np.triu_indices(3, 0, 2)",

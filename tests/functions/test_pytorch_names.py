@@ -37,7 +37,7 @@ def test_a_dtype_that_we_lack_can_be_named_but_not_used(dtype, name):
 
 def test_a_search_for_a_gpu_finds_none():
     cudnn = importlib.import_module("tinygrad_mlp.backends.cudnn")
-    places = tg.cuda, tg.accelerator, cudnn, tg.backends.mps, tg.mps, tg.xpu
+    places = tg.cuda, tg.accelerator, cudnn, tg.backends.mps, tg.mps, tg.xpu, tg.distributed
     assert not any(place.is_available() for place in places)
     assert (tg.cuda.device_count(), tg.accelerator.current_accelerator()) == (0, None)
 
@@ -126,6 +126,40 @@ def test_as_strided_stays_within_the_tensor():
 def test_a_required_setting():
     with pytest.raises(ValueError, match="needs a value for 'lr'"):
         optim.Optimizer([nn.Parameter([1.0])], {"lr": optim.optimizer.required})
+
+
+def test_the_options_of_torch_compile():
+    assert tg.compile(mode="reduce-overhead", fullgraph=True)(tg.exp)(tg.zeros(1)).item() == 1
+    assert tg.compile(tg.exp, disable=True) is tg.exp
+    with pytest.raises(TypeError, match="'stric'"):
+        tg.compile(tg.exp, stric=True)
+
+
+def test_a_backward_that_is_once_differentiable():
+    class Square(tg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        @tg.autograd.function.once_differentiable
+        def backward(ctx, g):
+            return 2 * g * ctx.saved_tensors[0]
+
+    x = tg.tensor(3.0, requires_grad=True)
+    (slope,) = tg.autograd.grad(Square.apply(x), x, create_graph=True)
+    assert slope.item() == 6
+    with pytest.raises(RuntimeError, match="cannot be differentiated"):
+        (slope * x).backward()
+
+
+def test_trees():
+    pytree, nested = tg.utils._pytree, {"a": (1, 2), "b": [3]}
+    leaves, form = pytree.tree_flatten(nested)
+    assert leaves == [1, 2, 3] and pytree.tree_unflatten(leaves, form) == nested
+    assert pytree.tree_map(pow, nested, nested) == {"a": (1, 4), "b": [27]}
+    assert tg.functional.F is nn.functional
 
 
 def test_torchscript_is_off():

@@ -92,6 +92,11 @@ class Function:
         return tuple(results) if isinstance(result, tuple) else results[0]
 
 
+def once_differentiable(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a ``backward`` that records nothing, so that a second derivative is an error."""
+    return no_grad(fn)
+
+
 def _forward(
     function: type[Function], ctx: FunctionCtx, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import numpy as np
 
@@ -127,20 +127,47 @@ def _on_rows(function: Callable[..., Any], rows: Tensor, *arrays: Tensor) -> Any
     return function(*[array[rows] for array in arrays])
 
 
+class TorchOptions(TypedDict, total=False):
+    """The options of ``torch.compile``. Only ``disable`` has an effect."""
+
+    backend: Any
+    disable: bool
+    dynamic: bool | None
+    fullgraph: bool
+    mode: str | None
+    options: Any
+
+
 @overload
 def compile(
-    function: Module, *, strict: Strictness = False, warn: bool = True
+    function: Module,
+    *,
+    strict: Strictness = False,
+    warn: bool = True,
+    **options: Unpack[TorchOptions],
 ) -> CompiledModule: ...
 @overload
 def compile(
-    function: Callable[P, R], *, strict: Strictness = False, warn: bool = True
+    function: Callable[P, R],
+    *,
+    strict: Strictness = False,
+    warn: bool = True,
+    **options: Unpack[TorchOptions],
 ) -> CompiledFunction[P, R]: ...
 @overload
 def compile(
-    function: None = None, *, strict: Strictness = False, warn: bool = True
+    function: None = None,
+    *,
+    strict: Strictness = False,
+    warn: bool = True,
+    **options: Unpack[TorchOptions],
 ) -> Decorator: ...
 def compile(
-    function: Callable[..., Any] | None = None, *, strict: Strictness = False, warn: bool = True
+    function: Callable[..., Any] | None = None,
+    *,
+    strict: Strictness = False,
+    warn: bool = True,
+    **options: Unpack[TorchOptions],
 ) -> Any:
     """Run a function of tensors, or a module, as native code: ``@tg.compile``.
 
@@ -153,9 +180,13 @@ def compile(
         strict: Raise a ``CompileError`` if this process cannot run native code. With "pure", also
             raise one instead of replaying.
         warn: Say once if this process cannot run native code.
+        options: Those of ``torch.compile``. ``disable=True`` gives the function itself, and
+            ``mode``, ``backend``, ``fullgraph``, ``dynamic`` and ``options`` have no effect.
     """
+    if unknown := options.keys() - TorchOptions.__optional_keys__:
+        raise TypeError(f"tg.compile got an unexpected keyword argument {min(unknown)!r}.")
     if function is None:
-        return functools.partial(compile, strict=strict, warn=warn)
+        return functools.partial(compile, strict=strict, warn=warn, **options)
     if not callable(function):
         raise TypeError(f"tg.compile needs a function or a module, not {type(function).__name__}.")
-    return _compiled(function, strict, warn)
+    return function if options.get("disable") else _compiled(function, strict, warn)

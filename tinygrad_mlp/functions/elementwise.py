@@ -44,15 +44,27 @@ def _scaled(x: Any, factor: Any) -> Any:
     return x if isinstance(factor, int | float) and factor == 1 else operand(x) * factor
 
 
+def _factor_first(name: str, keyword: Any, *given: Any, count: int) -> tuple[Any, ...]:
+    """Check the arguments of an older form: one number, and then ``count`` tensors."""
+    is_scalar = np.ndim(given[0]) == 0 and all(isinstance(x, Tensor) for x in given[1:])
+    if len(given) != count + 1 or not is_scalar or keyword != 1:
+        raise TypeError(f"{name} got too many arguments. Give the factor by keyword.")
+    return given
+
+
 @arithmetic
-def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    """``input + alpha * other``."""
+def add(input: Any, other: Any, *older: Any, alpha: Any = 1) -> Tensor:
+    """``input + alpha * other``. PyTorch's older form, ``add(input, alpha, other)``, works too."""
+    if older:
+        alpha, other = _factor_first("add", alpha, other, *older, count=1)
     return apply(elementwise.add, input, _scaled(other, alpha))
 
 
 @public("subtract", in_place=True)
-def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
-    """``input - alpha * other``."""
+def sub(input: Any, other: Any, *older: Any, alpha: Any = 1) -> Tensor:
+    """``input - alpha * other``. PyTorch's older form, ``sub(input, alpha, other)``, works too."""
+    if older:
+        alpha, other = _factor_first("sub", alpha, other, *older, count=1)
     return apply(elementwise.sub, input, _scaled(other, alpha))
 
 
@@ -203,15 +215,19 @@ def lerp(input: Any, end: Any, weight: Any) -> Tensor:
 
 @arithmetic
 @composite
-def addcmul(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor:
-    """``input + value * tensor1 * tensor2``."""
+def addcmul(input: Any, tensor1: Any, tensor2: Any, *older: Any, value: Any = 1) -> Tensor:
+    """``input + value * tensor1 * tensor2``. In PyTorch's older form, ``value`` comes second."""
+    if older:
+        value, tensor1, tensor2 = _factor_first("addcmul", value, tensor1, tensor2, *older, count=2)
     return add(input, apply(elementwise.mul, _scaled(tensor1, value), tensor2))
 
 
 @arithmetic
 @composite
-def addcdiv(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor:
-    """``input + value * tensor1 / tensor2``."""
+def addcdiv(input: Any, tensor1: Any, tensor2: Any, *older: Any, value: Any = 1) -> Tensor:
+    """``input + value * tensor1 / tensor2``. In PyTorch's older form, ``value`` comes second."""
+    if older:
+        value, tensor1, tensor2 = _factor_first("addcdiv", value, tensor1, tensor2, *older, count=2)
     return add(input, div(_scaled(tensor1, value), tensor2))
 
 

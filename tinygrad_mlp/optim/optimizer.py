@@ -23,6 +23,7 @@ from tinygrad_mlp.trace.hooks import live_setting, setting_up
 
 Group = dict[str, Any]
 State = dict[str, Any]
+ParamsT = Iterable[Any]  # PyTorch's name, for other people's annotations
 
 required: Any = object()
 """PyTorch's default for a setting that the caller, or else each group, must give."""

@@ -1,5 +1,5 @@
 """Where PyTorch keeps its datasets, its loader and ``checkpoint``."""
 
-from tinygrad_mlp.utils import checkpoint, data
+from tinygrad_mlp.utils import _pytree, checkpoint, data
 
 __all__ = ["checkpoint", "data"]

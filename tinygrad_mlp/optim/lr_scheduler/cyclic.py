@@ -1,4 +1,4 @@
-"""Schedules in which the rate rises and falls."""
+"""Schedules that move the rate between levels, along lines or cosine waves."""
 
 from __future__ import annotations
 
@@ -203,3 +203,32 @@ class OneCycleLR(_WithMomentum):
             between([first, top, *[first] * self.three_phase, first / self.final_div_factor])
             for first, top in zip(self.base_lrs, self.max_lrs, strict=True)
         ]
+
+
+class SWALR(LRScheduler):
+    """Move the rate from where it is to ``swa_lr`` over ``anneal_epochs``, and keep it there."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        swa_lr: float | Sequence[float],
+        anneal_epochs: int = 10,
+        anneal_strategy: str = "cos",
+        last_epoch: int = -1,
+    ) -> None:
+        require(anneal_strategy in ("cos", "linear"), "anneal_strategy is 'cos' or 'linear'.")
+        require(anneal_epochs >= 0, f"anneal_epochs must be 0 or more, not {anneal_epochs}.")
+        self.swa_lrs = per_group("swa_lr", swa_lr, optimizer)
+        self.anneal_epochs, self.anneal_strategy = anneal_epochs, anneal_strategy
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        """The rates for this epoch."""
+        if self.last_epoch >= self.anneal_epochs:
+            return self.swa_lrs
+        if self._resuming or not self.last_epoch:
+            return self._scaled(1)
+        anneal = _cosine if self.anneal_strategy == "cos" else _linear
+        before, now = (anneal(1, 0, (self.last_epoch - i) / self.anneal_epochs) for i in (1, 0))
+        pairs = zip(self._scaled(1), self.swa_lrs, strict=True)
+        return [goal + (rate - goal) * now / before for rate, goal in pairs]
