@@ -25,6 +25,7 @@ from tinygrad_mlp.functions.devices import Layout
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.return_types import Device, ElementCount, Extremes, Picked, SignedLog
 from tinygrad_mlp.return_types import QR, SVD, Eigh, LeastSquares, TransposedSVD
+from tinygrad_mlp.return_types import PLU, CheckedFactor, PackedLU, Solved
 """
 
 _EXTREME = [

@@ -12,8 +12,10 @@ from tinygrad_mlp.functions.decompositions import (
     svd,
     svdvals,
 )
+from tinygrad_mlp.functions.elimination import lu, lu_factor, lu_solve
 from tinygrad_mlp.functions.matrices import (
     cholesky,
+    cholesky_ex,
     cond,
     det,
     matrix_exp,
@@ -32,6 +34,7 @@ from tinygrad_mlp.functions.products import matmul, multi_dot, vecdot
 __all__ = [
     "LinAlgError",
     "cholesky",
+    "cholesky_ex",
     "cond",
     "cross",
     "det",
@@ -39,6 +42,9 @@ __all__ = [
     "eigvalsh",
     "inv",
     "lstsq",
+    "lu",
+    "lu_factor",
+    "lu_solve",
     "matmul",
     "matrix_exp",
     "matrix_norm",

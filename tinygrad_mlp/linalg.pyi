@@ -10,8 +10,10 @@ from tinygrad_mlp.functions.devices import Layout
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.return_types import Device, ElementCount, Extremes, Picked, SignedLog
 from tinygrad_mlp.return_types import QR, SVD, Eigh, LeastSquares, TransposedSVD
+from tinygrad_mlp.return_types import PLU, CheckedFactor, PackedLU, Solved
 
 def cholesky(A: Any, upper: bool = False, *, out: Tensor | None = None) -> Tensor: """The lower triangular L with ``L @ L.mT == A``, for a symmetric positive definite A."""
+def cholesky_ex(A: Any, *, upper: bool = False, check_errors: bool = False) -> CheckedFactor: """``cholesky``, but a matrix that is not positive definite gives NaN, and says so."""
 def cond(A: Any, p: Any = None, *, out: Tensor | None = None) -> Tensor: """The condition number: the ``p``-norm of A times that of its inverse. By default p is 2."""
 def cross(input: Any, other: Any, *, dim: int = -1, axis: int = -1, out: Tensor | None = None) -> Tensor: """The cross products of the vectors along ``dim``."""
 def det(A: Any, *, out: Tensor | None = None) -> Tensor: """The determinant. Its gradient is right for singular matrices too."""
@@ -24,6 +26,9 @@ def lstsq(A: Any, b: Any, rcond: float | None = None, *, driver: str | None = No
 
     The ``driver`` only chooses the other results, as in PyTorch. "gelsy" gives the rank, "gels"
     the residuals of tall matrices, and "gelsd" and "gelss" also the singular values."""
+def lu(A: Any, *, pivot: bool = True) -> PLU: """The LU decomposition with partial pivoting. The diagonal of L is ones."""
+def lu_factor(A: Any, *, pivot: bool = True) -> PackedLU: """The LU decomposition with partial pivoting, in the form that ``lu_solve`` takes."""
+def lu_solve(LU: Any, pivots: Any, B: Any, *, left: bool = True, adjoint: bool = False, out: Tensor | None = None) -> Tensor: """``solve``, given the results of ``lu_factor`` for A, or for its transpose if ``adjoint``."""
 def matmul(input: Any, other: Any) -> Tensor: """The matrix product. Vectors count as a row or a column; leading axes broadcast."""
 def matrix_exp(A: Any, *, out: Tensor | None = None) -> Tensor: """The matrix exponential, ``I + A + A @ A / 2 + ...``."""
 def matrix_norm(A: Any, ord: Any = 'fro', dim: Dims = (-2, -1), keepdim: bool = False, *, dtype: Any = None, axis: Dims = (-2, -1), keepdims: bool = False, out: Tensor | None = None) -> Tensor: """A norm of each matrix: by default Frobenius's.

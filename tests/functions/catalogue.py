@@ -51,6 +51,7 @@ def grouped(x, index, src, how, include_self):
 
 HELPERS = {"np": np, "put": put, "softmax": softmax, "rows": np.arange(3)[:, None]}
 HELPERS |= {"sp": scipy.special, "expm": scipy.linalg.expm, "grouped": grouped}
+HELPERS |= {"plu": scipy.linalg.lu, "lu_factor": scipy.linalg.lu_factor}
 
 CALLS = {
     # Elementwise
@@ -170,6 +171,9 @@ CALLS = {
     "m.linalg.lstsq(a.T, b.T, driver='gelsd').residuals": "np.linalg.lstsq(a.T, b.T)[1]",
     "m.linalg.solve_triangular(q, c, upper=True), m.linalg.solve_triangular(q, a.T, upper=False, left=False, unitriangular=True)": "np.linalg.solve(np.triu(q), c), a.T @ np.linalg.inv(np.tril(q, -1) + np.eye(3))",
     "c.cholesky_solve(q.tril()), m.cholesky_solve(a, q.triu(), upper=True), q.tril().cholesky_inverse()": "np.linalg.solve(np.tril(q) @ np.tril(q).mT, c), np.linalg.solve(np.triu(q).mT @ np.triu(q), a), np.linalg.inv(np.tril(q) @ np.tril(q).mT)",
+    "*m.linalg.lu(c), *m.linalg.lu(c.mT), *m.lu_unpack(*a[:, :3].lu()), m.linalg.lu_factor(a).pivots": "*plu(c), *plu(c.mT), *plu(a[:, :3]), lu_factor(a)[1] + 1",
+    "m.linalg.lu_solve(*m.linalg.lu_factor(c[..., :3]), a), m.linalg.lu_solve(*m.lu(c[..., :3]), a.T, left=False), a.lu_solve(*q.lu())": "np.linalg.solve(c[..., :3], a), a.T @ np.linalg.inv(c[..., :3]), np.linalg.solve(q, a)",
+    "*m.linalg.cholesky_ex(q @ q.mT), *q.qr(), c.triangular_solve(q, False, True).solution": "np.linalg.cholesky(q @ q.mT), np.int32([0, 0]), *np.linalg.qr(q), np.linalg.solve(np.tril(q).mT, c)",
     "m.linalg.matrix_exp(q / 4), (3 * (q - q.mT)).matrix_exp()": "expm(q / 4), expm(3 * (q - q.mT))",
     "m.linalg.cross(q, q[:1].mT), m.cross(a, b, 0), m.linalg.vecdot(c, a), m.linalg.multi_dot([w, a, b.T, q[0]])": "np.cross(q, q[:1].mT), np.cross(a, b, axis=0), np.vecdot(c, a), w @ a @ b.T @ q[0]",
     # New tensors and casts

@@ -157,6 +157,27 @@ def test_matrix_exp_at_all_sizes_in_one_stack():
     assert_derivatives(linalg.matrix_exp, [np.zeros((2, 2))], order=3)
 
 
+def test_cholesky_ex_says_where_each_matrix_fails():
+    a = (
+        tg.tensor([[4.0, 1, 1], [1, 0, 1], [1, 1, np.nan], [-1, 1, 1]])
+        .diag_embed()
+        .requires_grad_()
+    )
+    factor, info = linalg.cholesky_ex(a)
+    assert info.tolist() == [0, 2, 3, 1] and factor[1:].isnan().all()
+    factor[0].sum().backward()
+    assert a.grad[0, 0, 0] == 0.25 and not a.grad[1:].any()
+    with pytest.raises(linalg.LinAlgError):
+        linalg.cholesky_ex(a[1], check_errors=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (4, 2), (2, 4), (0, 3, 3)])
+def test_lu_of_singular_and_empty_matrices(shape):
+    for a in tg.ones(shape), tg.zeros(shape):
+        p, lower, upper = linalg.lu(a)
+        assert tg.equal(p @ lower @ upper, a)
+
+
 def test_the_condition_number_in_other_norms():
     a = RNG.normal(size=(2, 3, 3))
     for p in 1, np.inf, "fro", "nuc":

@@ -19,6 +19,7 @@ from tinygrad_mlp.distributions.transform import (
     IndependentTransform,
     StackTransform,
     Transform,
+    _InverseTransform,  # noqa: F401 (public code looks for it here)
     identity_transform,
 )
 from tinygrad_mlp.distributions.utils import broadcast_all, sum_rightmost

@@ -13,6 +13,7 @@ from tinygrad_mlp.functions import (
     decompositions,
     devices,
     elementwise,
+    elimination,
     indexing,
     joining,
     matrices,

@@ -11,7 +11,7 @@ from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.arguments import floating
-from tinygrad_mlp.functions.registry import public, with_keywords
+from tinygrad_mlp.functions.registry import named, public, with_keywords
 from tinygrad_mlp.ops import decompositions, linalg
 from tinygrad_mlp.ops.decompositions import factors
 from tinygrad_mlp.ops.shape import concatenate
@@ -56,7 +56,8 @@ class LeastSquares(NamedTuple):
     singular_values: Tensor
 
 
-def _matrices(A: Any, name: str) -> Tensor:
+def as_matrices(A: Any, name: str) -> Tensor:
+    """``A`` as floats, which the function ``name`` needs to have at least two axes."""
     a = floating(A)
     if a.ndim < 2:
         raise ShapeError(f"{name} of {a.shape}: it needs a matrix, in the last two axes.")
@@ -113,7 +114,7 @@ def _completed(q: Tensor) -> Tensor:
 @composite
 def svd(A: Any, full_matrices: bool = True, *, driver: None = None) -> SVD:
     """The singular value decomposition. U and Vh are square, unless not ``full_matrices``."""
-    a = _matrices(A, "svd")
+    a = as_matrices(A, "svd")
     u, values, v = factors(apply(decompositions.svd, a), a.shape[-2])
     u, v = (_completed(u), _completed(v)) if full_matrices else (u, v)
     return SVD(u.clone(), values.squeeze(-2).clone(), v.mT.clone())
@@ -126,6 +127,8 @@ def svdvals(A: Any, *, driver: None = None) -> Tensor:
     return svd(A, False).S
 
 
+@public()
+@named("svd")
 def _transposed_svd(input: Any, some: bool = True, compute_uv: bool = True) -> TransposedSVD:
     """``linalg.svd``, but reduced if ``some``, and with V for Vh. Zeros unless ``compute_uv``."""
     u, values, vh = svd(input, not (some and compute_uv))
@@ -134,17 +137,13 @@ def _transposed_svd(input: Any, some: bool = True, compute_uv: bool = True) -> T
     return TransposedSVD(u, values, vh.mT)
 
 
-_transposed_svd.__name__ = "svd"
-public()(_transposed_svd)
-
-
 @with_keywords
 @composite
 def qr(A: Any, mode: str = "reduced") -> QR:
     """The QR decomposition. Q is square in the mode "complete", and empty in the mode "r"."""
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f'The mode of qr must be "reduced", "complete" or "r", not {mode!r}.')
-    a = _matrices(A, "qr")
+    a = as_matrices(A, "qr")
     m, n = a.shape[-2:]
     packed = apply(decompositions.qr, a[..., :m])
     q, r = packed[..., :m, :].clone(), packed[..., m:, :].clone()
@@ -153,6 +152,13 @@ def qr(A: Any, mode: str = "reduced") -> QR:
     elif mode == "complete":
         q, r = _completed(q), concatenate(r, a.new_zeros(*a.shape[:-2], m - n, n), axis=a.ndim - 2)
     return QR(a.new_zeros(0) if mode == "r" else q, r)
+
+
+@public()
+@named("qr")
+def _qr(input: Any, some: bool = True) -> QR:
+    """``linalg.qr``, reduced if ``some``."""
+    return qr(input, "reduced" if some else "complete")
 
 
 def _rounding(a: Tensor) -> float:
@@ -180,7 +186,7 @@ def matrix_rank(
     A: Any, tol: Any = None, hermitian: bool = False, *, atol: Any = None, rtol: Any = None
 ) -> Tensor:
     """How many singular values are above ``atol`` (or ``tol``), and ``rtol`` times the largest."""
-    a = _mirrored(_matrices(A, "matrix_rank").detach(), hermitian, "matrix_rank")
+    a = _mirrored(as_matrices(A, "matrix_rank").detach(), hermitian, "matrix_rank")
     return _significant(a, svdvals(a), tol if atol is None else atol, rtol).sum(-1)
 
 
@@ -193,7 +199,7 @@ def pinv(
 
     ``rcond`` is another name for ``rtol``.
     """
-    a, rtol = _mirrored(_matrices(A, "pinv"), hermitian, "pinv"), rcond if rtol is None else rtol
+    a, rtol = _mirrored(as_matrices(A, "pinv"), hermitian, "pinv"), rcond if rtol is None else rtol
     cutoff = _rounding(a)
     if atol is None and isinstance(rtol, int | float) and rtol <= 100 * cutoff:
         cutoff = float(rtol)
@@ -220,7 +226,7 @@ def lstsq(A: Any, b: Any, rcond: float | None = None, *, driver: str | None = No
     """
     if driver not in (None, "gels", "gelsy", "gelsd", "gelss"):
         raise ValueError(f'driver must be "gels", "gelsy", "gelsd" or "gelss", not {driver!r}.')
-    a, b = _matrices(A, "lstsq"), as_tensor(b)
+    a, b = as_matrices(A, "lstsq"), as_tensor(b)
     vectors = b.ndim == 1 or b.shape == a.shape[:-1]
     columns = b.unsqueeze(-1) if vectors else b
     if columns.shape[-2:-1] != a.shape[-2:-1]:

@@ -24,6 +24,20 @@ class SignedLog(NamedTuple):
     logabsdet: Tensor
 
 
+class CheckedFactor(NamedTuple):
+    """A Cholesky factor, and the size of the first leading block that has none, or 0."""
+
+    L: Tensor
+    info: Tensor
+
+
+class Solved(NamedTuple):
+    """What ``triangular_solve`` returns."""
+
+    solution: Tensor
+    cloned_coefficient: Tensor
+
+
 @with_keywords
 @composite
 def solve(A: Any, B: Any, *, left: bool = True) -> Tensor:
@@ -60,6 +74,19 @@ def solve_triangular(
 
 @public()
 @composite
+def triangular_solve(
+    input: Any, A: Any, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Solved:
+    """``linalg.solve_triangular(A, input)``, with A transposed if asked, and a copy of A."""
+    a = square_matrices(A, "triangular_solve")
+    x = solve_triangular(
+        a.mT if transpose else a, input, upper=upper != transpose, unitriangular=unitriangular
+    )
+    return Solved(x, a.expand(*x.shape[:-2], -1, -1).clone())
+
+
+@public()
+@composite
 def cholesky_solve(input: Any, input2: Any, upper: bool = False) -> Tensor:
     """The X with ``A @ X == input``, where ``input2`` is the Cholesky factor of A."""
     factor = square_matrices(input2, "cholesky_solve")
@@ -86,6 +113,17 @@ def cholesky(A: Any, upper: bool = False) -> Tensor:
     """The lower triangular L with ``L @ L.mT == A``, for a symmetric positive definite A."""
     lower = apply(linalg.cholesky, square_matrices(A, "cholesky"))
     return lower.mT if upper else lower
+
+
+@with_keywords
+@composite
+def cholesky_ex(A: Any, *, upper: bool = False, check_errors: bool = False) -> CheckedFactor:
+    """``cholesky``, but a matrix that is not positive definite gives NaN, and says so."""
+    a = square_matrices(A, "cholesky_ex")
+    info = apply(linalg.indefinite_from, a)
+    fine = linalg.per_matrix(info == 0) | check_errors
+    factor = cholesky(a.where(fine, np.eye(a.shape[-1], dtype=a.dtype)), upper)
+    return CheckedFactor(factor.where(fine, math.nan), info)
 
 
 @public()

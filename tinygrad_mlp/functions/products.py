@@ -13,7 +13,7 @@ from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.arguments import axis_of
 from tinygrad_mlp.functions.contractions import tensordot
-from tinygrad_mlp.functions.registry import public, with_keywords
+from tinygrad_mlp.functions.registry import named, public, with_keywords
 from tinygrad_mlp.functions.shape import broadcast_tensors, reshaped
 from tinygrad_mlp.ops import elementwise, linalg
 
@@ -32,15 +32,13 @@ def matmul(input: Any, other: Any) -> Tensor:
 public()(matmul)
 
 
+@composite
+@named("matmul")
 def _as_matrices(a: Tensor, b: Tensor) -> Tensor:
     """A stack times one matrix is one tall product, and its gradient needs no stack of copies."""
     rows = a.flatten(0, -2) if a.ndim > 1 else a.unsqueeze(0)
     product = apply(linalg.matmul, rows, b if b.ndim > 1 else b.unsqueeze(1))
     return reshaped(product, b.shape[:-2] + a.shape[:-1] + (b.shape[-1:] if b.ndim > 1 else ()))
-
-
-_as_matrices.__name__ = "matmul"
-_as_matrices = composite(_as_matrices)
 
 
 def _with_dims(name: str, a: Any, b: Any, *ndims: int) -> tuple[Tensor, Tensor]:
@@ -192,6 +190,7 @@ def cross(input: Any, other: Any, dim: int | None = None) -> Tensor:
 
 
 @with_keywords
+@named("cross")
 def linalg_cross(input: Any, other: Any, *, dim: int = -1) -> Tensor:
     """The cross products of the vectors along ``dim``."""
     return cross(input, other, dim)

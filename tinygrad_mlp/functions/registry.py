@@ -73,6 +73,16 @@ def public(
     return publish
 
 
+def named(name: str) -> Callable[[F], F]:
+    """Give a function a name that another in its file already has."""
+
+    def rename(function: F) -> F:
+        function.__name__ = name
+        return function
+
+    return rename
+
+
 def add_in_place(name: str, function: Function) -> None:
     """Add the method ``name``, which writes what ``function`` returns into the tensor."""
 

@@ -12,7 +12,7 @@ from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.arguments import floating, operand
 from tinygrad_mlp.functions.elementwise import arithmetic, clamp, where
-from tinygrad_mlp.functions.registry import public
+from tinygrad_mlp.functions.registry import named, public
 from tinygrad_mlp.ops import erf, gamma
 
 
@@ -94,13 +94,11 @@ def polygamma(n: int, input: Any) -> Tensor:
     return apply(gamma.polygamma, input, n=int(n))
 
 
+@public(function=False, in_place=True)
+@named("polygamma")
 def _polygamma(self: Tensor, n: int) -> Tensor:
     """The ``n``-th derivative of ``digamma``."""
     return polygamma(n, self)
-
-
-_polygamma.__name__ = "polygamma"
-public(function=False, in_place=True)(_polygamma)
 
 
 @arithmetic

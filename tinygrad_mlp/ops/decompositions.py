@@ -1,12 +1,21 @@
-"""Factorisations into orthonormal vectors, and the pseudoinverse.
+"""Factorisations of matrices, and the pseudoinverse.
 
 An op has one result, so the factors come as one matrix, with the rows of each below the last's.
 """
 
+import math
+
 import numpy as np
 
 from tinygrad_mlp.ops.elementwise import detach
-from tinygrad_mlp.ops.linalg import solve_triangular, symmetric_part, triangle, well_conditioned
+from tinygrad_mlp.ops.linalg import (
+    heavy_diagonal,
+    solve_triangular,
+    symmetric_part,
+    triangle,
+    well_conditioned,
+)
+from tinygrad_mlp.ops.logic import masked
 from tinygrad_mlp.ops.op import Array, declare
 from tinygrad_mlp.ops.reductions import amax
 
@@ -165,4 +174,60 @@ pinv = declare(
     signature="(m,n)->(n,m)",
     settings={"rtol": [1e-7]},
     prepare=well_conditioned,
+)
+
+
+def _eliminated(a: Array, pivoting: bool) -> tuple[Array, Array]:
+    """Gaussian elimination: L and U in one matrix, and the row that each step swapped with."""
+    stack, (m, n) = a.shape[:-2], a.shape[-2:]
+    x = a.astype(np.float64).reshape(math.prod(stack), m, n)
+    each, swaps = np.arange(len(x)), np.zeros((len(x), min(m, n)), np.int64)
+    for k in range(min(m, n)):
+        swaps[:, k] = best = k + pivoting * np.abs(x[:, k:, k]).argmax(-1)
+        x[each, k], x[each, best] = x[each, best], x[each, k]
+        x[:, k + 1 :, k] /= x[:, k, k, None] + (x[:, k, k, None] == 0)
+        x[:, k + 1 :, k + 1 :] -= x[:, k + 1 :, k, None] * x[:, None, k, k + 1 :]
+    return x.reshape(a.shape).astype(a.dtype), swaps.reshape(*stack, min(m, n))
+
+
+def _row_order(swaps: Array, rows: Array) -> Array:
+    stack = np.broadcast_shapes(swaps.shape[:-1], rows.shape[:-1])
+    order = np.broadcast_to(rows, (*stack, rows.shape[-1])).copy()
+    for k in range(swaps.shape[-1]):
+        other = np.broadcast_to(swaps[..., k : k + 1], (*stack, 1))
+        held, order[..., k] = (
+            order[..., k : k + 1].copy(),
+            np.take_along_axis(order, other, -1)[..., 0],
+        )
+        np.put_along_axis(order, other, held, -1)
+    return order
+
+
+def _lu_rule(g: Array, out: Array, a: Array) -> Array:
+    upper = np.tri(a.shape[-1], dtype=bool).T
+    lower, u = np.where(upper, np.eye(a.shape[-1], dtype=a.dtype), out), masked(out, upper)
+    inner = np.where(upper, masked(g, upper) @ u.mT, lower.mT @ masked(g, ~upper))
+    return solve_triangular(u, solve_triangular(lower.mT, inner, upper=True).mT, upper=True).mT
+
+
+# The row that each step of elimination swaps with, so as to divide by the largest element.
+pivots = declare("pivots", "stacked", lambda a: _eliminated(a, True)[1], signature="(m,n)->(k)")
+# ``rows``, after the first has changed places with that at the first of ``swaps``, and so on.
+row_order = declare(
+    "row_order",
+    "stacked",
+    _row_order,
+    signature="(k),(m)->(m)",
+    promotion=None,
+    kinds="ii",
+    prepare=lambda swaps, rows: (swaps[..., : rows.shape[-1]] % rows.shape[-1], rows),
+)
+# L below the diagonal and U from there up, without swapping rows. The diagonal of L is ones.
+lu = declare(
+    "lu",
+    "stacked",
+    lambda a: _eliminated(a, False)[0],
+    _lu_rule,
+    signature="(n,n)->(n,n)",
+    prepare=heavy_diagonal,
 )

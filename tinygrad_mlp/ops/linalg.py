@@ -1,5 +1,6 @@
 """Matrix products, inverses, determinants and exponentials. Operands may be stacks."""
 
+import bisect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -130,10 +131,10 @@ def _triangular_rules(
     return [triangle(-back @ out.mT, upper) if needed[0] else None, back]
 
 
-def _heavy_diagonal(a: Array, b: Array) -> tuple[Array, Array]:
-    """A matrix whose two triangles are both far from singular."""
-    weights = np.abs(a).sum(-1, keepdims=True) / 2 + ~a.any(-1, keepdims=True)
-    return a + np.copysign(weights, a) * np.eye(a.shape[-1], dtype=a.dtype), b
+def heavy_diagonal(a: Array, *others: Array) -> tuple[Array, ...]:
+    """A matrix whose triangles and leading blocks are all far from singular."""
+    weights = np.abs(a).sum(-1, keepdims=True) + ~a.any(-1, keepdims=True)
+    return a + np.copysign(weights, a) * np.eye(a.shape[-1], dtype=a.dtype), *others
 
 
 # This reads only one triangle of ``a``.
@@ -143,7 +144,7 @@ solve_triangular: Op = _on_square(
     "(n,n),(n,k)->(n,k)",
     joint=_triangular_rules,
     settings={"upper": [False, True]},
-    prepare=_heavy_diagonal,
+    prepare=heavy_diagonal,
 )
 
 
@@ -166,6 +167,26 @@ cholesky = _on_square(
     "(n,n)->(n,n)",
     _cholesky_rule,
     prepare=_positive_definite,
+)
+
+
+def _first_failure(a: Array) -> Array:
+    def factors(size: int) -> bool:
+        try:
+            return np.isfinite(np.linalg.cholesky(a[:size, :size])).all()
+        except np.linalg.LinAlgError:
+            return False
+
+    return (
+        0 if factors(len(a)) else bisect.bisect(range(len(a)), False, key=lambda k: not factors(k))
+    )
+
+
+# The size of the smallest leading block that is not positive definite, or 0 if there is none.
+indefinite_from = _on_square(
+    "indefinite_from",
+    lambda a: np.vectorize(_first_failure, [np.int32], signature="(n,n)->()")(symmetric_part(a)),
+    "(n,n)->()",
 )
 
 log_abs_det = _on_square(

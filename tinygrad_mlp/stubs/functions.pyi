@@ -9,6 +9,7 @@ from tinygrad_mlp.functions.devices import Layout
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.return_types import Device, ElementCount, Extremes, Picked, SignedLog
 from tinygrad_mlp.return_types import QR, SVD, Eigh, LeastSquares, TransposedSVD
+from tinygrad_mlp.return_types import PLU, CheckedFactor, PackedLU, Solved
 
 def abs(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``abs``."""
 def absolute(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``abs``."""
@@ -227,6 +228,9 @@ def logit(input: Any, eps: float | None = None, *, out: Tensor | None = None) ->
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """``base`` to the power of ``linspace(start, end, steps)``."""
 def logsumexp(input: Any, dim: Dims = None, keepdim: bool = False, *, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """``log(sum(exp(input)))``, without overflow."""
 def lt(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``lt``."""
+def lu(A: Any, pivot: bool = True) -> PackedLU: """``linalg.lu_factor``."""
+def lu_solve(input: Any, LU_data: Any, LU_pivots: Any, *, out: Tensor | None = None) -> Tensor: """``linalg.lu_solve``, with the right-hand side first."""
+def lu_unpack(LU_data: Any, LU_pivots: Any) -> PLU: """The three matrices that the results of ``linalg.lu_factor`` stand for."""
 def masked_fill(input: Any, mask: Any, value: Any, *, out: Tensor | None = None) -> Tensor: """``input``, with ``value`` where ``mask`` is true."""
 def masked_scatter(input: Any, mask: Any, source: Any, *, out: Tensor | None = None) -> Tensor: """``input``, with the elements of ``source``, in order, where ``mask`` is true."""
 def masked_select(input: Any, mask: Any, *, out: Tensor | None = None) -> Tensor: """A vector of the elements where ``mask`` is true."""
@@ -303,6 +307,7 @@ def polygamma(n: int, input: Any, *, out: Tensor | None = None) -> Tensor: """Th
 def pow(input: Any, exponent: Any, *, out: Tensor | None = None) -> Tensor: """``input ** exponent``."""
 def prod(input: Any, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The product over ``dim``, or over everything."""
 def promote_types(type1: Any, type2: Any) -> np.dtype: """The dtype in which tensors of these two dtypes are combined."""
+def qr(input: Any, some: bool = True) -> QR: """``linalg.qr``, reduced if ``some``."""
 def quantile(input: Any, q: Any, dim: Dims = None, keepdim: bool = False, *, interpolation: str = 'linear', axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The value below which the share ``q`` of the elements lies.
 
     Between two elements it is "linear", or takes the "lower", "higher", "nearest" or "midpoint"."""
@@ -396,6 +401,7 @@ def trace(input: Any, *, out: Tensor | None = None) -> Tensor: """The sum of the
 def transpose(input: Any, dim0: Any = None, dim1: int | None = None, *more: int, axis1: int | None = None, out: Tensor | None = None) -> Tensor: """With two dimensions exchanged. Given none, a tuple or more than two, as in NumPy."""
 def trapezoid(y: Any, x: Any = None, *, dx: float | None = None, dim: int = -1, axis: int = -1, out: Tensor | None = None) -> Tensor: """The integral of ``y`` by the trapezoid rule, over the points ``x`` or steps of ``dx``."""
 def trapz(y: Any, x: Any = None, *, dx: float | None = None, dim: int = -1, axis: int = -1, out: Tensor | None = None) -> Tensor: """The integral of ``y`` by the trapezoid rule, over the points ``x`` or steps of ``dx``."""
+def triangular_solve(input: Any, A: Any, upper: bool = True, transpose: bool = False, unitriangular: bool = False) -> Solved: """``linalg.solve_triangular(A, input)``, with A transposed if asked, and a copy of A."""
 def tril(input: Any, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor: """Each matrix, with zeros above the given diagonal."""
 def tril_indices(row: int, col: int, offset: int = 0, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """The rows, and the columns, of the elements of a matrix that ``tril`` keeps."""
 def triu(input: Any, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor: """Each matrix, with zeros below the given diagonal."""

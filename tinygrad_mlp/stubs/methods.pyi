@@ -9,6 +9,7 @@ from tinygrad_mlp.functions.devices import Layout
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.return_types import Device, ElementCount, Extremes, Picked, SignedLog
 from tinygrad_mlp.return_types import QR, SVD, Eigh, LeastSquares, TransposedSVD
+from tinygrad_mlp.return_types import PLU, CheckedFactor, PackedLU, Solved
 
 class Casts:
     def bool(self) -> Tensor: """The tensor as bool."""
@@ -404,6 +405,8 @@ class TensorMethods(Casts):
     def long(self) -> Tensor: """The tensor as int64."""
     def lt(self, other: Any) -> Tensor: """The elementwise ``lt``."""
     def lt_(self, other: Any) -> Self: """``lt``, written into this tensor."""
+    def lu(self, pivot: bool = True) -> PackedLU: """``linalg.lu_factor``."""
+    def lu_solve(self, LU_data: Any, LU_pivots: Any) -> Tensor: """``linalg.lu_solve``, with the right-hand side first."""
     @property
     def mT(self) -> Tensor: """With the last two dimensions exchanged."""
     def masked_fill(self, mask: Any, value: Any) -> Tensor: """``input``, with ``value`` where ``mask`` is true."""
@@ -500,6 +503,7 @@ class TensorMethods(Casts):
     def pow(self, exponent: Any) -> Tensor: """``input ** exponent``."""
     def pow_(self, exponent: Any) -> Self: """``pow``, written into this tensor."""
     def prod(self, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The product over ``dim``, or over everything."""
+    def qr(self, some: bool = True) -> QR: """``linalg.qr``, reduced if ``some``."""
     def quantile(self, q: Any, dim: Dims = None, keepdim: bool = False, *, interpolation: str = 'linear', axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The value below which the share ``q`` of the elements lies.
 
         Between two elements it is "linear", or takes the "lower", "higher", "nearest" or "midpoint"."""
@@ -635,6 +639,7 @@ class TensorMethods(Casts):
     def trace(self) -> Tensor: """The sum of the diagonal of a matrix."""
     def transpose(self, dim0: Any = None, dim1: int | None = None, *more: int, axis1: int | None = None, out: Tensor | None = None) -> Tensor: """With two dimensions exchanged. Given none, a tuple or more than two, as in NumPy."""
     def transpose_(self, dim0: int, dim1: int) -> Tensor: """``transpose``, applied to this tensor itself."""
+    def triangular_solve(self, A: Any, upper: bool = True, transpose: bool = False, unitriangular: bool = False) -> Solved: """``linalg.solve_triangular(A, input)``, with A transposed if asked, and a copy of A."""
     def tril(self, diagonal: int = 0) -> Tensor: """Each matrix, with zeros above the given diagonal."""
     def tril_(self, diagonal: int = 0) -> Self: """``tril``, written into this tensor."""
     def triu(self, diagonal: int = 0) -> Tensor: """Each matrix, with zeros below the given diagonal."""
