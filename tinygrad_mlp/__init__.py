@@ -47,6 +47,7 @@ from tinygrad_mlp.functions.generator import (
     seed,
     set_rng_state,
 )
+from tinygrad_mlp.functions.sampling import standard_gamma as _standard_gamma
 from tinygrad_mlp.functions.switches import (
     get_default_device,
     set_default_device,

@@ -111,6 +111,7 @@ def test_copies_and_pickles(expression):
         assert tg.allclose(other.log_prob(draws), p.log_prob(draws))
 
 
+@pytest.mark.slow
 @EACH
 def test_first_and_second_derivatives(expression):
     arrays = [cases.ARRAYS[name] for name in cases.names_in(expression)]
@@ -137,14 +138,16 @@ def test_vmap_equals_a_loop(expression):
         assert tg.allclose(found, tg.stack(wanted))
 
 
-def assert_compiles(loss, inputs):
+def assert_compiles(loss, inputs, way="pure"):
     def step(*parameters):
         return tg.value_and_grad(loss, tuple(range(len(parameters))))(*parameters)
 
     def results(function):
         return [function(*[x.detach() * scale for x in inputs]) for scale in (1, 0.99, 0.98)]
 
-    native, eager = seeded(results)(tg.compile(step, strict="pure")), seeded(results)(step)
+    compiled = tg.compile(step, strict=True)
+    native, eager = seeded(results)(compiled), seeded(results)(step)
+    assert compiled.report().way == way
     for (value, slopes), (wanted, wanted_slopes) in zip(native, eager, strict=True):
         for pair in zip((value, *slopes), (wanted, *wanted_slopes), strict=True):
             assert tg.allclose(*pair, rtol=1e-8)
@@ -156,6 +159,20 @@ def test_compiled_equals_eager(expression):
     assert_compiles(objective(expression), cases.tensors(expression, tg))
 
 
+@pytest.mark.slow
+@EACH
+def test_replayed_equals_eager(expression):
+    loss, inputs = objective(expression), cases.tensors(expression, tg)
+
+    def impure(*parameters):
+        calls.append(None)
+        return loss(*parameters)
+
+    calls = []
+    assert_compiles(impure, inputs, "replayed")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("expression", cases.DIVERGENCES)
 def test_a_divergence_is_the_mean_log_ratio(expression):
     p, q = made(expression)

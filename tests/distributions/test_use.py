@@ -141,6 +141,14 @@ def test_a_kept_distribution_follows_its_parameter(name):
     assert x > 0.53 and (coin.probs, coin.logits) == (fresh.probs, fresh.logits)
 
 
+def test_a_subclass_reads_the_given_logits_through_super():
+    class Mixed(d.OneHotCategorical):
+        def lowest(self):
+            return super().logits.min()
+
+    assert Mixed(logits=[0.0, -50]).lowest() == -50
+
+
 def test_masked_classes():
     logits = tg.tensor([[0.0, 1, -INF], [-INF, 2, -INF]], requires_grad=True)
     p, even = d.Categorical(logits=logits), d.Categorical(tg.ones(3))

@@ -10,6 +10,7 @@ import os
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from hypothesis import assume
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -26,6 +27,15 @@ LONG_SIDES = (5, 9, 33, 65, 130, 520, 1030, 4100, 17000)
 MOST_ELEMENTS = 40_000
 # These take a whole quadrature for each element.
 FEWER_ELEMENTS = {"incomplete_gamma": 1100, "log_gamma_quantile": 1100}
+# For these, ``make test`` checks at most values and gradients. The rest is in ``make test-slow``.
+COSTLY = {*FEWER_ELEMENTS, "lgamma", "digamma", "polygamma", "erfcx", "erfinv", "ndtri"}
+COSTLY |= {"eigh", "svd", "qr", "lu", "pinv", "matrix_exp", "solve_triangular"}
+
+
+def each(ops, slow=()):
+    """Run a test for each op. It is a slow test for those that ``slow`` names."""
+    cases = [pytest.param(op, marks=[pytest.mark.slow] * (op.name in slow)) for op in ops]
+    return pytest.mark.parametrize("op", cases, ids=lambda op: op.name)
 
 
 class Layout(NamedTuple):

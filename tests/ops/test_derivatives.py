@@ -10,7 +10,7 @@ from hypothesis import Phase, given, settings
 
 import tinygrad_mlp as tg
 from tests.ops import exact, kinks, oracle, values
-from tests.ops.cases import EFFORT, SEEDS, Layout, layouts, operands
+from tests.ops.cases import COSTLY, EFFORT, FEWER_ELEMENTS, SEEDS, Layout, each, layouts, operands
 from tests.ops.oracle import WrongDerivative
 from tinygrad_mlp.ops import TABLE
 
@@ -21,11 +21,10 @@ CHECKS = []
 """Each test, and which ops it is for."""
 
 
-def for_ops(applies=lambda op: True):
+def for_ops(applies=lambda op: True, slow=COSTLY):
     def register(test):
         CHECKS.append((test, applies))
-        ops = filter(applies, DIFFERENTIABLE)
-        return pytest.mark.parametrize("op", list(ops), ids=lambda op: op.name)(test)
+        return each(filter(applies, DIFFERENTIABLE), slow)(test)
 
     return register
 
@@ -114,7 +113,7 @@ def check_second_order(op, layout, rng, dtype, scale):
         oracle.assert_gradient(oracle.gradient_of(function, i), [*args, g], j, rng, least_size=1)
 
 
-@for_ops()
+@for_ops(slow=FEWER_ELEMENTS)
 def test_gradients(op):
     def check(layout, rng):
         for scale in values.MODERATE:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tinygrad_mlp as tg
 from tests.ops import oracle
-from tests.ops.cases import EFFORT, calls
+from tests.ops.cases import COSTLY, EFFORT, FEWER_ELEMENTS, calls, each
 from tests.ops.test_derivatives import check_rules
 from tinygrad_mlp.export.syntax import formula
 from tinygrad_mlp.functions.elementwise import publish
@@ -20,10 +20,6 @@ from tinygrad_mlp.ops.elementwise import NONZERO, elementwise
 from tinygrad_mlp.ops.indexing import fill
 
 DTYPES = st.sampled_from([np.float64, np.float32])
-
-
-def each(ops):
-    return pytest.mark.parametrize("op", list(ops), ids=lambda op: op.name)
 
 
 def assert_close(actual, expected):
@@ -47,7 +43,7 @@ def with_gradients(op, params):
     return run
 
 
-@each(TABLE.values())
+@each(TABLE.values(), slow=FEWER_ELEMENTS)
 @settings(max_examples=8 * EFFORT)
 @given(data=st.data(), dtype=DTYPES)
 def test_tensors_arrays_and_the_expansion_agree(op, data, dtype):
@@ -136,7 +132,7 @@ def test_tuned_forwards_equal_numpy_at_larger_sizes(op, data):
     np.testing.assert_allclose(op(*args, **params), wanted, rtol=1e-10, atol=1e-10, strict=True)
 
 
-@each(TABLE.values())
+@each(TABLE.values(), slow=COSTLY)
 @settings(max_examples=4 * EFFORT)
 @given(data=st.data(), dtype=DTYPES)
 def test_vmap_equals_a_loop(op, data, dtype):
@@ -154,7 +150,7 @@ def test_vmap_equals_a_loop(op, data, dtype):
         assert_close(together, tg.stack(apart))
 
 
-@each(TABLE.values())
+@each(TABLE.values(), slow=COSTLY)
 @settings(max_examples=2 * EFFORT)
 @given(data=st.data(), dtype=DTYPES)
 def test_compiled_equals_eager(op, data, dtype):

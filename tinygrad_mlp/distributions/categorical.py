@@ -16,11 +16,11 @@ from tinygrad_mlp.distributions.utils import (
     derived,
     given_once,
     logits_to_probs,
-    open_uniform,
     probs_to_logits,
     require,
     weighted,
 )
+from tinygrad_mlp.functions.sampling import open_uniform
 
 
 class Classes(Distribution):
@@ -42,8 +42,6 @@ class Classes(Distribution):
         setattr(self, self._given, x / x.sum(-1, True) if logits is None else x.log_softmax(-1))
         self._num_events = x.shape[-1]
         super().__init__(x.shape[:-1], x.shape[-1:] if self._draws_vectors else (), validate_args)
-        if self._validate_args and logits is not None:
-            require((x > -math.inf).any(-1), f"The logits of {type(self).__name__} are all -inf")
 
     @derived
     def probs(self) -> Tensor:
@@ -66,12 +64,21 @@ class Classes(Distribution):
 
     def _draw_classes(self, sample_shape: Shape) -> Tensor:
         """Class numbers of the shape ``sample_shape + batch_shape``."""
-        p, sizes = self.probs.detach(), self._extended_shape(sample_shape)
-        sizes = sizes[: len(sizes) - len(self.event_shape)]
-        count = sizes[: len(sizes) - len(self.batch_shape)].numel()
-        if count < 2 or not p.numel():  # a race of waiting times takes few ops, but much memory
-            return (p / -open_uniform((*sizes, self._num_events), p.dtype).log()).argmax(-1)
-        return p.reshape(-1, self._num_events).multinomial(count, True).T.reshape(sizes)
+        sizes = self._extended_shape(sample_shape)
+        sizes, count = sizes[: len(sizes) - len(self.event_shape)], math.prod(sample_shape)
+        if count > 1 and sizes.numel():
+            rows = self.probs.reshape(-1, self._num_events)
+            return rows.multinomial(count, True).T.reshape(sizes)
+        # A race of waiting times takes fewer ops, but a draw for each class.
+        waits = -open_uniform((*sizes, self._num_events), self._param.dtype).log()
+        speeds = self.probs / waits if self._given == "probs" else self.logits - waits.log()
+        return speeds.argmax(-1)
+
+    def _validate(self, name: str, value: Any, constraint: constraints.Constraint) -> None:
+        if name != "logits":
+            return super()._validate(name, value, constraint)
+        demand = f"The logits of {type(self).__name__} must hold no NaN, and not be all -inf"
+        return require(value.amax(-1) > -math.inf, demand)
 
     def _one_hot(self, classes: Tensor) -> Tensor:
         return (classes.unsqueeze(-1) == tg.arange(self._num_events)).astype(self._param.dtype)

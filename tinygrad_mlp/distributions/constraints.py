@@ -114,7 +114,7 @@ class integer_interval(interval):
     is_discrete = True
 
     def check(self, value: Tensor) -> Tensor:
-        return _is_whole(value) & super().check(value)
+        return _if_whole(value, super().check(value))
 
 
 class multinomial(Constraint):
@@ -179,8 +179,8 @@ class stack(cat):
         return tg.stack([part.check(piece) for part, piece in pairs], self.dim)
 
 
-def _is_whole(x: Tensor) -> Tensor:
-    return x - x.floor() == 0 if x.dtype.kind == "f" else x == x
+def _if_whole(x: Tensor, holds: Tensor) -> Tensor:
+    return holds & (x - x.floor() == 0) if x.dtype.kind == "f" else holds
 
 
 def _is_boolean(x: Tensor) -> Tensor:
@@ -228,8 +228,8 @@ positive = greater_than(0.0)
 nonnegative = greater_than_eq(0.0)
 unit_interval = interval(0.0, 1.0)
 boolean = _Named("boolean", _is_boolean, discrete=True)
-nonnegative_integer = _Named("nonnegative_integer", lambda x: _is_whole(x) & (x >= 0), 0, True)
-positive_integer = _Named("positive_integer", lambda x: _is_whole(x) & (x >= 1), 0, True)
+nonnegative_integer = _Named("nonnegative_integer", lambda x: _if_whole(x, x >= 0), 0, True)
+positive_integer = _Named("positive_integer", lambda x: _if_whole(x, x >= 1), 0, True)
 one_hot = _Named("one_hot", lambda x: _is_boolean(x).all(-1) & (x.sum(-1) == 1), 1, True)
 simplex = _Named("simplex", _is_simplex, 1)
 square = _Named("square", _is_square, 2)

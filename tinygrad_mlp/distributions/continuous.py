@@ -12,7 +12,8 @@ from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.distributions import constraints
 from tinygrad_mlp.distributions.distribution import Distribution, Shape
-from tinygrad_mlp.distributions.utils import broadcast_all, open_uniform, require
+from tinygrad_mlp.distributions.utils import broadcast_all, require
+from tinygrad_mlp.functions.sampling import open_uniform
 from tinygrad_mlp.functions.special import ndtr, ndtri
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2

@@ -16,10 +16,10 @@ from tinygrad_mlp.distributions.utils import (
     derived,
     given_once,
     logits_to_probs,
-    open_uniform,
     probs_to_logits,
     weighted,
 )
+from tinygrad_mlp.functions.sampling import open_uniform
 from tinygrad_mlp.ops.elementwise import logit_cross_entropy, softplus
 
 

@@ -169,7 +169,7 @@ class Distribution:
 
     def _validate(self, name: str, value: Any, constraint: Constraint) -> None:
         demand = f"The {name} of {type(self).__name__} must be in {constraint}, and not NaN"
-        require(constraint.check(as_tensor(value).detach()), demand)
+        require(constraint.check(as_tensor(value)), demand)
 
     def _validate_sample(self, value: Tensor) -> None:
         """Raise a ValueError unless ``value`` has a shape that fits, and lies in the support."""

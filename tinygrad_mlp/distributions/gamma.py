@@ -8,20 +8,14 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp import functions as tg
-from tinygrad_mlp.core.dtypes import float64
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.distributions import constraints
 from tinygrad_mlp.distributions.continuous import LocationScale
 from tinygrad_mlp.distributions.distribution import Distribution, Shape
-from tinygrad_mlp.distributions.utils import broadcast_all, open_uniform
+from tinygrad_mlp.distributions.utils import broadcast_all
+from tinygrad_mlp.functions.sampling import log_gamma_draws, standard_gamma
 from tinygrad_mlp.functions.special import xlog1py
-from tinygrad_mlp.ops.gamma import log_gamma_quantile
-
-
-def _log_draws(concentration: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The logarithms of gamma draws, in float64. Small concentrations underflow the draws."""
-    return log_gamma_quantile(concentration.double(), open_uniform(shape, float64))
 
 
 def _share(x: Tensor, dtype: np.dtype) -> Tensor:
@@ -76,8 +70,8 @@ class Gamma(Distribution):
 
     @composite
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        draws = _log_draws(self.concentration, self._extended_shape(sample_shape)).exp() / self.rate
-        return draws.astype(self.rate.dtype).clamp_min(float(np.finfo(self.rate.dtype).tiny))
+        draws = standard_gamma(self.concentration.expand(self._extended_shape(sample_shape)))
+        return (draws / self.rate).clamp_min(float(np.finfo(draws.dtype).tiny))
 
     @composite
     def log_prob(self, value: Any) -> Tensor:
@@ -134,7 +128,7 @@ class Dirichlet(Distribution):
 
     @composite
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        logs = _log_draws(self.concentration, self._extended_shape(sample_shape))
+        logs = log_gamma_draws(self.concentration, self._extended_shape(sample_shape))
         return _share(logs.softmax(-1), self.concentration.dtype)
 
     @composite
@@ -178,7 +172,7 @@ class Beta(Distribution):
 
     @composite
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        logs = _log_draws(self._pair(), (*self._extended_shape(sample_shape), 2))
+        logs = log_gamma_draws(self._pair(), (*self._extended_shape(sample_shape), 2))
         return _share((logs[..., 0] - logs[..., 1]).sigmoid(), self.concentration1.dtype)
 
     @composite
@@ -223,7 +217,7 @@ class StudentT(LocationScale):
 
     def _draw(self, shape: tuple[int, ...]) -> Tensor:
         half = self.df / 2
-        spread = (_log_draws(half, shape) / -2).exp().astype(half.dtype) * half.sqrt()
+        spread = (log_gamma_draws(half, shape) / -2).exp().astype(half.dtype) * half.sqrt()
         return tg.randn(shape, dtype=half.dtype) * spread
 
     def _log_density(self, z: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from tinygrad_mlp.distributions.counts import Trials
 from tinygrad_mlp.distributions.distribution import Shape
 from tinygrad_mlp.distributions.transformed import TransformedDistribution
 from tinygrad_mlp.distributions.transforms import ExpTransform, SigmoidTransform
-from tinygrad_mlp.distributions.utils import open_uniform
+from tinygrad_mlp.functions.sampling import open_uniform
 from tinygrad_mlp.ops.elementwise import softplus
 
 

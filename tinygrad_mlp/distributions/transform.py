@@ -84,10 +84,11 @@ class Transform:
         vars(new).update(vars(self), _cache_size=cache_size, _cached_x_y=(None, None))
         return new
 
-    def __eq__(self, other: object) -> bool:
-        if self is other or type(self) is not type(other) or (own := self._settings()) is None:
+    def __eq__(self, other: Any) -> bool:
+        own, others = self._settings(), other._settings() if type(other) is type(self) else None
+        if own is None or others is None:
             return self is other
-        pairs = zip(own, other._settings(), strict=True)  # type: ignore[attr-defined]
+        pairs = zip(own, others, strict=True)
         return all(a is b or (tg.equal(a, b) if tg.is_tensor(a) else a == b) for a, b in pairs)
 
     def __hash__(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from tinygrad_mlp import functions as tg
-from tinygrad_mlp.core.dtypes import common_dtype, float32
+from tinygrad_mlp.core.dtypes import common_dtype
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.arguments import operand
 from tinygrad_mlp.ops.logic import checked
@@ -32,7 +32,10 @@ class derived(Generic[T]):
         self.compute, self.__doc__ = compute, compute.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
-        return self if instance is None else self.compute(instance)  # type: ignore[return-value]
+        if instance is None:
+            return self  # type: ignore[return-value]
+        own = vars(instance).get(self.compute.__name__)  # which a lookup through super() skips
+        return self.compute(instance) if own is None else own
 
 
 def broadcast_all(*values: Any) -> tuple[Tensor, ...]:
@@ -73,12 +76,6 @@ def require(holds: Any, demand: str) -> None:
     """Raise a ValueError unless all of ``holds`` is true. Compiled code checks it too."""
     holds = as_tensor(holds)
     checked(holds, holds, demand=demand)
-
-
-def open_uniform(shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-    """Uniform draws that are neither 0 nor 1, in at least float32."""
-    dtype = np.promote_types(dtype, float32)
-    return tg.rand(shape, dtype=dtype).clamp_min(float(np.finfo(dtype).eps) / 4)
 
 
 def weighted(weight: Tensor, logarithm: Tensor) -> Tensor:

@@ -201,7 +201,8 @@ def pinv(
     """
     a, rtol = _mirrored(as_matrices(A, "pinv"), hermitian, "pinv"), rcond if rtol is None else rtol
     cutoff = _rounding(a)
-    if atol is None and isinstance(rtol, int | float) and rtol <= 100 * cutoff:
+    is_small = isinstance(rtol, int | float) and rtol <= max(cutoff, 100 * np.finfo(a.dtype).eps)
+    if atol is None and is_small:
         cutoff = float(rtol)
     elif atol is not None or rtol is not None:  # what is left out is more than rounding
         u, values, _ = svd(a, False)

@@ -18,6 +18,7 @@ from tinygrad_mlp.functions.generator import Generator, default_generator
 from tinygrad_mlp.functions.registry import public
 from tinygrad_mlp.functions.shape import broadcast_tensors
 from tinygrad_mlp.ops import random
+from tinygrad_mlp.ops.gamma import log_gamma_quantile
 from tinygrad_mlp.ops.logic import checked
 
 
@@ -135,6 +136,27 @@ def normal(
     std = checked(std, std >= 0, demand="The standard deviation must be at least 0")
     shape = np.broadcast_shapes(mean.shape, std.shape) if size is None else size
     return leaf(randn(shape, generator=generator, dtype=dtype) * std + mean, **options)
+
+
+def open_uniform(shape: tuple[int, ...], dtype: Any, generator: Generator | None = None) -> Tensor:
+    """Uniform draws that are neither 0 nor 1, in at least float32."""
+    dtype = np.promote_types(dtype, float32)
+    return _uniform(tuple(shape), dtype, generator).clamp_min(float(np.finfo(dtype).eps) / 4)
+
+
+def log_gamma_draws(
+    concentration: Tensor, shape: tuple[int, ...], generator: Generator | None = None
+) -> Tensor:
+    """The logarithms of gamma draws, in float64. Small concentrations underflow the draws."""
+    return log_gamma_quantile(concentration.double(), open_uniform(shape, float64, generator))
+
+
+@composite
+def standard_gamma(input: Any, generator: Generator | None = None) -> Tensor:
+    """Positive gamma draws, which are differentiable functions of their concentrations."""
+    a = floating(input)
+    draws = log_gamma_draws(a, a.shape, generator).exp()
+    return draws.astype(a.dtype).clamp_min(float(np.finfo(a.dtype).tiny))
 
 
 def _probabilities(input: Any) -> Tensor:

@@ -69,7 +69,7 @@ def _power(x: Array, y: Array) -> Array:
 
 def at_limits(slope: Array, x: Array, y: Array) -> Array:
     """The power rule's ``slope``, put right for ``y`` of 0, and for a ``y`` too large to be odd."""
-    if np.isscalar(y) and 0 < abs(y) < 2048:  # which even float16 counts up to
+    if isinstance(y, np.floating) and 0 < abs(y) < 2048:  # which even float16 counts up to
         return slope
     rounded_to_even = (np.abs(y) > 1) & (y - (y - 1) != 1)
     return keep_zeros(np.where(rounded_to_even & (x < 0), -slope, slope), y)

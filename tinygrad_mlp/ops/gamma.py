@@ -5,6 +5,7 @@ All are computed in float64. But for the quantile, none branches on a value.
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -222,9 +223,10 @@ def _searched(a: Array, p: Array) -> Array:
 
 
 def _log_gamma_quantile(a: Array, p: Array) -> Array:
-    flags = ("buffered", "external_loop", "zerosize_ok")
+    operands: Any = [a, p, None]
+    flags: Any = ("buffered", "external_loop", "zerosize_ok")
     # In blocks, as the quadrature takes 48 numbers for each element.
-    with np.nditer([a, p, None], flags, op_dtypes=["d"] * 3, buffersize=1024) as blocks:
+    with np.nditer(operands, flags, op_dtypes=["d"] * 3, buffersize=1024) as blocks:
         for concentrations, probabilities, out in blocks:
             out[...] = _searched(concentrations, probabilities)
         return blocks.operands[2].astype(p.dtype, order="C")

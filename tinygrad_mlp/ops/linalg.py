@@ -173,7 +173,7 @@ cholesky = _on_square(
 def _first_failure(a: Array) -> Array:
     def factors(size: int) -> bool:
         try:
-            return np.isfinite(np.linalg.cholesky(a[:size, :size])).all()
+            return bool(np.isfinite(np.linalg.cholesky(a[:size, :size])).all())
         except np.linalg.LinAlgError:
             return False
 

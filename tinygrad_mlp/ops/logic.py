@@ -97,7 +97,7 @@ keep_zeros = declare(
 def _checked(x: Array, holds: Array, demand: str) -> Array:
     if not holds.all():
         raise ValueError(demand)
-    return x * np.ones_like(holds)
+    return x.copy() if x.shape == holds.shape else x * np.ones_like(holds)
 
 
 # The same values, once it is certain that ``holds`` is true everywhere.
