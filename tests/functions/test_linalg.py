@@ -85,6 +85,29 @@ def test_null_spaces_have_derivatives(function):
     assert_derivatives(function, [RNG.normal(size=(2, 5, 2))])
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: linalg.svd(a).U.square(),
+        lambda a: linalg.eigh(a @ a.mT + tg.arange(3).diag()).eigenvectors.square(),
+        lambda a: linalg.lu(a).L,
+        lambda a: linalg.lstsq(a, a[:, 0].exp()).solution,
+        lambda a: a.scatter_reduce(0, [[0, 1], [0, 1]], a * 2, "amax"),
+        lambda a: a.scatter_reduce(0, [[0, 1], [0, 1]], a * 2, "prod").cummax(0).values,
+    ],
+)
+def test_compositions_under_the_transforms(function):
+    def loss(a):
+        return function(a).sin().sum()
+
+    stack = tg.randn(2, 3, 2, dtype=tg.float64)
+    wanted = tg.stack([tg.grad(loss)(a) for a in stack])
+    assert tg.allclose(tg.grad(lambda x: tg.vmap(loss)(x).sum())(stack), wanted)
+    assert tg.allclose(tg.grad(lambda a: tg.checkpoint(loss, a))(stack[0]), wanted[0])
+    compiled = tg.compile(tg.grad(loss), strict="pure")
+    assert all(tg.allclose(compiled(stack[i]), wanted[i]) for i in (0, 0, 1))
+
+
 def test_a_pseudoinverse_that_leaves_out_large_values():
     a = with_singular_values([4, 3, 1], 4, 3)
     for options in {"rtol": 0.5}, {"atol": 2}, {"rtol": tg.tensor(0.5)}:

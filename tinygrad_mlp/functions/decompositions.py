@@ -103,10 +103,8 @@ def _completed(q: Tensor) -> Tensor:
     """
     if q.shape[-2] == q.shape[-1]:
         return q
-    rest = apply(decompositions.complement, q)
-    if q.requires_grad:
-        both = q + q.detach()
-        rest = rest - both @ apply(linalg.solve, q.mT @ both, q.mT @ rest)
+    rest, both = apply(decompositions.complement, q), q + q.detach()
+    rest = rest - both @ apply(linalg.solve, q.mT @ both, q.mT @ rest)
     return concatenate(q, rest, axis=q.ndim - 1)
 
 

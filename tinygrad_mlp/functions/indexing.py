@@ -201,7 +201,7 @@ def _products(own: Tensor, ids: Tensor, values: Tensor, most: int) -> Tensor:
 def _extremes(own: Tensor, ids: Tensor, values: Tensor, largest: bool) -> Tensor:
     """The extreme of each group, whose gradient the values that tie for it share."""
     best = apply(indexing.extreme_at, _written(own, ids, values), values, ids, largest=largest)
-    if not values.requires_grad:
+    if values.dtype.kind != "f":
         return best
     wins = (values == best[ids]) | values.isnan()
     ties = added(ids.new_zeros(own.shape), ids, wins)
