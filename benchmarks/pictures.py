@@ -1,13 +1,15 @@
-"""How long large graphs take to draw, and how heavy their pages are.
+"""How long large graphs take to draw, how heavy their pages are, and how quick in a browser.
 
-    python benchmarks/pictures.py
+    python benchmarks/pictures.py [chromium] [firefox]
 
-A time is the best of three, from ``tg.draw`` to the saved file, after ``backward()``.
+Drawing is timed in CPU seconds, from ``tg.draw`` to the saved file, after ``backward()``. Each
+browser that is named opens each page, and takes 60 steps spread over both passes. A step is timed
+until the next frame has been drawn.
 """
 
-import gc
+import sys
 import tempfile
-import timeit
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,19 +18,39 @@ import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
 from tinygrad_mlp import nn
 
-OPS = 100_000
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.viz.browsers import launch, visit
+
+STEPS = """
+const done = arguments[0], slider = document.getElementById("slider"), times = [];
+const drawn = () => new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+(async () => {
+  for (const share of [0.1, 0.4, 0.6, 0.9]) {
+    slider.value = Number(slider.min) + share * (slider.max - slider.min);
+    slider.dispatchEvent(new Event("input"));
+    for (let i = 0; i < 15; i++) {
+      await drawn();
+      const start = performance.now();
+      document.getElementById("next").click();
+      await drawn();
+      times.push(performance.now() - start);
+    }
+  }
+  done(times);
+})();
+"""
 
 
 def chain(choices):
-    y = x = tg.tensor(0.5, requires_grad=True, name="x")
+    y = x = tg.tensor(0.5, requires_grad=True)
     for choice in choices:
         y = y.sin() if choice == 0 else y * 1.01 if choice == 1 else y + x
     return y
 
 
-def rnn():
+def rnn(ops):
     W, h = (tg.randn(16, 16) / 5).requires_grad_(), tg.zeros(8, 16)
-    for _ in range(OPS // 3):
+    for _ in range(ops // 3):
         h = (h @ W + tg.randn(8, 16)).tanh()
     return h.sum()
 
@@ -37,32 +59,50 @@ def mlp(sizes):
     return F.cross_entropy(nn.MLP(sizes, "tanh")(tg.randn(64, sizes[0])), np.arange(64) % 10)
 
 
+def random_choices(count):
+    return np.random.default_rng(0).integers(3, size=count)
+
+
 GRAPHS = {
-    "100,000 scalar ops in a loop": lambda: chain(np.arange(OPS) % 3),
-    "100,000 scalar ops in random order": lambda: chain(
-        np.random.default_rng(0).integers(3, size=OPS)
-    ),
-    "100,000 ops of an unrolled RNN": rnn,
-    "784-1024-256-10 MLP, 1.07 M parameters": lambda: mlp([784, 1024, 256, 10]),
-    "250 layers of 64, 1.04 M parameters": lambda: mlp([64] * 251),
+    "784-1024-256-10 MLP": lambda: mlp([784, 1024, 256, 10]),
+    "250 layers of 64": lambda: mlp([64] * 251),
+    "20,000 ops of an unrolled RNN": lambda: rnn(20_000),
+    "20,000 scalar ops in random order": lambda: chain(random_choices(20_000)),
+    "100,000 scalar ops in a loop": lambda: chain(np.arange(100_000) % 3),
 }
 
 
-def seconds(loss, path):
-    return min(timeit.repeat(lambda: tg.draw(loss).save(path), gc.enable, number=1, repeat=3))
+def drawing(loss, path):
+    start = time.process_time()
+    tg.draw(loss).save(path)
+    return f"{time.process_time() - start:.2f} s"
 
 
-def main():
+def browsing(browser, path):
+    visit(browser, path)
+    opened = browser.execute_script("return performance.now()") / 1000
+    steps = browser.execute_async_script(STEPS)
+    return f"{opened:.2f} s, {np.median(steps):.0f} / {max(steps):.0f} ms"
+
+
+def main(names):
     tg.manual_seed(0)
-    print("| Graph | SVG | HTML | Size of the HTML |\n|---|---|---|---|")
+    rows = {}
     with tempfile.TemporaryDirectory() as folder:
-        svg, html = Path(folder, "graph.svg"), Path(folder, "graph.html")
-        for name, build in GRAPHS.items():
-            loss = build()
-            loss.backward()
-            times = f"{seconds(loss, svg):.2f} s | {seconds(loss, html):.2f} s"
-            print(f"| {name} | {times} | {html.stat().st_size / 1e6:.2f} MB |")
+        pages = {name: Path(folder, f"{i}.html") for i, name in enumerate(GRAPHS)}
+        for name, page in pages.items():
+            (loss := GRAPHS[name]()).backward()
+            rows[name] = [drawing(loss, page.with_suffix(".svg")), drawing(loss, page)]
+            rows[name].append(f"{page.stat().st_size / 1e6:.2f} MB")
+        for program in names:
+            with launch(program) as browser:
+                for name, page in pages.items():
+                    rows[name].append(browsing(browser, page))
+    head = ["Graph", "SVG", "HTML", "Its size"]
+    head += [f"{program.capitalize()}: opens, median / slowest step" for program in names]
+    for row in head, ["---"] * len(head), *([name, *cells] for name, cells in rows.items()):
+        print(f"| {' | '.join(row)} |")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -2,45 +2,65 @@
 
     python docs/make_gallery.py [FOLDER]
 
-The explorer's screenshot needs Playwright, and Chromium on the PATH.
+The explorer's screenshots need Selenium, and Chromium and its driver on the PATH.
 """
 
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from gallery_models import MODELS
 from matplotlib.figure import Figure
+from PIL import Image
 
 import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
 from tinygrad_mlp import nn, optim, viz
 
 
-def one_neuron():
-    w = tg.tensor([1.0, -2.0], requires_grad=True, name="w")
-    x = tg.tensor([3.0, 1.0], name="x")
-    loss = (w * x).sum().tanh().named("loss")
-    loss.backward()
-    return loss
-
-
 def classify(model):
-    x, labels = tg.randn(32, 4).named("x"), tg.randint(0, 3, (32,)).named("labels")
-    loss = F.cross_entropy(model(x), labels).named("loss")
+    x, labels = tg.randn(32, 4), tg.randint(0, 3, (32,))
+    loss = F.cross_entropy(model(x), labels)
     loss.backward()
     return loss
+
+
+def one_layer():
+    X, y = tg.tensor([[1.0, 2.0], [0.5, -1.0]]), tg.tensor([[1.0], [0.0]])
+    W, b = tg.tensor([[0.5, -0.3]], requires_grad=True), tg.zeros(1, requires_grad=True)
+    Z = F.linear(X, W, b)
+    A = Z.sigmoid()
+    L = ((A - y) ** 2).mean()
+    L.backward()
+    return L
+
+
+class Residual(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.linear, self.activation = nn.Linear(4, 4), activation
+
+    def forward(self, x):
+        h = self.activation(self.linear(x))
+        return x + h
+
+
+def faulty_blocks():
+    return classify(nn.Sequential(*(Residual(tg.log if i == 3 else tg.tanh) for i in range(12))))
 
 
 def neuron():
-    return tg.draw(one_neuron())
+    w = tg.tensor([1.0, -2.0], requires_grad=True)
+    x = tg.tensor([3.0, 1.0])
+    loss = (w * x).sum().tanh()
+    loss.backward()
+    return tg.draw(loss)
 
 
 def backward():
-    a = tg.tensor(2.0, requires_grad=True, name="a")
-    b = tg.tensor(-3.0, requires_grad=True, name="b")
-    y = (a * b + a**2).named("y")
+    a, b = tg.tensor(2.0, requires_grad=True), tg.tensor(-3.0, requires_grad=True)
+    y = a * b + a**2
     y.backward()
     return tg.draw(y, backward=True)
 
@@ -54,22 +74,21 @@ def deep():
 
 
 def rnn():
-    W = (0.2 * tg.randn(16, 16)).requires_grad_().named("W")
-    U = (0.2 * tg.randn(4, 16)).requires_grad_().named("U")
-    h = tg.zeros(8, 16).named("h0")
-    for t in range(1, 101):
-        h = (h @ W + tg.randn(8, 4).named(f"x{t}") @ U).tanh().named(f"h{t}")
-    loss = h.mean().named("loss")
+    W, U = (0.2 * tg.randn(16, 16)).requires_grad_(), (0.2 * tg.randn(4, 16)).requires_grad_()
+    x, h = tg.randn(100, 8, 4), tg.zeros(8, 16)
+    for t in range(100):
+        h = (h @ W + x[t] @ U).tanh()
+    loss = h.mean()
     loss.backward()
     return tg.draw(loss, color=True)
 
 
 def second_derivative():
-    x = tg.tensor(0.5, requires_grad=True, name="x")
-    y = (x * x).sin().named("y")
+    x = tg.tensor(0.5, requires_grad=True)
+    y = (x * x).sin()
     (slope,) = tg.autograd.grad(y, x, create_graph=True)
     (bend,) = tg.autograd.grad(slope, x, create_graph=True)
-    return tg.draw([y, slope.named("dy/dx"), bend.named("d²y/dx²")])
+    return tg.draw([y, slope, bend])
 
 
 def gradcheck():
@@ -79,14 +98,18 @@ def gradcheck():
 
     cube.defvjp(lambda g, out, x: g * 2 * x**2)  # it should be 3
     w = tg.tensor([0.5, -0.2], requires_grad=True, name="w")
-    return tg.draw(tg.gradcheck(lambda w: cube(2 * w).tanh().sum(), (w,), raise_exception=False))
+
+    def f(w):
+        return cube(2 * w).tanh().sum()
+
+    return tg.draw(tg.gradcheck(f, (w,), raise_exception=False))
 
 
 def nan():
-    p = tg.tensor([0.8, -0.1], requires_grad=True, name="p")
+    p = tg.tensor([0.8, -0.1], requires_grad=True)
     entropy = -(p * p.log()).sum()
     entropy.backward()
-    return tg.draw(entropy.named("entropy"))
+    return tg.draw(entropy)
 
 
 def network():
@@ -140,27 +163,39 @@ def plots(path):
     figure.savefig(path, dpi=100)
 
 
-def explorer(path):
-    from playwright.sync_api import sync_playwright
+def screenshots(folder):
+    """The explorer on each real model, on a NaN, and in the middle of a backward pass."""
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from selenium.webdriver import Keys
 
-    flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1100, "height": 600}, device_scale_factor=1.5)
-        page.goto(neuron().save(Path(folder, "neuron.html")).as_uri())
-        for _ in range(3):
-            page.keyboard.press("ArrowRight")
-        page.screenshot(path=path)
+    from tests.viz.browsers import launch, visit
+
+    pages = {f"{model.__name__}_page": (model, "") for model in MODELS}
+    pages |= {"explorer": (one_layer, 5 * Keys.RIGHT), "nan_page": (faulty_blocks, "")}
+    with tempfile.TemporaryDirectory() as scratch, launch("chromium") as browser:
+        for name, (model, keys) in pages.items():
+            tg.manual_seed(0)
+            visit(browser, tg.draw(model()).save(Path(scratch, f"{name}.html")))
+            browser.find_element("tag name", "body").send_keys(keys)
+            browser.save_screenshot(folder / f"{name}.png")
 
 
-def main(folder, screenshot=True):
+def main(folder, with_browser=True):
     for picture in PICTURES:
         tg.manual_seed(0)
         picture().save(folder / f"{picture.__name__}.png")
+    for model in MODELS:
+        tg.manual_seed(0)
+        tg.draw(model()).save(folder / f"{model.__name__}.png")
     tg.manual_seed(0)
     plots(folder / "plots.png")
-    if screenshot:
-        explorer(folder / "explorer.png")
+    if with_browser:
+        screenshots(folder)
+    for path in folder.glob("*.png"):  # a palette takes a third of the space
+        if (image := Image.open(path)).mode != "P":
+            image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(
+                path, optimize=True
+            )
 
 
 if __name__ == "__main__":

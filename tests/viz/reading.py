@@ -1,8 +1,13 @@
 """Pictures read back from their SVG, as a viewer sees them."""
 
+import base64
 import json
+import math
 import re
+import runpy
+import zlib
 from collections import Counter
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -24,6 +29,8 @@ class Seen:
 
     def __init__(self, picture):
         root = ElementTree.fromstring(picture.svg())
+        self.size = [float(root.get(side).removesuffix("pt")) for side in ("width", "height")]
+        self.scale = float(re.search(r"scale\(([\d.]+)", root[0].get("transform"))[1])
         self.texts = texts(root)
         self.all = " ".join(" ".join(self.texts).split())
         self.nodes, self.frames, self.edges, self.outlines = {}, [], [], {}
@@ -57,9 +64,56 @@ def see(subject, **options):
     return Seen(tg.draw(subject, **options))
 
 
-def page_data(picture):
-    found = re.search(r'type="application/json">(.*?)</script>', picture.html(), re.DOTALL)
-    return json.loads(found[1])
+class Page:
+    """The data of a picture's HTML page."""
+
+    def __init__(self, picture):
+        packed = re.search(r'octet-stream">(.*?)</script>', picture.html())[1]
+        text, _, self.elements = zlib.decompress(base64.b64decode(packed)).partition(b"\n")
+        vars(self).update(json.loads(text))
+
+    def find(self, title):
+        """The number of the only part with this name or title."""
+        (found,) = [
+            i
+            for i, part in enumerate(self.parts)
+            if title in (part.get("title"), part.get("name")) and part["kind"] != "expression"
+        ]
+        return found
+
+    def array(self, index):
+        words = self.arrays[index]
+        shape = words.get("held", words["shape"])
+        flat = np.frombuffer(self.elements, words["type"], math.prod(shape), words["start"])
+        return flat.reshape(shape)
+
+    def rules(self, title):
+        """An op's or function's rules in plain text, by the name of the operand."""
+        part = self.parts[self.find(title)]
+        names = [self.parts[slot[0]].get("name", "?") for slot in part["slots"]] + ["out"]
+        rules = self.formulas[part["formulas"]]["rules"]
+        return {names[int(slot)]: rule and spelt(rule, names) for slot, rule in rules.items()}
+
+
+def spelt(element, names):
+    """MathML as plain text, with g for the incoming gradient."""
+    if isinstance(element, str):
+        return element
+    if isinstance(element, dict):
+        return "g" if element["gradient"] else names[element["slot"]]
+    tag, *parts = element[0], *(spelt(child, names) for child in element[1:])
+    if tag in ("mfrac", "msup", "msub", "munder"):
+        parts = [part.strip() for part in parts]
+        parts = [f"({part})" if " " in part and part[0] != "(" else part for part in parts]
+        return {"mfrac": "/", "msup": "^"}.get(tag, "_").join(parts) + " " * (tag == "munder")
+    forms = {"mrow.parentheses": "({})", "mrow.brackets": "[{}]", "mrow.bars": "|{}|", "mo": " {} "}
+    forms |= {"msqrt": "√({})", "mspace": " ", "mtext.aside": " {} "}
+    words = forms.get(tag, "{}").format("".join(parts))
+    return words if tag in ("mo", "mspace", "mtext.aside", "mtext") else " ".join(words.split())
+
+
+def gallery_models():
+    return runpy.run_path(str(Path(__file__).parents[2] / "docs" / "gallery_models.py"))
 
 
 def leaf(data, name):
@@ -100,3 +154,51 @@ def failed_check():
     cube.defvjp(lambda g, out, x: g * 2 * x**2)
     w = leaf([0.5, -0.2], "w")
     return tg.gradcheck(lambda w: cube(w * 2).tanh().sum(), (w,), raise_exception=False)
+
+
+class Residual(tg.nn.Module):
+    def __init__(self, is_faulty):
+        self.linear, self.is_faulty = tg.nn.Linear(4, 4), is_faulty
+
+    def forward(self, x):
+        h = self.linear(x)
+        h = h.log() if self.is_faulty else h.tanh()
+        return x + h
+
+
+def twelve_blocks():
+    """The fourth takes the logarithm of negative numbers."""
+    loss = tg.nn.Sequential(*(Residual(i == 3) for i in range(12)))(tg.randn(8, 4)).mean()
+    loss.backward()
+    return loss
+
+
+def named_states(steps):
+    W, U = leaf(tg.randn(6, 6) / 4, "W"), leaf(tg.randn(3, 6), "U")
+    h, b = tg.zeros(4, 6), leaf(tg.zeros(6), "b")
+    for t in range(1, steps + 1):
+        h = (h @ W + tg.randn(4, 3) @ U + b).tanh().named(f"h{t}")
+    loss = h.mean()
+    loss.backward()
+    return loss
+
+
+def early_culprit(cut=False):
+    """A report on ten layers, of which the second has a wrong rule or a detach."""
+
+    @tg.primitive
+    def cube(x):
+        return x**3
+
+    cube.defvjp(lambda g, out, x: g * 2 * x**2)
+
+    class Faulty(tg.nn.Module):
+        def forward(self, x):
+            if cut:
+                scale = x.detach()
+                return x * scale
+            return cube(x)
+
+    layers = [x for _ in range(9) for x in (tg.nn.Linear(3, 3), tg.nn.Tanh())]
+    model = tg.nn.Sequential(layers[0], Faulty(), *layers[2:])
+    return tg.gradcheck(model, (tg.randn(2, 3),), raise_exception=False)

@@ -1,10 +1,10 @@
 """What the picture of a graph says."""
 
 import gc
+import io
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pygraphviz
@@ -17,16 +17,13 @@ import tinygrad_mlp as tg
 from tests.graphs import programs
 from tests.viz.reading import (
     AWKWARD_NAMES,
+    Page,
     Seen,
-    classifier,
-    failed_check,
     leaf,
     neuron,
-    page_data,
     see,
 )
 from tinygrad_mlp import nn
-from tinygrad_mlp.viz.style import ALARM
 
 
 def test_a_node_shows_name_op_shape_dtype_value_and_gradient():
@@ -64,7 +61,7 @@ def test_values_are_shown_whole_or_summarised(data, words):
     picture = tg.draw(tg.tensor(data, name="t"))
     assert words in Seen(picture).node("t")
     assert "requires_grad=True" in Seen(picture).all
-    assert len(page_data(picture)["arrays"]) == 1
+    assert len(Page(picture).arrays) == 1
 
 
 def test_each_kind_of_node_has_its_own_look():
@@ -75,7 +72,8 @@ def test_each_kind_of_node_has_its_own_look():
 def test_an_operand_used_twice_has_two_edges_and_a_shared_constant_one_node():
     x, c = leaf([1.0, 2.0], "x"), tg.tensor([3.0, 4.0])
     assert see(x * x).between("x", "mul") == ["", ""]
-    assert see(x * c + c).titles["input"] == 1
+    assert sorted(see(x - x).between("x", "sub")) == ["1st", "2nd"]
+    assert see(x * c + c).titles["c"] == 1
 
 
 @pytest.mark.parametrize(
@@ -94,7 +92,7 @@ def test_operand_order_is_shown_where_it_matters(op, function):
 
 def test_functions_are_one_op_unless_expanded():
     loss = nn.functional.mse_loss(leaf([1.0, 2.0], "p"), [0.0, 1.0])
-    assert set(see(loss).titles) == {"p", "input", "mse_loss"}
+    assert set(see(loss).titles) == {"p", "[0.0,", "loss"} and "= mse_loss" in see(loss).all
     expanded = see(loss, expand=True)
     assert "sub" in expanded.titles and "mse_loss" in expanded.frames
 
@@ -103,11 +101,11 @@ def test_modules_nest_and_depth_closes_them():
     model = nn.Sequential({"body": nn.MLP([3, 4, 4]), "head": nn.Linear(4, 2)})
     out = model(tg.randn(5, 3))
     whole = see(out)
-    assert whole.frames[:3] == ["Sequential", "body: MLP", "body.0: Linear"]
-    assert "[4×3]" in whole.node("body.0.weight")
+    assert whole.frames == ["Sequential", "body: MLP"]
+    assert "weight [4×3] bias [4]" in whole.node("0: Linear") and len(whole.nodes) == 5
     assert see(out, depth=1).frames == ["Sequential"]
     assert "36 parameters" in see(out, depth=1).node("body:")
-    assert set(see(out, depth=0).titles) == {"input", "Sequential"}
+    assert "46 parameters" in see(out, depth=0).node("out = Sequential")
 
 
 def test_edges_carry_the_gradients_of_the_backward_flow():
@@ -131,23 +129,32 @@ def test_colour_darkens_with_the_size_of_the_gradient():
     assert "gradient size" in seen.all
 
 
-def test_nan_and_infinity_stand_out_with_their_origin():
-    y = (leaf([0.0, -1.0], "w") + 0).sqrt().sum()
-    y.backward()
-    seen = see(y, backward=True)
-    assert "first NaN value" in seen.node("sqrt")
-    assert "first NaN grad first inf grad" in seen.node("add")
-    assert seen.look("w")["stroke"] == ALARM != seen.look("0")["stroke"]
+def test_a_recorded_pass_is_one_box_until_it_is_opened():
+    x, t = leaf(0.5, "x"), leaf(2.0, "t")
+    u = x.sin() * x * t
+    slope, rate = tg.autograd.grad(u, (x, t), create_graph=True)
+    (bend,) = tg.autograd.grad(slope.sum(), x, create_graph=True)
+    (twist,) = tg.autograd.grad(rate, x, create_graph=True)
+    seen = see([slope, rate, bend, twist])
+    assert "∂u/∂x" in seen.all and "∂u/∂t" in seen.all and "∂ sin" not in seen.all
+    assert f"value {4 * np.cos(0.5) - np.sin(0.5):.4g}" in seen.node("bend = ∂²u/∂x²")
+    assert seen.node("twist = ∂²u/∂t∂x")
+    assert "∂²u/∂x²" in see(bend, depth=1).frames and "∂ cos" in see(bend, depth=1).all
+    assert {"∂ sin", "∂ cos"} <= set(see(bend, expand=True).frames)
 
 
-def test_the_graph_of_a_gradient_groups_ops_by_pass_and_rule():
-    x = leaf(0.5, "x")
-    (slope,) = tg.autograd.grad(x.sin() * x, x, create_graph=True)
-    (bend,) = tg.autograd.grad(slope, x, create_graph=True)
-    seen = see([slope, bend.named("bend")])
-    assert {"1: backward pass", "2: backward pass", "∂ sin", "∂ cos"} <= set(seen.frames)
-    assert f"value {2 * np.cos(0.5) - 0.5 * np.sin(0.5):.4g}" in seen.node("bend")
-    assert not {"keep_zeros", "masked", "clone"} & set(seen.titles)
+def test_a_pass_within_a_module_stays_within_it():
+    class Force(nn.Module):
+        def __init__(self):
+            self.net = nn.MLP([2, 4, 1], "tanh")
+
+        def forward(self, q):
+            energy = self.net(q).sum()
+            return -tg.autograd.grad(energy, q, create_graph=True)[0]
+
+    out = Force()(leaf([[1.0, 2.0]], "q"))
+    assert see(out).frames == ["Force", "net: MLP"] and see(out).node("∂energy/∂q")
+    assert len(see(out, depth=0).nodes) == 2
 
 
 @pytest.mark.parametrize("inner", [lambda x: x**2, tg.tanh, lambda x: x / (x + 2)])
@@ -156,7 +163,7 @@ def test_no_boxes_overlap_among_many_frames(inner):
     y = inner(x).sin()
     (slope,) = tg.autograd.grad(y, x, create_graph=True)
     (bend,) = tg.autograd.grad(slope, x, create_graph=True)
-    graph = pygraphviz.AGraph(string=tg.draw([y, slope, bend], fold=False).source)
+    graph = pygraphviz.AGraph(string=tg.draw([y, slope, bend], expand=True).source)
     graph.layout("dot")
     centres = np.array([node.attr["pos"].split(",") for node in graph], float)
     halves = 36 * np.array([[node.attr["width"], node.attr["height"]] for node in graph], float)
@@ -167,35 +174,7 @@ def test_no_boxes_overlap_among_many_frames(inner):
 def test_the_rules_of_one_function_share_a_frame():
     x = leaf([1.0, 2.0], "x")
     (slope,) = tg.autograd.grad((x @ x).exp(), x, create_graph=True)
-    assert see(slope).frames.count("∂ matmul") == 1
-
-
-def test_a_failed_check_marks_its_culprit():
-    picture = tg.draw(failed_check())
-    seen = Seen(picture)
-    assert "the check fails here" in seen.node("cube") and seen.look("cube")["stroke"] == ALARM
-    assert seen.all.count("fails here") == 1 and "wrong, at cube" in seen.all
-    assert "<- the check fails here" in picture.text()
-    assert tg.draw(tg.GradcheckError(failed_check())).source == picture.source
-
-
-def test_a_culprit_is_not_hidden_by_depth_or_folding():
-    model, loss = classifier([4] * 41)
-    node = loss.grad_fn
-    while not node.parents[1:] or node.parents[1] is not model.layers[20].weight._node:
-        node = node.parents[0]
-    culprit = SimpleNamespace(node=node, op="linear", analytic=None, explanation="")
-    report = SimpleNamespace(verdict="wrong", culprit=culprit, output=loss)
-    for options in ({}, {"depth": 0}, {"max_nodes": 3}):
-        assert see(report, **options).all.count("fails here") == 1
-
-
-def test_reports_without_a_culprit_or_a_graph():
-    report = tg.gradcheck(tg.sin, (leaf(1.0, "x"),))
-    assert "Gradient check: ok" in see(report).all
-    report.output = None
-    with pytest.raises(ValueError, match="no graph to draw"):
-        tg.draw(report)
+    assert see(slope, expand=True).frames.count("∂ matmul") == 1
 
 
 def test_a_custom_function_shows_only_the_users_operands():
@@ -203,11 +182,9 @@ def test_a_custom_function_shows_only_the_users_operands():
     y = tg.checkpoint(lambda x: x.sin() * x, x).sum()
     y.backward()
     picture = tg.draw(y, backward=True)
-    assert set(Seen(picture).titles) == {"x", "checkpoint", "sum"}
-    assert [part["label"] for part in page_data(picture)["parts"]][:2] == [
-        "parameter",
-        "checkpoint",
-    ]
+    assert set(Seen(picture).titles) == {"x", "checkpoint", "y"}
+    page = Page(picture)
+    assert page.parts[page.find("checkpoint")]["inputs"] == [page.find("x")]
     assert not y.grad_fn.released
 
 
@@ -218,8 +195,8 @@ def test_a_released_graph_says_so():
     neuron()[0].backward()
     after = tg.draw(old, backward=True)
     assert "released" in Seen(after).all and "not kept" in Seen(after).node("mul")
-    assert "released" in page_data(after)["steps"][0]["problem"]
-    assert len(page_data(before)["steps"]) == 6  # a picture keeps what it saw
+    assert "released" in Page(after).steps[0][-1]
+    assert len(Page(before).steps) == 6  # a picture keeps what it saw
 
 
 def test_a_picture_is_not_changed_by_later_training():
@@ -242,7 +219,7 @@ def test_drawing_changes_nothing(program, differentiated, fold, max_nodes):
     if differentiated:
         loss.backward()
     picture = tg.draw(loss, backward=True, color=True, fold=fold, max_nodes=max_nodes)
-    assert Seen(picture).nodes and page_data(picture)["steps"]
+    assert Seen(picture).nodes and Page(picture).steps
     assert len(calls) == differentiated
     loss.backward()
     program(*plain).backward()
@@ -255,7 +232,7 @@ def test_awkward_names_are_shown_literally(name):
     model = nn.Sequential({name: nn.Linear(1, 1)})
     seen = see(model(leaf([[1.0]], name)).named(name))
     assert seen.texts.count(name) == 2
-    assert f"{name}.weight" in seen.texts and f"{name}: " in seen.texts
+    assert f"{name}: " in seen.texts
 
 
 @settings(max_examples=100)
@@ -264,7 +241,7 @@ def test_awkward_names_are_shown_literally(name):
 @example("\ud800\x00\n")
 def test_any_name_is_shown_as_text(name):
     picture = tg.draw(leaf(1.0, name).exp())
-    seen, in_page = Seen(picture), page_data(picture)["parts"][0]["name"]
+    seen, in_page = Seen(picture), Page(picture).parts[1]["name"]
     assert len(seen.nodes) == 2 and picture.html().count("</script>") == 2
     assert in_page.isprintable() and picture.text().count("\n") == 1
     if name.isprintable() and len(name) <= 80:
@@ -308,11 +285,11 @@ def test_notebooks_get_svg_and_terminals_a_tree():
     assert picture._repr_svg_().startswith("<svg") and "rankdir=TB" in picture.source
     assert str(picture).splitlines() == [
         "y = add  scalar float32  value 3.243",
-        "├─ mul #1  scalar float32  value 4",
+        "├─ square = mul #1  scalar float32  value 4",
         "│  ├─ x #2  scalar float32  value 2",
         "│  └─ x #2 (see above)",
         "└─ sin  scalar float32  value -0.7568",
-        "   └─ mul #1 (see above)",
+        "   └─ square = mul #1 (see above)",
     ]
 
 
@@ -324,7 +301,13 @@ def test_what_cannot_be_drawn_is_refused(subject):
 
 def test_bad_options_and_formats_are_refused(tmp_path):
     y = neuron()[0]
-    for options in ({"depth": -1}, {"depth": 1.5}, {"max_nodes": 0}, {"direction": "up"}):
+    for options in (
+        {"depth": -1},
+        {"depth": 1.5},
+        {"max_nodes": 0},
+        {"direction": "up"},
+        {"max_bytes": 0},
+    ):
         with pytest.raises(ValueError, match=next(iter(options))):
             tg.draw(y, **options)
     with pytest.raises(TypeError, match="colour"):
@@ -334,18 +317,30 @@ def test_bad_options_and_formats_are_refused(tmp_path):
     assert not list(tmp_path.iterdir()) and gc.isenabled()
 
 
-@pytest.mark.parametrize(
-    ("layer", "data", "shown"),
-    [
-        (lambda: nn.Conv2d(1, 2, 3), np.ones((2, 1, 5, 5)), "from x"),
-        (lambda: nn.LayerNorm(3), np.eye(3), "from x"),
-        (lambda: nn.Embedding(5, 2), np.array([1, 4], np.int32), "x"),
-        (lambda: nn.Linear(3, 2, bias=False), np.ones((4, 3)), "x"),
-        (lambda: nn.Linear(3, 2), np.ones((5, 4, 3)), "x"),
-    ],
-)
-def test_a_layer_is_one_op_and_its_input_keeps_its_name(layer, data, shown):
-    model = layer()
-    _, *operands = tg.draw(model(tg.tensor(data, name="x"))).text().splitlines()
-    names = {line[3:].split("  ")[0] for line in operands}
-    assert names == {shown, *dict(model.named_parameters())}
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_text_prints_in_any_encoding(encoding, monkeypatch):
+    model, x = nn.MLP([2, *[3] * 20, 1]), leaf([[1.0, 2.0]], "größe θ")
+    (slope,) = tg.autograd.grad(model(x), x, create_graph=True)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding, write_through=True))
+    for shown in tg.summary(model, x), tg.draw(slope), tg.draw(slope).text(), tg.draw(model):
+        print(shown)
+    written = sys.stdout.buffer.getvalue().decode(encoding)
+    assert "-----" in written and "`- " in written and "\\u03b8" in written and "->" in written
+
+
+def test_only_svg_png_and_pdf_need_graphviz(tmp_path):
+    (tmp_path / "pygraphviz.py").write_text(
+        "raise ImportError('libgobject-2.0.so.0: no such file')"
+    )
+    code = """if True:
+        import tinygrad_mlp as tg
+        model = tg.nn.MLP([2, 3, 1])
+        picture = tg.draw(model(tg.ones(1, 2)))
+        str(tg.summary(model)), str(picture), str(tg.draw(model)), picture.explore()
+        picture.save("graph.html"), picture.save("graph.dot")
+        assert picture._repr_svg_() is None
+        picture.save("graph.png")
+    """
+    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert "libgobject" in run.stderr.splitlines()[-1] and "apt install" in run.stderr
+    assert {path.suffix for path in tmp_path.glob("graph.*")} == {".html", ".dot"}

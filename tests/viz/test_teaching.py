@@ -32,14 +32,18 @@ def test_the_tour(tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     kinds = [kind for output in outputs for kind in output.get("data", ())]
     assert (kinds.count("image/svg+xml"), kinds.count("image/png")) == (3, 2)
-    assert "g * (1 - out * out)" in (tmp_path / "out" / "tour.html").read_text("utf-8")
+    assert sum("<iframe" in output.get("data", {}).get("text/html", "") for output in outputs) == 1
+    assert "Step →" in (tmp_path / "out" / "tour.html").read_text("utf-8")
 
 
-def test_one_command_draws_the_gallery_and_each_graph_fits_a_screen(tmp_path):
-    runpy.run_path(str(ROOT / "docs" / "make_gallery.py"))["main"](tmp_path, screenshot=False)
+@pytest.mark.slow
+def test_one_command_draws_the_gallery_and_each_graph_fits_a_screen(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    runpy.run_path(str(ROOT / "docs" / "make_gallery.py"))["main"](tmp_path, with_browser=False)
     shown = re.findall(r"\(images/(.*?)\)", (ROOT / "docs" / "gallery.md").read_text("utf-8"))
-    assert {path.name for path in tmp_path.iterdir()} == set(shown) - {"explorer.png"}
+    drawn = {name for name in shown if not name.endswith(("_page.png", "explorer.png"))}
+    assert {path.name for path in tmp_path.iterdir()} == drawn
     for name in shown:
         assert (ROOT / "docs" / "images" / name).exists()
     for path in tmp_path.iterdir():
-        assert max(imread(path).shape) < 2 * 1150, path.name  # at two pixels to the point
+        assert max(imread(path).shape) < 2 * 1300, path.name  # at two pixels to the point

@@ -16,7 +16,7 @@ R = TypeVar("R")
 Scope: TypeAlias = "tuple[Any, Scope] | None"
 """One call in progress, as ``(owner, enclosing scope)``. Each call makes a new tuple.
 
-The owner is a Module, the name of a composite function, or the Node whose rule is running.
+The owner is a Module, a composite function's name, the Node whose rule runs, or a Derivative.
 """
 
 grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)

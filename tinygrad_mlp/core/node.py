@@ -48,6 +48,7 @@ class Node:
         "__weakref__",
         "_gradient",
         "args",
+        "data",
         "grad",
         "hooks",
         "last_pass",
@@ -62,6 +63,9 @@ class Node:
         "scope",
         "value",
     )
+
+    #: For pictures, and seldom set: see ``scopes.note_data``.
+    data: tuple[Node | None, Array] | None
 
     def __init__(
         self,
@@ -120,7 +124,7 @@ class Node:
         self.last_pass = RELEASED
         self.args = [_spec(x.shape, x.dtype) if isinstance(x, _ARRAY) else x for x in self.args]
         self.value = _spec(self.value.shape, self.value.dtype)
-        self._gradient = None
+        self._gradient = self.data = None
 
     def released_error(self) -> RuntimeError:
         """What a backward pass raises when it needs the arrays that are gone."""

@@ -21,6 +21,7 @@ from tinygrad_mlp.core.modes import (
 )
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.node import Node, Spec, previous_pass, retain, take_over
+from tinygrad_mlp.core.scopes import Derivative
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, method, snapshot, wrap
 from tinygrad_mlp.ops.op import Array
@@ -107,9 +108,12 @@ def run_pass(
         with computing.lock:
             found = context.run(replayer.walk if replayer else walk, order, seeds, targets, shown)
         return {node: wrap(g if g.flags.c_contiguous else g.copy()) for node, g in found.items()}
+    scope, roots = current_scope.get(), tuple(seeds)
     found = context.run(walk, order, seeds, targets, shown, partial(_as_tensors, linear))
-    context.run(current_scope.set, current_scope.get())  # which ``_as_tensors`` has changed
-    return {node: context.run(own, g) for node, g in found.items()}
+    for node, g in found.items():
+        context.run(current_scope.set, (Derivative(roots, node), scope) if create_graph else scope)
+        found[node] = context.run(own, g)
+    return found
 
 
 def _seeds(

@@ -1,13 +1,14 @@
-"""The names that pictures give to ops and their results."""
+"""What pictures need to know of a call, to show it as the user wrote it."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from tinygrad_mlp.core.modes import active_trace, current_scope
 from tinygrad_mlp.core.node import Node
+from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.ops.elementwise import astype
 from tinygrad_mlp.ops.indexing import check_range
@@ -15,6 +16,13 @@ from tinygrad_mlp.ops.op import Op
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class Derivative(NamedTuple):
+    """The scope of the last op of a recorded backward pass, which gives one gradient."""
+
+    of: Sequence[Node]
+    by: Node
 
 
 def composite(function: Callable[P, R]) -> Callable[P, R]:
@@ -25,19 +33,29 @@ def composite(function: Callable[P, R]) -> Callable[P, R]:
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
         token = current_scope.set((name, current_scope.get()))
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
         finally:
             current_scope.reset(token)
+        if args and type(x := args[0]) is Tensor and not (x._node and x._node.requires_grad):
+            note_data(result, x)
+        return result
 
     return scoped
 
 
+def note_data(result: Any, x: Tensor) -> None:
+    """Keep the data that a function was given: its nodes hold only what it made of the data."""
+    first = result[0] if type(result) is tuple and result else result
+    if type(first) is not Tensor or (node := first.grad_fn) is None or x.requires_grad:
+        return
+    scope = current_scope.get()
+    if active_trace.get() is None and not (scope and isinstance(scope[0], str)):
+        node.data = x._node, keep(x)
+
+
 def pass_name_on(source: Node, result: Tensor, op: Op, viewing: bool) -> None:
-    """Ops on data leave no nodes, so a named input hands its name to what a layer makes of it."""
-    scope, name = current_scope.get(), str(source.name)
+    """Ops on data leave no nodes, so a named input hands its name to a layer's cast or view."""
     if source.requires_grad:
         return
-    if op in (astype, check_range) or (viewing and scope):
-        result.name = name
-    elif scope and isinstance(scope[0], str) and active_trace.get() is None:  # in a composite
-        result.name = f"from {name.removeprefix('from ')}"
+    if op in (astype, check_range) or (viewing and op.family == "shape" and current_scope.get()):
+        result.name = source.name

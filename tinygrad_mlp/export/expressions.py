@@ -23,7 +23,7 @@ def expression_for(step: Step, operands: list[str], namespace: Namespace) -> str
     if op.ufunc is not None:
         operands = _with_plain_numbers(step, operands)
     if op.name == "getitem":
-        return fill_in(f"({operands[0]})[{_subscript(step.params['index'], operands[1:])}]", [], {})
+        return fill_in(f"({operands[0]})[{subscript(step.params['index'], operands[1:])}]", [], {})
     if op.name == "concatenate":
         return f"np.concatenate([{', '.join(operands)}], axis={settings['axis']})"
     if template := _template(step):
@@ -61,7 +61,8 @@ def _with_plain_numbers(step: Step, operands: list[str]) -> list[str]:
     return operands
 
 
-def _subscript(index: tuple[Any, ...], arrays: list[str]) -> str:
+def subscript(index: tuple[Any, ...], arrays: list[str]) -> str:
+    """An index as it is written between brackets, with ``arrays`` for the arrays in it."""
     remaining = iter(arrays)
     parts = []
     for part in index[:-1] if len(index) > 1 and index[-1] is ... else index:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from types import CodeType
 from typing import Any, cast
 
 import numpy as np
@@ -24,6 +22,7 @@ from tinygrad_mlp.nn.preserving import preserved
 from tinygrad_mlp.ops.op import Op
 from tinygrad_mlp.support.signatures import positional_parameters
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, rebuild
+from tinygrad_mlp.support.variables import stored_names
 from tinygrad_mlp.trace.steps import Step, Value, needed
 from tinygrad_mlp.trace.tracer import Replayable, Trace
 from tinygrad_mlp.transforms.custom import Attached
@@ -285,24 +284,12 @@ def _with_plain_sums(steps: list[Step]) -> list[Step]:
 
 def _variable_names(steps: list[Step]) -> dict[Value, str]:
     """The names of the user's variables: what the instruction after each op stores to."""
-    stores = functools.cache(_stores)
+    stores = functools.cache(stored_names)
     names = {}
     for (code, offset), group in itertools.groupby(steps, lambda step: step.position):
         if name := stores(code).get(offset):
             names[list(group)[-1].out] = name
     return names
-
-
-def _stores(code: CodeType) -> dict[int, str]:
-    found: dict[int, Any] = {}
-    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-    for i, store in enumerate(instructions):
-        if store.opname.startswith(("STORE_FAST", "STORE_DEREF")) and i > 1:
-            start = instructions[i - 2 if instructions[i - 2].opname == "PRECALL" else i - 1]
-            name = store.argval[0] if isinstance(store.argval, tuple) else store.argval
-            if start.opname != "FOR_ITER":
-                found.update(dict.fromkeys(range(start.offset, store.offset), name))
-    return found
 
 
 def _parameter_names(fn: Any, starts: tuple[Any, ...]) -> list[str]:

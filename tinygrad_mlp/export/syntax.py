@@ -90,13 +90,12 @@ def inline_calls(tree: ast.AST, template_for: Callable[[str], str | None]) -> No
     Inline().visit(tree)
 
 
-def formula(rule: Any) -> tuple[str, list[str]]:
-    """A derivative rule in its own words, and the names that it gives to its arguments."""
+def formula(rule: Any) -> str:
+    """A derivative rule in its own words."""
     rule = inspect.unwrap(rule)
     tree = definition(rule)
     if tree is None:
-        return f"{getattr(rule, '__name__', 'rule')}(g, …)", []
+        return f"{getattr(rule, '__name__', 'rule')}(g, …)"
     *before, last = tree.body
     ending = last.value if isinstance(last, ast.Return) and last.value else last
-    lines = [ast.unparse(part) for part in (*before, ending)]
-    return "\n".join(lines), [argument.arg for argument in tree.args.args]
+    return "\n".join(ast.unparse(part) for part in (*before, ending))

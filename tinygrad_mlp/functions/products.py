@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.record import apply
-from tinygrad_mlp.core.scopes import composite
+from tinygrad_mlp.core.scopes import composite, note_data
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.arguments import axis_of
 from tinygrad_mlp.functions.contractions import tensordot
@@ -26,7 +26,8 @@ def matmul(input: Any, other: Any) -> Tensor:
         raise ShapeError(f"matmul of {a.shape} and {b.shape}: {linalg.matmul.hint}")
     if len(left) == 2 == len(right) or (len(left) > 1 and len(right) > 2):
         return apply(linalg.matmul, a, b)
-    return _as_matrices(a, b)
+    note_data(product := _as_matrices(a, b), b)
+    return product
 
 
 public()(matmul)

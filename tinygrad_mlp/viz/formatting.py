@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 
 import numpy as np
 
@@ -58,13 +59,14 @@ def _scaled(array: Array) -> tuple[float, np.ndarray]:
 def rms(array: Array) -> float:
     """The typical size of an element: the root of the mean square of the finite ones."""
     unit, flat = _scaled(array)
-    return unit * math.sqrt(np.mean(flat * flat))
+    return unit * math.sqrt(np.vecdot(flat, flat) / flat.size)
 
 
 def mean_and_std(array: Array) -> tuple[float, float]:
     """The mean and standard deviation of the finite elements."""
     unit, flat = _scaled(array)
-    return unit * float(flat.mean()), unit * float(flat.std())
+    mean = float(flat.sum()) / flat.size
+    return unit * mean, unit * math.sqrt(np.vecdot(flat - mean, flat - mean) / flat.size)
 
 
 def non_finite_counts(array: Array) -> str:
@@ -99,18 +101,28 @@ def _statistics(array: Array, gradient: bool = False) -> str:
     return f"mean {number(mean, 3)}, sd {number(std, 3)}"
 
 
-def brief(array: Array, gradient: bool = False) -> str:
-    """Any array in one line: whole if it is small, and otherwise its statistics."""
-    rows = cells(array)
-    if rows is None or array.size > 6:
-        return _statistics(array, gradient)
+def brief(array: Array, gradient: bool = False, most: int = 6) -> str:
+    """Any array in one line: whole if it has at most ``most`` elements, or else its statistics."""
     if not array.shape:
-        return rows[0][0]
+        return number(array)
+    if array.size > most or (rows := cells(array)) is None:
+        return _statistics(array, gradient)
     lines = [f"[{', '.join(row)}]" for row in rows]
     return lines[0] if array.ndim == 1 else f"[{', '.join(lines)}]"
 
 
 def printable(text: object, limit: int = 80) -> str:
     """A user's text, with what cannot be printed spelt out, and a long middle left out."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    if not (shown := str(text)).isprintable():
+        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
     return shown if len(shown) <= limit else f"{shown[: limit // 2]}…{shown[1 - limit // 2 :]}"
+
+
+_IN_ASCII = dict(zip("─│├└×·∂²³⁴→…", [*"-|+`x.d", "^2", "^3", "^4", "->", "..."], strict=True))
+
+
+def for_console(text: str) -> str:
+    """``text``, with ASCII in place of the characters that standard output cannot encode."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    lacking = [c for c in set(text) if not c.encode(encoding, "ignore")]
+    return text.translate({ord(c): _IN_ASCII.get(c, ascii(c)[1:-1]) for c in lacking})

@@ -10,7 +10,7 @@ from tinygrad_mlp.nn import Module
 from tinygrad_mlp.nn.modes import evaluating
 from tinygrad_mlp.nn.preserving import preserved
 from tinygrad_mlp.support.tree import leaves
-from tinygrad_mlp.viz.formatting import printable
+from tinygrad_mlp.viz.formatting import for_console, printable
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Summary:
         head, *body = (f"{r[0]:<{a}}  {r[1]:<{b}}  {r[2]:<{c}}  {r[3]:>{d}}" for r in rows)
         total = f"{self.parameters:,} parameters, {self.trainable:,} trainable, "
         total += f"{self.bytes / 1e6:.1f} MB" if self.bytes >= 1e6 else f"{self.bytes / 1e3:.1f} kB"
-        return "\n".join([head, "─" * len(head), *body, "─" * len(head), total])
+        return for_console("\n".join([head, "─" * len(head), *body, "─" * len(head), total]))
 
 
 def summary(model: Module, *inputs: Any, **keywords: Any) -> Summary:

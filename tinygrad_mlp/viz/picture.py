@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import html
 import os
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import pygraphviz
+from tinygrad_mlp.support.callsite import warn
+from tinygrad_mlp.viz.formatting import for_console
 
 _FORMATS = (".svg", ".png", ".pdf", ".dot", ".html")
 _DOTS_PER_INCH = 144
@@ -51,17 +55,21 @@ class Picture:
             return self._page()
         return f'<!doctype html>\n<meta charset="utf-8">\n<title>Picture</title>\n{self.svg()}'
 
+    def explore(self, height: int = 640) -> Explorer:
+        """The explorer, ``height`` pixels tall, as the result of a notebook's cell."""
+        if not (isinstance(height, int) and height > 0):
+            raise ValueError(f"height must be a whole number of pixels, not {height!r}.")
+        return Explorer(self.html(), height)
+
     def text(self) -> str:
         """The picture as plain text, for terminals. ``print(picture)`` shows it."""
-        return self._text
+        return for_console(self._text)
 
     def _render(self, format: str) -> bytes:
         with _graphviz_lock:
-            if sys.platform == "linux":
-                _load_fonts_quietly()
-            graph = pygraphviz.AGraph(string=self.source)
+            graph = _graphviz().AGraph(string=self.source)
             if format == "png":
-                inches = _MOST_PIXELS // _DOTS_PER_INCH
+                inches = graph.graph_attr.get("size") or _MOST_PIXELS // _DOTS_PER_INCH
                 graph.graph_attr.update(dpi=_DOTS_PER_INCH, size=inches)
             return graph.draw(format=format, prog="dot")  # or the engine that the source names
 
@@ -69,22 +77,54 @@ class Picture:
         """A copy holds the finished page in place of the graph."""
         return vars(self) | {"_page": self._page and functools.partial(str, self._page())}
 
-    def _repr_svg_(self) -> str:
-        return self.svg()
+    def _repr_svg_(self) -> str | None:
+        try:
+            return self.svg()
+        except ImportError as error:  # the notebook then shows the text
+            warn(str(error))
+            return None
 
     def __repr__(self) -> str:
         return self.text()
 
 
-@functools.cache
-def _load_fonts_quietly() -> None:
-    """The bundled Fontconfig warns of newer entries in the system's settings as it starts.
+@dataclass(repr=False)
+class Explorer:
+    """What ``picture.explore()`` returns. A notebook shows its ``page`` in a frame."""
 
-    It writes from C and has no switch for that, so it is started once with stderr silenced.
-    """
-    with open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as stderr:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            pygraphviz.AGraph(string="graph { word }").draw(format="svg", prog="dot")
-        finally:
-            os.dup2(stderr.fileno(), 2)
+    page: str
+    height: int
+
+    def _repr_html_(self) -> str:
+        # The frame keeps the page's keys and styles apart from the notebook's.
+        return (
+            f'<iframe title="Compute graph" sandbox="allow-scripts" height="{self.height}" '
+            f'style="width: 100%; border: 1px solid #8888" srcdoc="{html.escape(self.page)}">'
+            "</iframe>"
+        )
+
+    def __repr__(self) -> str:
+        return '<Explorer: a notebook shows it. Elsewhere, open picture.save("graph.html").>'
+
+
+@functools.cache
+def _graphviz() -> Any:
+    """pygraphviz, which only SVG, PNG and PDF need."""
+    try:
+        import pygraphviz
+    except ImportError as error:
+        raise ImportError(
+            f"SVG, PNG and PDF need Graphviz, which failed to load: {error}. On Debian and Ubuntu, "
+            "run: apt install libglib2.0-0 libexpat1 libx11-6 libxext6 libxrender1. A graph's "
+            "text, .dot and .html need none of that."
+        ) from error
+    if sys.platform == "linux":
+        # The bundled Fontconfig warns of newer entries in the system's settings as it starts. It
+        # writes from C and has no switch for that, so it is started once with stderr silenced.
+        with open(os.devnull, "w") as nowhere, open(os.dup(2), "w") as stderr:
+            os.dup2(nowhere.fileno(), 2)
+            try:
+                pygraphviz.AGraph(string="graph { word }").draw(format="svg", prog="dot")
+            finally:
+                os.dup2(stderr.fileno(), 2)
+    return pygraphviz

@@ -26,8 +26,11 @@ NODES: dict[str, dict[str, str]] = {
     "constant": {"fillcolor": "#eceff2", "color": "#eceff2", "margin": "0.06,0.02"},
     "output": {"fillcolor": "#fff4d1", "color": "#c9971c", "penwidth": "2"},
     "native": {"fillcolor": "#e1eefb", "color": "#4f8fc9", "style": "filled"},
-    "broken": {"fillcolor": "#ffe0e0", "color": ALARM, "penwidth": "2.5"},
-    "culprit": {"fillcolor": "#ffe0e0", "color": ALARM, "penwidth": "3.5"},
+    "repeat": {"fillcolor": "#f6f2fc", "color": "#7e5bb5"},
+    "pass": {"fillcolor": "#fff3e8", "color": "#d08a4c"},
+    "rule": {"fillcolor": "#fff3e8", "color": "#d08a4c"},
+    "cut": {},
+    "origin": {"fillcolor": "#ffe0e0", "color": ALARM, "penwidth": "3.5"},
 }
 FRAMES: dict[str, dict[str, str]] = {
     "module": {"fillcolor": "#7088a510", "color": "#c3ccd6"},
@@ -38,7 +41,7 @@ FRAMES: dict[str, dict[str, str]] = {
 }
 
 # From light to dark, so that it reads without colour vision, yet never too dark for black text.
-_RAMP = np.array([[255, 254, 232], [220, 241, 204], [168, 220, 210], [138, 188, 234]])
+RAMP = np.array([[255, 254, 232], [220, 241, 204], [168, 220, 210], [138, 188, 234]])
 
 
 class Scale:
@@ -54,8 +57,8 @@ class Scale:
         return self._at(math.log10(size) if size > 0 else self.low)
 
     def _at(self, log: float) -> str:
-        stops = np.linspace(self.low, self.high, len(_RAMP))
-        return "#" + "".join(f"{round(np.interp(log, stops, c)):02x}" for c in _RAMP.T)
+        stops = np.linspace(self.low, self.high, len(RAMP))
+        return "#" + "".join(f"{round(np.interp(log, stops, c)):02x}" for c in RAMP.T)
 
     def legend(self) -> str:
         """A strip of the colours, with the sizes at its ends."""

@@ -1,243 +1,338 @@
-"""The HTML explorer: a graph and its backward pass as data, in one page with its scripts."""
+"""The HTML explorer: a graph and its two passes as data, in one page with its scripts."""
 
 from __future__ import annotations
 
+import base64
 import functools
-import itertools
+import html
 import json
 import math
-import os
-from collections import Counter
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator
 from importlib import resources
 from string import Template
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.export.syntax import formula
 from tinygrad_mlp.ops.op import Array
+from tinygrad_mlp.support.callsite import Site
 from tinygrad_mlp.support.collector import collector_paused
-from tinygrad_mlp.viz import formatting
-from tinygrad_mlp.viz.formatting import counted, number, printable
-from tinygrad_mlp.viz.graph.diagram import Diagram, frames_round, is_bare, is_one_op
-from tinygrad_mlp.viz.graph.gradients import Contribution, backpropagate
-from tinygrad_mlp.viz.graph.labels import span
-from tinygrad_mlp.viz.graph.repeats import RepeatFinder
-from tinygrad_mlp.viz.graph.snapshot import Item, Vertex, ops_of, result_of
+from tinygrad_mlp.viz import formatting, style
+from tinygrad_mlp.viz.explorer.arrays import Arrays, magnitude
+from tinygrad_mlp.viz.explorer.formulas import Formulas
+from tinygrad_mlp.viz.explorer.terms import operands_of
+from tinygrad_mlp.viz.formatting import printable
+from tinygrad_mlp.viz.graph import findings, labels
+from tinygrad_mlp.viz.graph.diagram import parameters_of
+from tinygrad_mlp.viz.graph.faults import Faults
+from tinygrad_mlp.viz.graph.gradients import BackwardStep, backpropagate
+from tinygrad_mlp.viz.graph.items import (
+    MADE_FROM,
+    Group,
+    Item,
+    Vertex,
+    groups_in,
+    holders,
+    is_layer,
+    members,
+)
+from tinygrad_mlp.viz.graph.scene import Scene
 
-_BUDGET = 3000  # in large arrays, each some 500 bytes when described
-_MOST_OPERANDS = 200
-_ROWS, _COLUMNS, _BINS = 4, 5, 20
+MOST_OPS = 20_000  # that have their numbers in the page; all have their place
+_FEWEST_STAGES, _MOST_STAGES = 8, 400
+_MOST_SHOWN = 30  # items that a box shows when it is opened, before they go in stretches
+_SCRIPTS = "data", "view", "layout", "canvas", "tensors", "maths", "panel", "strip", "explorer"
 
 
 @collector_paused()
-def page(diagram: Diagram, heading: Sequence[str]) -> str:
-    """The explorer for the graph of ``diagram``, opened as far as the diagram is."""
+def page(scene: Scene, text: str, color: bool, max_bytes: float) -> str:
+    """The explorer for ``scene``. Without scripts it shows ``text``."""
     files = resources.files(__package__) / "assets"
-    template, style, *scripts = (
+    template, sheet, *scripts = (
         (files / name).read_text("utf-8")
-        for name in ("page.html", "explorer.css", "layout.js", "panel.js", "explorer.js")
+        for name in ("page.html", "explorer.css", *(f"{script}.js" for script in _SCRIPTS))
     )
-    data = json.dumps(_PageData(diagram).gathered(heading), separators=(",", ":"))
-    # With no "<" in it, nothing in the data can end its script element.
-    return Template(template).substitute(
-        style=style, script="\n".join(scripts), data=data.replace("<", "\\u003c")
-    )
+    lines = text.splitlines()
+    parts = {
+        "style": sheet,
+        "script": "\n".join(scripts),
+        "text": html.escape("\n".join(lines[:200])),
+    }
+    data = _PageData(scene)
+    content = data.gathered()
+    if color:
+        data.add_shades(content)
+    room = max_bytes - len(_packed(content)) - len("".join([template, *parts.values()]).encode())
+    data.arrays.add_elements(0.72 * room)  # in base64, three bytes take four
+    return Template(template).substitute(parts, data=_packed(content, data.arrays.elements))
+
+
+def _packed(content: dict[str, Any], elements: bytes | bytearray = b"") -> str:
+    """JSON, a newline and the arrays' elements. In base64, no text of the user's can be markup."""
+    text = json.dumps(content, separators=(",", ":"), allow_nan=False)
+    return base64.b64encode(zlib.compress(text.encode() + b"\n" + elements, 4)).decode()
 
 
 class _PageData:
-    """Collects the JSON for the page. Nodes and groups are ``parts``, parents before children."""
+    """Collects the JSON for the page. Vertices and groups are ``parts``, and go by their number."""
 
-    def __init__(self, diagram: Diagram) -> None:
-        self.diagram, self.graph = diagram, diagram.graph
-        self.outputs = set(diagram.graph.outputs)
-        self.kept = _ops_to_show(diagram)
-        self.parts: list[dict[str, Any]] = []
-        self.ids: dict[Vertex, int] = {}
-        self.gap: int | None = None
-        self.arrays: dict[str, int] = {}
-        self.described: dict[int, tuple[Array, int]] = {}
-        self.formula = functools.cache(formula)
-        self.finder = RepeatFinder([diagram.culprit] if diagram.culprit else [])
-        frames = {frame for box in diagram.boxes for frame in frames_round(box.frame)}
-        self.open = {call for frame in frames for call in frame.calls}
-        self.folds = any(frame.kind == "repeat" for frame in frames)
+    def __init__(self, scene: Scene) -> None:
+        self.scene, self.graph = scene, scene.graph
+        self.steps = list(backpropagate(self.graph))
+        self.gradients = {step.vertex: step.incoming for step in self.steps}
+        self.faults = Faults(self.graph, self.gradients)
+        self.flags = self.faults.origins | scene.flags
+        self.remarks = scene.remarks or findings.explained(self.graph, self.faults, self.gradients)
+        self.items = list(self._in_order(scene.overview.outline.root))
+        self.ids = {item: i for i, item in enumerate(self.items)}
+        self.opened = set(scene.diagram.open_groups)
+        self.urgencies = self._urgencies()
+        self.arrays, self.formulas = Arrays(), Formulas()
+        self.sites: dict[Site, int] = {}
+        self.parameters = functools.cache(parameters_of)
 
-    def gathered(self, heading: Sequence[str]) -> dict[str, Any]:
-        self.add_all(self.graph.items, None)
-        for output in self.graph.outputs:
-            if output.op is None and output not in self.ids:
-                self.add_vertex(output, None)
-        notes = list(heading)
-        if self.gap is not None:
-            missing = [vertex for vertex in self.graph.ops if vertex not in self.kept]
-            read = {self.ids.get(source, self.gap) for op in missing for source in op.inputs}
-            self.parts[self.gap]["inputs"] = sorted(i for i in read if i < self.gap)
-            self.parts[self.gap]["label"] = f"… {counted(len(missing), 'more op')} …"
-            notes.append(f"Left out {len(missing):,} of {len(self.graph.ops):,} ops.")
-        steps = self.steps()
-        arrays = list(map(json.loads, self.arrays))
-        return {"parts": self.parts, "steps": steps, "arrays": arrays, "notes": notes}
+    def _in_order(self, item: Item) -> Iterator[Item]:
+        """A group comes before its leaves and its children, and a parameter after its reader."""
+        yield item
+        if isinstance(item, Group):
+            for part in (*item.leaves, *item.children):
+                yield from self._in_order(part)
+            return
+        for source in dict.fromkeys(item.inputs):
+            if source and source.owned and self.scene.first_readers[source] is item:
+                yield source
 
-    def add(self, **part: Any) -> int:
-        self.parts.append({key: value for key, value in part.items() if value is not None})
-        return len(self.parts) - 1
+    def _urgencies(self) -> dict[Vertex, float]:
+        """Whose numbers the page holds, and who is first in line for the room that there is."""
+        ops, found = self.graph.ops, {}
+        for op in ops:
+            depth = min(op.index, len(ops) - op.index) / len(ops)  # from the nearer end
+            is_named = op.node and op.node.name
+            if is_named or depth * len(ops) <= MOST_OPS / 2:
+                found[op] = (1 if is_named else 2 if op.name else 3) + depth
+        first = [*self.flags, *(remark.vertex for remark in self.remarks), *self.graph.outputs]
+        for vertex in filter(None, first[:3] + first[-3:]):
+            found |= dict.fromkeys(filter(None, [vertex, *vertex.inputs[:6]]), -1)
+        for vertex in filter(None, first):
+            found.setdefault(vertex, 0)
+        for op, urgency in list(found.items()):
+            for leaf in op.inputs:
+                if leaf and not leaf.op:
+                    own = urgency + 2 * (leaf.owned and urgency >= 0)
+                    found[leaf] = min(found.get(leaf, own), own)
+        named = [leaf for leaf in self.graph.leaves() if leaf.node and leaf.node.name]
+        return dict.fromkeys(named, 1.0) | found
 
-    def add_all(self, items: Sequence[Item], parent: int | None) -> None:
-        for absent, group in itertools.groupby(items, lambda i: self.kept.isdisjoint(ops_of(i))):
-            if not absent:
-                self.add_folded(list(group), parent)
-            elif self.gap is None:
-                self.gap = self.add(kind="gap", parent=parent)
-
-    def add_folded(self, items: list[Item], parent: int | None) -> None:
-        done = 0
-        for repeat in self.finder.repeats(items) if self.folds else ():
-            for item in items[done : repeat.start]:
-                self.add_item(item, parent)
-            turns = items[repeat.start : repeat.stop]
-            label = printable(", ".join(item.label for item in turns[: repeat.period]), 40)
-            group = self.add_group("repeat", f"×{repeat.turns:,} {label}", None, parent, False)
-            for item in turns:
-                self.add_item(item, group)
-            self.parts[group]["result"] = self.ids.get(result_of(turns[-1]))
-            self.parts[group]["name"] = span([turns[0].name, turns[-1].name])
-            done = repeat.stop
-        for item in items[done:]:
-            self.add_item(item, parent)
-
-    def add_group(
-        self, kind: str, label: str, name: str | None, parent: int | None, is_open: bool
-    ) -> int:
-        label, name = printable(label), name and printable(name)
-        return self.add(kind=kind, label=label, name=name, parent=parent, open=is_open)
-
-    def add_item(self, item: Item, parent: int | None) -> None:
-        if isinstance(item, Vertex):
-            for leaf in item.inputs[:_MOST_OPERANDS]:
-                if leaf.op is None and not leaf.internal and leaf not in self.ids:
-                    self.add_vertex(leaf, parent)
-            self.add_vertex(item, parent)
-        elif is_one_op(item) or is_bare(item):
-            self.add_all(item.children, parent)
-        else:
-            name = item.name or (result_of(item).name if item.kind == "function" else None)
-            group = self.add_group(item.kind, item.label, name, parent, item in self.open)
-            self.add_all(item.children, group)
-            self.parts[group]["result"] = self.ids.get(result_of(item))
-
-    def add_vertex(self, vertex: Vertex, parent: int | None) -> None:
-        node: Any = vertex.node
-        site = node.site if vertex.op else None
-        self.ids[vertex] = self.add(
-            kind=vertex.kind,
-            label=printable(vertex.label),
-            name=vertex.name and printable(vertex.name, 500),
-            # Data, and what the turns of a loop may share, comes from outside.
-            parent=parent if self.belongs(vertex, parent) else None,
-            inputs=[self.ids.get(x, x.op and self.gap) for x in vertex.inputs[:_MOST_OPERANDS]],
-            shape=formatting.shape_and_dtype(vertex.value),
-            value=self.array(vertex.value),
-            grad=self.array(vertex.gradient, gradient=True),
-            settings=printable(_settings(node.params), 200) if vertex.op else None,
-            where=site and f"{os.path.basename(site.file)}:{site.line} in {site.function}",
-            line=site and printable(site.text, 200),
-            output=vertex in self.outputs or None,
-            culprit=vertex is self.diagram.culprit or None,
-        )
-
-    def belongs(self, vertex: Vertex, parent: int | None) -> bool:
-        if vertex.op or vertex.owned or vertex.kind == "constant":
-            return True
-        while parent is not None and self.parts[parent]["kind"] != "repeat":
-            parent = self.parts[parent].get("parent")
-        return parent is not None and self.readers[vertex] == 1
-
-    @functools.cached_property
-    def readers(self) -> Counter[Vertex]:
-        return Counter(source for vertex in self.graph.ops for source in set(vertex.inputs))
-
-    def steps(self) -> list[dict[str, Any]]:
-        steps, skipped = [], 0
-        for vertex, incoming, shares, problem in backpropagate(self.graph):
-            if vertex not in self.ids:
-                skipped += 1
-                continue
-            steps.append(
-                {
-                    "node": self.ids[vertex],
-                    "incoming": self.array(incoming, gradient=True),
-                    "shares": [self.share(vertex, share) for share in shares[:_MOST_OPERANDS]],
-                    "problem": problem,
-                    "skipped": skipped,
-                }
+    def gathered(self) -> dict[str, Any]:
+        overview = self.scene.overview
+        notes = self.scene.notes()
+        if self.graph.ops and not self.graph.differentiated and len(self.steps) > 1:
+            notes.append("backward() has not run on this graph. The page worked out its gradients.")
+        if len(self.graph.ops) > MOST_OPS:
+            notes.append(
+                f"Of {len(self.graph.ops):,} ops, the {MOST_OPS // 2:,} at each end and the named "
+                "and faulty ones have their numbers in this page."
             )
-            skipped = 0
-        return steps
-
-    def share(self, vertex: Any, share: Contribution) -> dict[str, Any]:
-        op, position = vertex.op, share.position
-        single = position < len(op.rules) and op.rules[position]
-        text, arguments = self.formula(single or op.joint)
-        names = arguments[2:] if single else []
         return {
-            "position": position,
-            "formula": text,
-            "names": [
-                name for name in names[: len(vertex.inputs)] if name not in vertex.node.params
+            "parts": [
+                self.vertex(x) if isinstance(x, Vertex) else self.group(x) for x in self.items
             ],
-            "part": self.array(share.part, gradient=True),
-            "total": self.array(share.total, gradient=True),
+            "steps": [self.step(step.vertex, [step]) for step in self.steps],
+            "calls": self.calls(),
+            "stages": self.stages(),
+            "remarks": list(map(self.remark, self.remarks)),
+            "openings": [[self.ids[x] for x in step if x in self.ids] for step in overview.steps],
+            "fitsScreen": overview.options.fits_screen,
+            "notes": notes,
+            "arrays": self.arrays.found,
+            "formulas": self.formulas.found,
+            "sites": [[labels.where(site), printable(site.text, 200)] for site in self.sites],
         }
 
-    def array(self, array: Array, gradient: bool = False) -> int | None:
-        """Where the description of ``array`` is. Like arrays share one."""
-        if not formatting.has_values(array):
+    def add_shades(self, content: dict[str, Any]) -> None:
+        """The size of each gradient, and the scale of colours for them."""
+        sizes = {x: formatting.rms(g) for x, g in self.gradients.items() if x in self.urgencies}
+        for vertex, size in sizes.items():
+            content["parts"][self.ids[vertex]]["size"] = float(f"{size:.2g}")
+        scale = style.Scale(sizes.values())
+        content |= {"shades": [scale.low, scale.high], "ramp": style.RAMP.tolist()}
+
+    def array(self, vertex: Vertex, array: Array, delay: int = 0) -> int | None:
+        """A value comes before any gradient, and that before the parts of one."""
+        urgency = self.urgencies.get(vertex)
+        if urgency is None:
             return None
-        if id(array) not in self.described:
-            words = json.dumps(_describe(np.asarray(array), gradient))
-            self.described[id(array)] = array, self.arrays.setdefault(words, len(self.arrays))
-        return self.described[id(array)][1]
+        return self.arrays.number(array, urgency + 2 * delay * (urgency >= 0), gradient=delay > 0)
+
+    def site(self, site: Site | None) -> int | None:
+        return site and self.sites.setdefault(site, len(self.sites))
+
+    def part(self, item: Any, **facts: Any) -> dict[str, Any]:
+        parent = self.scene.first_readers[item] if getattr(item, "owned", False) else item.parent
+        facts |= {"kind": item.kind, "parent": self.ids.get(parent)}
+        if item.kind in ("op", "function") or is_layer(item):
+            facts["site"] = self.site(item.place and item.place.site)
+            facts["code"] = item.place and item.place.text and printable(item.place.text, 200)
+        return {key: fact for key, fact in facts.items() if fact is not None and fact is not False}
+
+    def call(self, ops: list[Any]) -> dict[str, Any]:
+        """The formulas of an op or a function, and what fills their slots."""
+        if ops[-1] not in self.urgencies:
+            return {}
+        slots = []
+        for op, position in operands_of(ops):
+            source, portion = op.inputs[position], (op.portions or {}).get(position)
+            name = printable(source.name or "input")
+            words = f"{name}′" if portion == MADE_FROM else f"{name}{portion}"
+            seen = [words, self.array(op, op.args[position])] if portion else []
+            slots.append([self.ids[source], *seen])
+        return {"formulas": self.formulas.number(ops), "slots": slots}
+
+    def vertex(self, vertex: Any) -> dict[str, Any]:
+        recorded = vertex.gradient if self.graph.differentiated or not self.graph.ops else None
+        gradient = self.gradients.get(vertex) if recorded is None else recorded
+        facts = {}
+        if vertex.op:
+            settings = ", ".join(f"{key}={value}" for key, value in vertex.node.params.items())
+            facts = self.call([vertex]) | {"inputs": [self.ids[x] for x in vertex.inputs if x]}
+            facts["settings"] = (vertex.op.family != "index" and printable(settings, 200)) or None
+        return self.part(
+            vertex,
+            title=labels.plain_title([vertex]),
+            name=vertex.name and printable(vertex.name, 500),
+            label=printable(vertex.label),
+            shape=vertex.kind != "cut" and formatting.shape_and_dtype(vertex.value),
+            value=self.array(vertex, vertex.value),
+            grad=self.array(vertex, gradient, 1),
+            omitted=vertex not in self.urgencies,
+            output=vertex in self.outputs and vertex.kind != "cut",
+            flag=self.flags.get(vertex),
+            spoilt=vertex in self.faults.values,
+            spoiltGrad=vertex in self.faults.gradients,
+            **facts,
+        )
+
+    @functools.cached_property
+    def outputs(self) -> set[Vertex]:
+        return set(self.graph.outputs)
+
+    def group(self, group: Group) -> dict[str, Any]:
+        if not group.children:
+            return self.part(group, open=True)
+        facts = {}
+        if _is_outermost_function(group):
+            facts = self.call(members(group))
+        if group.kind in ("repeat", "branches", "leaves"):
+            first = members(group)[0] if group.kind == "leaves" else group.children[0].result
+            facts["firstResult"] = self.ids[first]
+        if group.kind != "turn" and (parameters := self.parameters(group)):
+            facts["holds"] = labels.parameter_count(group, parameters)
+            facts["parameters"] = [self.ids[x] for x in parameters[: labels.MOST_PARAMETERS + 1]]
+        return self.part(
+            group,
+            title=labels.plain_title([group]),
+            name=group.name and printable(group.name, 500),
+            label=printable(group.label, 200),
+            result=self.ids[group.result],
+            layer=is_layer(group),
+            open=group in self.opened or self.opens_with_its_holder(group),
+            **facts,
+        )
+
+    def opens_with_its_holder(self, group: Any) -> bool:
+        """A box that the reader opens shows all its parts, if they are few."""
+        if group.kind not in ("stretch", "leaves", "expression", "turn"):
+            return False
+        holder = next(x for x in holders(group) if x.kind not in ("stretch", "leaves"))
+        if holder in self.opened or group.kind == "turn":
+            return group.kind == "turn"
+        if group.kind == "expression":
+            return self.count(holder, ("stretch", "expression")) <= _MOST_SHOWN // 2
+        return self.count(holder, ("stretch", "leaves")) <= _MOST_SHOWN
+
+    def count(self, group: Group, through: tuple[str, ...]) -> int:
+        """How many items ``group`` shows with these kinds of group open, up to just too many."""
+        count, pending = 0, [*group.leaves, *group.children]
+        while pending and count <= _MOST_SHOWN:
+            item = pending.pop()
+            if item.kind in through:
+                pending += item.leaves + item.children
+            else:
+                count += item.kind != "constant"
+        return count
+
+    def step(self, item: Item, taken: list[BackwardStep]) -> list[Any]:
+        """The part, its gradient, what each source gets and has so far, and any problem."""
+        last, shares = taken[0].vertex, dict[Vertex, tuple[Array, Array]]()
+        first = members(item)[0].index
+        for step in taken if last in self.urgencies else ():
+            for position, part, total in step.shares:
+                if (source := step.vertex.inputs[position]).index < first:
+                    with np.errstate(all="ignore"):  # a source may be read twice, as in x * x
+                        part = shares[source][0] + part if source in shares else part
+                    shares[source] = part, total
+        parts = [
+            [self.ids[source], self.array(last, part, 2), self.array(last, total, 3)]
+            for source, (part, total) in shares.items()
+        ]
+        problem = [printable(taken[-1].problem, 1000)] if taken[-1].problem else []
+        return [self.ids[item], self.array(last, taken[0].incoming, 1), parts, *problem]
+
+    def calls(self) -> list[list[Any]]:
+        """The step of each function as a whole, for as long as it is closed."""
+        steps = {step.vertex: step for step in self.steps}
+        taken = {
+            call: [steps[op] for op in reversed(members(call)) if op in steps]
+            for call in filter(_is_outermost_function, self.items)
+        }
+        return [self.step(call, own) for call, own in taken.items() if own]
+
+    def stages(self) -> list[list[Any]]:
+        """The layers or turns in order, with the size of the value and the gradient of each."""
+        stages = list(_stages(self.items[0]))
+        if len(stages) < _FEWEST_STAGES:
+            stages = [x for stage in stages for x in _calls_in(stage)]
+        stride = math.ceil(len(stages) / _MOST_STAGES) or 1
+        return [
+            [self.ids[x], magnitude(x.result.value), magnitude(self.gradients.get(x.result))]
+            for x in stages[:-1:stride] + stages[-1:]
+        ]
+
+    def remark(self, remark: findings.Remark) -> dict[str, Any]:
+        return {
+            "title": printable(remark.title, 200),
+            "details": [printable(detail, 1000) for detail in remark.details if detail],
+            "part": self.ids.get(remark.vertex),  # type: ignore[arg-type]
+            "site": self.site(remark.site),
+            "isFault": remark.is_fault,
+            "table": [[row, self.ids.get(vertex)] for row, vertex in remark.table],  # type: ignore[arg-type]
+        }
 
 
-def _settings(params: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in params.items())
+def _is_outermost_function(item: Item) -> bool:
+    return item.kind == "function" and all(x.kind != "function" for x in holders(item))
 
 
-def _ops_to_show(diagram: Diagram) -> set[Vertex]:
-    """All the ops, or as many from each end as fit in the page's budget."""
-    kept = {vertex for vertex, _ in diagram.origins} | {
-        diagram.culprit,
-        *diagram.graph.outputs[:20],
-    }
-    for ops in (diagram.graph.ops, diagram.graph.ops[::-1]):
-        room = _BUDGET / 2
-        for vertex in ops:
-            arrays = [vertex.value, *vertex.args[:_MOST_OPERANDS]]
-            room -= sum(2 if math.prod(array.shape) > 12 else 1 for array in arrays)
-            kept.add(vertex)
-            if room < 0:
-                break
-    return {vertex for vertex in kept if vertex is not None}
+def _stages(item: Any) -> Iterator[Item]:
+    """A loop counts by its turns, a module by its layers, and other code by its statements."""
+    if item.kind == "repeat":
+        yield from item.children
+    elif item.kind != "op" and _has_stages(item):
+        for child in item.children:
+            yield from _stages(child)
+    else:
+        yield item
 
 
-def _describe(array: np.ndarray, gradient: bool) -> dict[str, Any]:
-    """An array's corner, and for a large one its statistics and histogram."""
-    words: dict[str, Any] = {"brief": formatting.brief(array, gradient), "rows": []}
-    if not array.size:
-        return words
-    if formatting.not_finite(array):
-        words["faults"] = formatting.non_finite_counts(array)
-    rows = array.reshape(-1, array.shape[-1] if array.ndim else 1)
-    corner = rows if array.size <= 12 else rows[:_ROWS, :_COLUMNS]
-    words["rows"] = [list(map(number, row)) for row in corner]
-    if corner.size < array.size:
-        words["more"] = f"the first {corner.size} of {array.size:,}"
-    flat = formatting.finite(array)
-    if flat.size > 1:
-        low, high = flat.min(), flat.max()
-        places = (flat / 2 - low / 2) / ((high / 2 - low / 2) or 1)  # halves cannot overflow
-        words["histogram"] = np.histogram(places, _BINS, (0, 1))[0].tolist()
-        words["stats"] = list(map(number, (low, *formatting.mean_and_std(flat), high)))
-    return words
+def _has_stages(group: Group) -> bool:
+    if group.kind in ("graph", "stretch") or (group.kind == "module" and not is_layer(group)):
+        return True
+    inner = list(groups_in(group))[1:] if group.kind not in ("pass", "branches") else []
+    return any(x.kind in ("module", "repeat") for x in inner)
+
+
+def _calls_in(item: Any) -> list[Item]:
+    if item.kind in ("op", "function", "pass", "turn") or is_layer(item):
+        return [item]
+    return [x for child in item.children for x in _calls_in(child)]

@@ -1,23 +1,15 @@
-"""The diagram of a graph: its boxes, the frames round them, and the arrows between them."""
+"""The diagram of an outline with some groups open: its boxes, their frames, and the arrows."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from tinygrad_mlp.viz.formatting import counted, not_finite
-from tinygrad_mlp.viz.graph.repeats import RepeatFinder
-from tinygrad_mlp.viz.graph.snapshot import Item, OpGroup, Snapshot, Vertex, ops_of, result_of
-
-FOLD_ABOVE = 30
-MAX_NODES = 100
-MAX_LEAVES = 6  # of one box; any more share the last place
+from tinygrad_mlp.viz.graph.items import FRAMED, Group, Item, Vertex, holders, members
+from tinygrad_mlp.viz.graph.outline import MOST_PARTS, Outline
 
 
 @dataclass(eq=False, slots=True)
@@ -25,9 +17,14 @@ class Frame:
     """An outline round the boxes of an open call, or round the body of a folded loop."""
 
     kind: str
-    parent: Frame | None = None
-    calls: list[OpGroup] = field(default_factory=list)
-    turns: int = 1
+    parent: Frame | None
+    #: The group, and in a folded loop one for each turn.
+    groups: list[Group]
+
+    @property
+    def turns(self) -> int:
+        """How many turns a loop has."""
+        return len(self.groups[0].children)
 
 
 @dataclass(eq=False)
@@ -36,20 +33,21 @@ class Box:
 
     items: list[Any]
     frame: Frame | None
-    #: The parameters and constants of a closed call, which get no box of their own.
-    hidden: list[Vertex] = field(default_factory=list)
-    #: Its place in the order of execution. A leaf has none.
+    #: Its place in the order of execution. Leaves have none.
     rank: int = -1
 
     @functools.cached_property
-    def results(self) -> list[Vertex]:
-        """The value that each turn gives."""
-        return [result_of(item) for item in self.items]
+    def ends(self) -> list[Vertex]:
+        """The value that it gives: in the first turn and in the last, if there are several."""
+        first, last = self.items[0], self.items[-1]
+        if first.kind in ("repeat", "leaves", "branches"):
+            first = members(first)[0] if first.kind == "leaves" else first.children[0]
+        return list(dict.fromkeys([first.result, last.result]))
 
-    @property
-    def vertices(self) -> list[Vertex]:
-        """Everything that the box stands for."""
-        return [vertex for item in self.items for vertex in ops_of(item)] + self.hidden
+    @functools.cached_property
+    def parameters(self) -> list[list[Vertex]]:
+        """The modules' parameters that it reads, in the first turn and in the last."""
+        return [parameters_of(item) for item in (self.items[0], self.items[-1])]
 
 
 @dataclass(eq=False, slots=True)
@@ -58,187 +56,133 @@ class Arrow:
 
     tail: Box
     head: Box
-    #: The first of the head's items that reads the value.
-    item: Item
-    #: Each op that reads the value, and as which of its operands.
-    readers: list[Vertex] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-
-    @property
-    def loops(self) -> bool:
-        """Whether it leads back, to the next turn of a loop."""
-        return self.tail.rank >= self.head.rank
+    #: Whether it leads to a later turn of a loop.
+    loops: bool
+    #: The head's item, the op within that which reads the value, and as which operand.
+    uses: list[tuple[Item, Vertex, int]] = field(default_factory=list)
+    #: The fewest rows that it goes down.
+    length: int = 1
 
 
 class Diagram:
-    """The boxes and arrows of ``graph``. The options are those of ``draw``."""
+    """The boxes and arrows of ``outline``. In a loop, the groups of the first turn speak for all.
 
-    def __init__(
-        self,
-        graph: Snapshot,
-        depth: int | None = None,
-        fold: bool | None = None,
-        expand: bool = False,
-        max_nodes: int | None = None,
-        culprit: Vertex | None = None,
-    ) -> None:
-        self.graph, self.expand, self.culprit = graph, expand, culprit
+    A ``sketch`` looks at only a few turns of each loop, which is enough to tell its size.
+    """
+
+    def __init__(self, outline: Outline, opened: Container[Group], sketch: bool = False) -> None:
+        self.outline, self.graph = outline, outline.graph
+        self._opened, self._sketch = opened, sketch
         self.boxes: list[Box] = []
-        self.arrows: list[Arrow] = []
-        #: Where each vertex is: in which box, and within which of that box's items.
-        self.box_of: dict[Vertex, Box] = {}
-        self.item_of: dict[Vertex, Item] = {}
-        #: What was left out, in words.
-        self.notes: list[str] = []
-        #: The vertices whose value or gradient has a NaN or an infinity, oldest op first.
-        self.broken = dict.fromkeys(
-            v for v in (*graph.ops, *graph.leaves) if not_finite(v.value) or not_finite(v.gradient)
-        )
-        self.origins = _origins([vertex for vertex in self.broken if vertex.op])
-        self._pinned = {vertex for vertex, _ in self.origins} | ({culprit} if culprit else set())
-        self._finder = RepeatFinder(self._pinned)
-
-        limit = max_nodes or (None if fold is False else MAX_NODES)
-        # A picture that cannot be whole is better short. Each box may bring two leaves along.
-        self._ends = max(1, (max_nodes or FOLD_ABOVE) // 6)
-        if fold is None:
-            fold = len(graph.ops) > 100 * FOLD_ABOVE or not self._fits(depth, False, FOLD_ABOVE)
-        self._choose(depth, fold, limit)
-        self._connect()
-
-    def _choose(self, depth: int | None, fold: bool, limit: int | None) -> None:
-        """Close modules, innermost first, and then leave out the middle, until the rest fits."""
-        while not self._fits(depth, fold, limit):
-            deepest = max(_depth(box.frame) for box in self.boxes)
-            depth = (deepest if depth is None else min(deepest, depth)) - 1
-            if depth < 1:
-                self._leave_out_middle()
-                break
-            self.notes = [f"Modules are closed below depth {depth}; max_nodes= shows more."]
-
-    def _fits(self, depth: int | None, fold: bool, limit: int | None) -> bool:
-        self.boxes = []
-        self._place([[item] for item in self.graph.items], None, depth, fold)
-        if limit is None:
-            return True
-        if len(self.boxes) > limit:
-            return False
-        return len(self.boxes) + len({v for box in self.boxes for v in _leaves(box)}) <= limit
-
-    def _place(
-        self, columns: list[list[Any]], frame: Frame | None, depth: int | None, fold: bool
-    ) -> None:
-        """Make the boxes for ``columns``. A column holds the same item of each turn of a loop."""
-        done = 0
-        for repeat in self._finder.repeats([column[0] for column in columns]) if fold else ():
-            for column in columns[done : repeat.start]:
-                self._place_column(column, frame, depth, fold)
-            loop = columns[repeat.start : repeat.stop]
-            overlaid = [_in_order(loop[i :: repeat.period]) for i in range(repeat.period)]
-            self._place(overlaid, Frame("repeat", frame, turns=repeat.turns), depth, fold)
-            done = repeat.stop
-        for column in columns[done:]:
-            self._place_column(column, frame, depth, fold)
-
-    def _place_column(
-        self, column: list[Any], frame: Frame | None, depth: int | None, fold: bool
-    ) -> None:
-        first = column[0]
-        if isinstance(first, Vertex) or not self._opens(first, depth):
-            self.boxes.append(Box(column, frame))
-            return
-        if not is_bare(first):
-            frame = Frame(first.kind, frame, column)
-        if first.kind != "function" and depth is not None:
-            depth -= 1
-        inner = [list(items) for items in zip(*[call.children for call in column], strict=False)]
-        self._place(inner, frame, depth, fold)
-
-    def _opens(self, call: OpGroup, depth: int | None) -> bool:
-        if is_one_op(call):
-            return False
-        if self.culprit is not None and self.culprit in ops_of(call):
-            return True
-        return self.expand if call.kind == "function" else depth is None or depth > 0
-
-    def _leave_out_middle(self) -> None:
-        ends = self._ends
-        special = self._pinned.union(self.graph.outputs[:ends])
-        boxes: list[Box] = []
-        left_out = 0
-        outer = {*self.boxes[:ends], *self.boxes[-ends:]}
-        for kept, group in itertools.groupby(
-            self.boxes, lambda box: box in outer or not special.isdisjoint(box.vertices)
-        ):
-            members = list(group)
-            if not kept:
-                ops: list[Any] = [vertex for box in members for vertex in box.vertices]
-                gap = OpGroup("gap", f"… {counted(len(ops), 'more op')} …", children=ops)
-                members = [Box([gap], _common(members[0].frame, members[-1].frame))]
-                left_out += len(ops)
-            boxes += members
-        self.boxes = boxes
-        if left_out:
-            total = counted(len(self.graph.ops), "op")
-            self.notes.append(f"Left out {left_out:,} of {total}; max_nodes= shows more.")
-
-    def _connect(self) -> None:
-        """Give the leaves their boxes, and draw an arrow for each use of a value."""
+        #: Every group that is open, in whichever turn.
+        self.open_groups: list[Group] = []
+        self._box_of: dict[Item, Box] = {}
+        self._leaves: dict[Item, tuple[Frame | None, int]] = {}
+        self._place_parts([outline.root], None)
         for rank, box in enumerate(self.boxes):
             box.rank = rank
-            for item in box.items:
-                for vertex in ops_of(item):
-                    self.box_of[vertex], self.item_of[vertex] = box, item
-        self._place_leaves()
+        self.arrows = self._connect()
+        self.rows = self._assign_rows()
 
-        arrows: dict[tuple[Box, Box, int], Arrow] = {}
-        for vertex in self.graph.ops:
-            head, item = self.box_of[vertex], self.item_of[vertex]
-            seen: dict[Vertex, int] = {}
-            for position, source in enumerate(vertex.inputs):
-                if self.item_of[source] is item:
-                    continue
-                repeat = seen[source] = min(seen.get(source, 0) + 1, MAX_LEAVES)  # as in x * x
-                key = self.box_of[source], head, repeat
-                if key not in arrows:
-                    arrows[key] = Arrow(key[0], head, item)
-                arrows[key].readers.append(vertex)
-                arrows[key].positions.append(position)
-        self.arrows = list(arrows.values())
+    def box_of(self, vertex: Vertex) -> Box | None:
+        """The box that stands for an op or a leaf, other than a module's parameter."""
+        return self._box_of.get(self._item_of(vertex))  # type: ignore[arg-type]
 
-    def _place_leaves(self) -> None:
-        """A leaf goes with its first reader. Those with the same place in each turn share a box."""
-        readers: dict[Vertex, Box | None] = {}  # None where several boxes read the leaf
-        for vertex, box in self.box_of.items():
-            for leaf in vertex.inputs:
-                if leaf.op is None and readers.setdefault(leaf, box) is not box:
-                    readers[leaf] = None
+    def _assign_rows(self) -> dict[Box, int]:
+        """Each box lies below what it reads, and as near as it can to what reads it."""
+        rows = {box: 0 for box in self.boxes}
+        arrows = sorted((a for a in self.arrows if not a.loops), key=lambda a: a.head.rank)
+        bottoms: dict[Frame, int] = {}
+        for arrow in arrows:
+            # What leaves a frame goes below it, and not beside it, which would take much width.
+            around = set(frames_round(arrow.head.frame))
+            left = [x for x in frames_round(arrow.tail.frame) if x not in around]
+            above = max(rows[arrow.tail], bottoms.get(left[-1], 0) if left else 0)
+            arrow.length = above + 1 - rows[arrow.tail]
+            rows[arrow.head] = max(rows[arrow.head], above + 1)
+            for frame in around:
+                bottoms[frame] = max(bottoms.get(frame, 0), rows[arrow.head])
+        lowest: dict[Box, int] = {}
+        for arrow in reversed(arrows):
+            row = lowest.get(arrow.head, rows[arrow.head]) - arrow.length
+            lowest[arrow.tail] = min(lowest.get(arrow.tail, row), row)
+        return rows | lowest
 
-        places: dict[Box, dict[object, Box]] = defaultdict(dict)
-        for box in self.boxes:
-            for item in box.items:
-                operands = (source for vertex in ops_of(item) for source in vertex.inputs)
-                for place, leaf in enumerate(operands):
-                    if leaf in self.box_of:
+    def _item_of(self, item: Any) -> Item | None:
+        while item is not None and item not in self._box_of and item not in self._leaves:
+            item = item.parent
+        return item
+
+    def _place(self, column: list[Any], frame: Frame | None) -> None:
+        """Make the boxes for a column, which holds the same item of each turn of a loop."""
+        first = column[0]
+        if isinstance(first, Vertex) or first not in self._opened:
+            self.boxes.append(box := Box(column, frame))
+            self._box_of.update(dict.fromkeys(column, box))
+            return
+        if first.kind in FRAMED:
+            frame = Frame(first.kind, frame, column)
+        if first.kind == "repeat":
+            self.open_groups += column
+            few = [x.children[:2] + x.children[2:][-1:] for x in column] if self._sketch else None
+            column = [turn for turns in few or [x.children for x in column] for turn in turns]
+        self._place_parts(column, frame)
+
+    def _place_parts(self, groups: list[Group], frame: Frame | None) -> None:
+        self.open_groups += groups
+        for group in groups:
+            self._note_leaves(group.leaves, frame, len(groups))
+        for column in zip(*[group.children for group in groups], strict=True):
+            self._place(list(column), frame)
+
+    def _note_leaves(self, leaves: list[Any], frame: Frame | None, turns: int) -> None:
+        for leaf in leaves:
+            is_few = turns > 1 and len(members(leaf)) <= MOST_PARTS
+            if isinstance(leaf, Group) and (is_few or (turns == 1 and leaf in self._opened)):
+                self.open_groups.append(leaf)
+                self._note_leaves(leaf.children, frame, turns)
+            else:
+                self._leaves[leaf] = frame, turns
+
+    def _connect(self) -> list[Arrow]:
+        """An arrow for each use of a value. Leaves with the same use in each turn share a box."""
+        arrows: dict[tuple[Box, Box, bool, int], Arrow] = {}
+        leaves: dict[object, Box] = {}
+        for head in self.boxes:
+            for item in head.items:
+                repeats: Counter[Item] = Counter()
+                for slot, (reader, position) in enumerate(self.outline.reads(item)):
+                    source = self._item_of(reader.inputs[position])
+                    if source is None:  # in a turn that a sketch skips
                         continue
-                    if readers[leaf] is box and _hides(item, leaf):
-                        box.hidden.append(leaf)
-                        self.box_of[leaf], self.item_of[leaf] = box, item
-                        continue
-                    taken = places[box]
-                    key: object = place, leaf.kind
-                    if key not in taken and len(taken) >= MAX_LEAVES:
-                        key = leaf.kind
-                    if key not in taken:
-                        taken[key] = Box([], box.frame)
-                    taken[key].items.append(leaf)
-                    self.box_of[leaf], self.item_of[leaf] = taken[key], leaf
+                    if source not in self._box_of:
+                        frame, turns = self._leaves[source]
+                        key = (head, slot, frame, source.kind) if turns > 1 else source
+                        self._box_of[source] = leaves.setdefault(key, Box([], frame))
+                        self._box_of[source].items.append(source)
+                    tail = self._box_of[source]
+                    repeats[source] += item is reader  # x * x has two arrows
+                    loops = len(tail.items) > 1 and _are_turns_apart(source, item)
+                    ends = tail, head, loops, min(repeats[source], 2)
+                    if ends not in arrows:
+                        arrows[ends] = Arrow(tail, head, loops)
+                    arrows[ends].uses.append((item, reader, position))
+        for leaf in self._leaves.keys() - self._box_of.keys():  # an output that no op reads
+            self._box_of[leaf] = Box([leaf], self._leaves[leaf][0])
+        self.boxes[:0] = dict.fromkeys(self._box_of[leaf] for leaf in self._leaves)
+        return list(arrows.values())
 
-        leaves = [leaf for taken in places.values() for leaf in taken.values()]
-        for box in leaves:
-            box.frame = _frame_of_leaf(box)
-        unread = [Box([v], None) for v in self.graph.outputs if v not in self.box_of]
-        self.boxes = [*leaves, *unread, *self.boxes]
+
+def _are_turns_apart(source: Item, reader: Item) -> bool:
+    """Whether two items lie in different turns of one loop."""
+    outer = set(holders(reader))
+    return next(group for group in holders(source) if group in outer).kind == "repeat"
+
+
+def parameters_of(item: Item) -> list[Vertex]:
+    """The modules' parameters that the ops of ``item`` read."""
+    found = (x for op in members(item) for x in op.inputs if x is not None and x.owned)
+    return list(dict.fromkeys(found))
 
 
 def frames_round(frame: Frame | None) -> Iterator[Frame]:
@@ -246,69 +190,3 @@ def frames_round(frame: Frame | None) -> Iterator[Frame]:
     while frame is not None:
         yield frame
         frame = frame.parent
-
-
-def _origins(ops: list[Vertex]) -> list[tuple[Vertex, str]]:
-    """The ops at which a NaN and an infinity first appear, going forward and going backward."""
-    found = []
-    for fault, test in (("NaN", np.isnan), ("inf", np.isinf)):
-        for role, order, array in (("value", ops, "value"), ("grad", ops[::-1], "gradient")):
-            spoilt = (v for v in order if not_finite(x := getattr(v, array)) and test(x).any())
-            found += [(v, f"first {fault} {role}") for v in itertools.islice(spoilt, 1)]
-    return found
-
-
-def _depth(frame: Frame | None) -> int:
-    return sum(outer.kind in ("module", "pass", "rule") for outer in frames_round(frame))
-
-
-def _common(a: Frame | None, b: Frame | None) -> Frame | None:
-    """The innermost frame that holds both."""
-    others = set(frames_round(b))
-    return next((frame for frame in frames_round(a) if frame in others), None)
-
-
-def _in_order(columns: Collection[list[Item]]) -> list[Item]:
-    """The items of several turns of an inner loop, outer turn by outer turn."""
-    return [item for items in zip(*columns, strict=False) for item in items]
-
-
-def is_one_op(call: OpGroup) -> bool:
-    """Whether a function does nothing but call the op of the same name."""
-    return call.kind == "function" and [child.label for child in call.children] == [call.label]
-
-
-def is_bare(call: OpGroup) -> bool:
-    """Whether a module is just one op with no parameters, as ReLU is. It needs no frame."""
-    only = call.children[0]
-    if call.kind != "module" or len(call.children) > 1 or only.kind == "module":
-        return False
-    return not any(source.owned for vertex in ops_of(call) for source in vertex.inputs)
-
-
-def _hides(item: Item, leaf: Vertex) -> bool:
-    """Whether the box of ``item`` also stands for a leaf that nothing else reads."""
-    if leaf.internal or isinstance(item, Vertex):
-        return leaf.internal
-    if leaf.node is None and leaf.value.dtype == bool and item.kind == "function":
-        return True  # a mask that the function made for itself
-    return item.kind == "gap" or leaf.kind == "constant" or (leaf.owned and item.kind == "module")
-
-
-def _leaves(box: Box) -> list[Vertex]:
-    """The leaves that get a box of their own because the first item of ``box`` reads them."""
-    item = box.items[0]
-    found = [v for op in ops_of(item) for v in op.inputs if v.op is None and not _hides(item, v)]
-    return found[:MAX_LEAVES]
-
-
-def _frame_of_leaf(box: Box) -> Frame | None:
-    """The frame for a leaf: data lies outside modules, and a shared leaf outside its loop."""
-    leaf, frame = box.items[0], box.frame
-    if len(box.items) == 1 and leaf.kind != "constant":
-        loops = [outer for outer in frames_round(frame) if outer.kind == "repeat"]
-        frame = loops[-1].parent if loops else frame
-    if leaf.owned or leaf.kind == "constant":
-        return frame
-    own = ("repeat", "rule") if leaf.node is None else ("repeat",)
-    return next((outer for outer in frames_round(frame) if outer.kind in own), None)

@@ -1,284 +1,270 @@
-// The graph on the screen: drawing it, moving round it, searching it and stepping through it.
+// What the reader does: stepping, selecting, searching, opening and closing.
+//
+// Time runs over both passes. It is negative in the forward pass, 0 in the overview, where that
+// pass is complete, and from 1 up in the backward pass.
 
-const byId = (id) => document.getElementById(id);
-const canvas = byId("canvas"), scene = byId("scene");
-const root = { children: [], open: true, left: 0, top: 0 };
-const camera = { x: 0, y: 0, zoom: 1 };
-const state = { step: 0, selected: null, matches: [], match: -1, borrowed: [] };
+const state = { time: 0, selected: null, matches: [], match: -1, remark: -1, borrowed: [], overview: [] };
+const MOST_BOXES = 600;
+let ops, stepOf, totals, outline;
 
-parts.forEach((part, id) => {
-  Object.assign(part, { id, parent: parts[part.parent] ?? root });
-  if ("open" in part) part.children = [];
-  part.parent.children.push(part);
-});
-
-/** The part and the groups that hold it, outermost first. */
-function lineage(part) {
-  const found = [];
-  for (; part !== root; part = part.parent) found.unshift(part);
-  return found;
-}
-
-/** The box that stands for `part`: itself, or the closed group that hides it. */
-const boxOf = (part) => lineage(part).find((outer) => !outer.open) ?? part;
-const resultOf = (part) => parts[part.result] ?? part;
-
-// Drawing
-
-function draw(tag, attributes, parent, text = "") {
-  const made = document.createElementNS(canvas.namespaceURI, tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.textContent = text;
-  return parent.appendChild(made);
-}
-
-const ruler = document.createElement("canvas").getContext("2d");
-function measure(text, bold) {
-  ruler.font = `${bold ? "bold 14px" : "12px"} Helvetica, Arial, sans-serif`;
-  return ruler.measureText(text).width;
-}
-
-function linesOf(part, gradient) {
-  const result = resultOf(part), title = (part.children ? "⊞ " : "") + titleOf(part);
-  if (!result.shape || part.kind === "constant") return [["title", title]];
-  const lines = [["title", title], ["shape", result.shape], ["value", arrays[result.value]?.brief ?? "not kept"]];
-  if (result.kind !== "input") lines.push(["grad", arrays[gradient] ? `grad ${arrays[gradient].brief}` : ""]);
-  return lines;
-}
-
-// A box is as wide as its widest gradient, so that nothing moves from step to step.
-const gradientsOf = parts.map((part) => [part.grad]);
-for (const step of steps) {
-  gradientsOf[step.node].push(step.incoming);
-  for (const share of step.shares) gradientsOf[parts[step.node].inputs[share.position]]?.push(share.total);
-}
-
-function size(part) {
-  const lines = gradientsOf[resultOf(part).id].flatMap((gradient) => linesOf(part, gradient));
-  part.width = 20 + Math.max(...lines.map(([role, text]) => measure(text, role === "title")));
-  part.height = 10 + 16 * linesOf(part).length;
-}
-
-function visibleEdges() {
-  const edges = new Map();
-  for (const part of parts) {
-    part.inputs?.forEach((input, position) => {
-      if (input === null) return;
-      const from = boxOf(parts[input]), to = boxOf(part);
-      if (from === to) return;
-      const key = `${from.id} ${to.id} ${to === part ? position : ""}`;
-      if (!edges.has(key)) edges.set(key, { from, to, uses: new Set() });
-      edges.get(key).uses.add(`${part.id} ${position}`);
-    });
-  }
-  return [...edges.values()];
-}
-
-let edges = [], visible = [];
-
-function arrange() {
-  visible = parts.filter((part) => boxOf(part) === part);
-  for (const part of visible) part.open ? (part.titleWidth = measure(titleOf(part), true) + 24) : size(part);
-  edges = visibleEdges();
-  const links = new Map();
-  for (const edge of edges) {
-    const uppers = lineage(edge.from), lowers = lineage(edge.to);
-    const level = uppers.findIndex((part, i) => part !== lowers[i]);
-    edge.stretches = lowers.slice(level).map((lower, i) => ({ from: edge.from, upper: i ? null : uppers[level], lower }));
-    for (const stretch of edge.stretches) {
-      if (!links.has(stretch.lower.parent)) links.set(stretch.lower.parent, []);
-      links.get(stretch.lower.parent).push(stretch);
+function index() {
+  ops = parts.filter((part) => part.kind === "op");
+  ops.forEach((op, i) => (op.time = i - ops.length));
+  stepOf = new Map([...data.steps, ...data.calls].map((step) => [step[0], step]));
+  totals = new Map(); // for each part, its gradient from each time on
+  data.steps.forEach(([id, incoming, shares], i) => {
+    for (const [source, total] of [...shares.map(([source, , total]) => [source, total]), [id, incoming]]) {
+      if (!totals.has(source)) totals.set(source, []);
+      totals.get(source).push([i + 1, total]);
     }
-  }
-  layOut(root, links);
-  for (const edge of edges) edge.via = edge.stretches.flatMap((stretch) => stretch.via);
-  settle(root);
+  });
+  data.readers = new Uint32Array(parts.length);
+  for (const [, , shares] of data.steps) for (const [source] of shares) data.readers[source]++;
+  data.loss = lossOf();
 }
 
-/** The gradient that each node has at this point of the pass, and the nodes that it has visited. */
-function progress() {
-  if (!state.step) return { gradients: parts.map((part) => part.grad) };
-  const gradients = [];
-  for (const step of steps.slice(0, state.step)) {
-    gradients[step.node] = step.incoming;
-    for (const share of step.shares) gradients[parts[step.node].inputs[share.position]] = share.total;
-  }
-  return { gradients, step: steps[state.step - 1] };
+const stepsOf = (call) => (stepOf.has(call.id) ? [stepOf.get(call.id)] : []);
+const vertexAt = (time) => (time < 0 ? ops[ops.length + time] : parts[data.steps[time - 1]?.[0]]);
+
+/** The op or leaf of a time, or the closed function that it is part of. */
+function callAt(time) {
+  const vertex = vertexAt(time), outermost = vertex?.kind === "op" && holders(vertex).find((group) => group.kind === "function");
+  return outermost && !outermost.open ? outermost : vertex;
+}
+
+/** What is known at this time. */
+function momentNow() {
+  const { time } = state, call = callAt(time), isForward = time < 0;
+  const totalOf = (part) => totals.get(part.id)?.findLast(([from]) => from <= time);
+  const sources = !call ? [] : isForward ? (call.slots?.map(([id]) => id) ?? call.inputs ?? []) : stepsOf(call).flatMap((step) => step[2].map(([id]) => id));
+  return {
+    call, isForward,
+    sources: new Set(sources.map((id) => view.boxOf[id])),
+    gradientOf: (part) => (time ? totalOf(part)?.[1] : part.grad),
+    isWaiting: (box) => (isForward ? resultOf(box).time > time : time > 0 && !totalOf(resultOf(box))),
+  };
 }
 
 function paint() {
-  const { gradients, step } = progress();
-  const marked = (list) => new Set(list.filter(Boolean).map(boxOf));
-  const marks = {
-    broken: marked(parts.filter((p) => p.culprit || arrays[p.value]?.faults || arrays[gradients[p.id]]?.faults)),
-    output: marked(parts.filter((part) => part.output)),
-    match: marked(state.matches),
-    selected: marked([state.selected]),
-    current: marked([parts[step?.node]]),
+  const { time, selected } = state, moment = momentNow(), boxes = (list) => new Set(list.filter(Boolean).map(boxOf));
+  paintGraph(moment, { match: boxes(state.matches), selected: boxes([selected]), current: boxes([moment.call]) });
+  markStage(selected ?? moment.call);
+  const panel = byId("panel"), hadFocus = panel.contains(document.activeElement);
+  const content = selected ? nodeView(selected) : !time ? welcomeView() : time < 0 ? forwardView(moment.call) : backwardView(moment.call, stepsOf(moment.call)[0]);
+  panel.replaceChildren(...content.filter(Boolean));
+  panel.scrollTop = 0;
+  if (hadFocus) panel.focus();
+  const [pass, done, all] = time < 0 ? ["forward", ops.length + time + 1, ops.length] : ["backward", time, data.steps.length];
+  byId("counter").textContent = time ? `${pass} ${counted(done)} of ${counted(all)}` : "";
+  byId("slider").value = time;
+  // A disabled button would lose the keyboard's focus.
+  byId("previous").ariaDisabled = time === -ops.length;
+  byId("next").ariaDisabled = time === data.steps.length;
+}
+
+/** Lay the graph out again if other groups are open now, and draw it. */
+function refresh() {
+  let now = "";
+  const note = (group) => {
+    if (!group.open && group !== root) return;
+    now += ` ${group.id}:${group.turn ?? ""}`;
+    for (const child of group.kind === "repeat" ? [group.children[group.turn]] : group.children) if (child.children) note(child);
   };
-  scene.replaceChildren();
-  const [frames, lines, nodes] = [0, 1, 2].map(() => draw("g", {}, scene));
-  for (const part of visible) {
-    const gradient = gradients[resultOf(part).id];
-    const classes = [part.open ? "frame" : "node", part.kind, ...Object.keys(marks).filter((m) => marks[m].has(part))];
-    if (step && gradient === undefined) classes.push("waiting");
-    const place = { class: classes.join(" "), "data-id": part.id, transform: `translate(${part.left} ${part.top})` };
-    const group = draw("g", place, part.open ? frames : nodes);
-    draw("rect", { width: part.width, height: part.height }, group);
-    if (part.open) draw("text", { class: "title", x: 10, y: 17 }, group, `⊟ ${titleOf(part)}`);
-    else linesOf(part, gradient).forEach(([role, text], i) => {
-      draw("text", { class: role, x: part.width / 2, y: 18 + 16 * i }, group, text);
-    });
-  }
-  const start = (edge) => edge.via.at(-1)?.left ?? edge.from.left + edge.from.width / 2;
-  for (const arriving of Map.groupBy(edges, (edge) => edge.to).values()) {
-    arriving.sort((a, b) => start(a) - start(b)).forEach((edge, i) => {
-      const flowing = step?.shares.some((share) => edge.uses.has(`${step.node} ${share.position}`));
-      draw("path", { class: flowing ? "edge flowing" : "edge", d: route(edge, (i + 1) / (arriving.length + 1)) }, lines);
-    });
-  }
-
-  const shown = state.selected && resultOf(state.selected);
-  const view = shown?.shape ? nodeView(shown) : step ? stepView(step) : welcomeView();
-  byId("panel").replaceChildren(...view.filter(Boolean));
-  byId("counter").textContent = `${state.step} of ${steps.length}`;
-  byId("slider").value = state.step;
-  byId("previous").disabled = byId("reset").disabled = !state.step;
-  byId("next").disabled = state.step === steps.length;
+  note(root);
+  if (now !== outline) arrange();
+  outline = now;
+  paint();
 }
 
-// Moving about
-
-function look(x, y, zoom = camera.zoom) {
-  Object.assign(camera, { x, y, zoom });
-  scene.setAttribute("transform", `translate(${x} ${y}) scale(${zoom})`);
-}
-
-function zoomBy(factor, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
-  const zoom = Math.min(Math.max(camera.zoom * factor, 0.005), 5), ratio = zoom / camera.zoom;
-  look(x - (x - camera.x) * ratio, y - (y - camera.y) * ratio, zoom);
-}
-
-/** Show the whole graph, or its output end if the whole would be smaller than `least`. */
-function fit(least = 0) {
-  const { clientWidth: width, clientHeight: height } = canvas;
-  const zoom = Math.max(Math.min(width / root.width, height / root.height, 1.3), least);
-  const spare = height - root.height * zoom;
-  look((width - root.width * zoom) / 2, Math.min(spare / 2, spare), zoom);
-}
-
-/** Open the groups round `part` and bring it into sight. They close again when we move on. */
+/** Open the groups round `part`, and bring it into sight. They close again when we move on. */
 function reveal(part) {
   for (const group of state.borrowed) group.open = false;
-  state.borrowed = part ? lineage(part).slice(0, -1).filter((group) => !group.open) : [];
-  for (const group of state.borrowed) group.open = true;
-  arrange();
+  state.borrowed = part ? openRound(part) : [];
+  refresh();
+  if (part) lookAt(boxOf(part));
+}
+
+function select(part) {
+  state.selected = part;
+  reveal(part);
+}
+
+/** Select what is on show already, and leave it open. */
+function choose(box) {
+  Object.assign(state, { selected: box ?? null, borrowed: [] });
   paint();
-  if (!part) return;
-  const zoom = Math.max(camera.zoom, 0.7), { clientWidth: width, clientHeight: height } = canvas;
-  const x = (part.left + part.width / 2) * zoom, y = (part.top + Math.min(part.height, 80) / 2) * zoom;
-  const within = (place, low, high) => zoom === camera.zoom && low < place && place < high;
-  look(
-    within(camera.x + x, 80, width - 80) ? camera.x : width / 2 - x,
-    within(camera.y + y, 160, height - 40) ? camera.y : height * 0.6 - y,
-    zoom,
-  );
 }
 
 function toggle(group) {
-  const { left, top, width } = group;
+  if (group.kind === "turns") return select(group.nearest);
+  openRound(group);
   group.open = !group.open;
-  state.borrowed = [];
-  arrange();
-  const moved = group.left + group.width / 2 - left - width / 2; // keep it under the pointer
-  look(camera.x - moved * camera.zoom, camera.y - (group.top - top) * camera.zoom);
+  if (group.layer && standIn(group).children) standIn(group).open = group.open;
+  Object.assign(state, { borrowed: [], selected: state.time && group.open ? null : group });
+  if (group.open && state.time && holders(vertexAt(state.time)).includes(group)) state.time = firstTimeOf(group);
+  refresh();
+  lookAt(boxOf(group));
 }
 
-function setAll(open) {
-  for (const part of parts) if (part.children) part.open = open;
-  state.borrowed = [];
-  reveal(null);
-  fit(0.5);
+function firstTimeOf(group) {
+  let time = state.time;
+  while (time - 1 && vertexAt(time - 1) && holders(vertexAt(time - 1)).includes(group)) time--;
+  return group.kind === "function" ? time : state.time;
 }
 
-function goTo(step) {
-  state.step = Math.min(Math.max(step, 0), steps.length);
-  state.selected = null;
-  reveal(parts[steps[state.step - 1]?.node]);
-  if (!state.step) fit(0.6);
+function goTo(time) {
+  time = Math.min(Math.max(time, -ops.length), data.steps.length);
+  while (time && callAt(time + 1) === callAt(time)) time++; // a closed function is one step
+  Object.assign(state, { time, selected: null });
+  reveal(callAt(time));
+  if (!time) fit(0.4);
+}
+
+function stepBack() {
+  let time = state.time - 1;
+  while (time && state.time && callAt(time) === callAt(state.time)) time--;
+  if (time >= -ops.length) goTo(time);
+}
+
+/** Go back to the overview. On a small screen, close the boxes that it can best spare. */
+function showOverview() {
+  for (const [group, open] of state.overview) Object.assign(group, { open }, group.kind === "repeat" && { turn: 0 });
+  Object.assign(state, { time: 0, selected: null, borrowed: [], remark: -1 });
+  const openings = data.openings.map((ids) => ids.map((id) => parts[id])), close = (groups) => groups.forEach((group) => (group.open = false));
+  for (findBoxes(); view.boxes.length > MOST_BOXES && openings.length; findBoxes()) openings.splice(-Math.ceil(openings.length / 8)).forEach(close);
+  for (arrange(); data.fitsScreen && zoomToFit() < READABLE && view.boxes.length > 8 && openings.length > 1; arrange()) close(openings.pop());
+  outline = undefined;
+  const first = parts[data.remarks.find((remark) => remark.isFault)?.part];
+  if (first?.flag) state.borrowed = openRound(first);
+  refresh();
+  fit(0.4);
+  if (first?.flag) lookAt(boxOf(first));
+}
+
+function openOneLevel() {
+  const closed = view.boxes.filter((box) => box.children), wrapped = closed.filter((box) => !isWhole(box));
+  if (view.boxes.length < MOST_BOXES) for (const group of wrapped.length ? wrapped : closed) group.open = true;
+  afterOpeningAll();
+}
+
+function closeAll() {
+  for (const part of parts) if (FRAMED.has(part.kind)) part.open = false;
+  afterOpeningAll();
+}
+
+function afterOpeningAll() {
+  Object.assign(state, { borrowed: [], selected: null });
+  refresh();
+  fit(0.4);
 }
 
 function search(advance) {
-  const query = byId("search").value.trim().toLowerCase();
-  state.matches = query ? parts.filter((part) => titleOf(part).toLowerCase().includes(query)) : [];
+  const query = byId("search").value.trim().toLowerCase(), isWanted = (part) => part !== root && part.kind !== "stretch" && part.kind !== "turn";
+  if (!advance) {
+    const texts = (part) => [part.name, part.children && part.kind !== "module" && part.kind !== "pass" && part.kind !== "function" ? "" : titleOf(part)];
+    const found = query ? parts.filter((part) => isWanted(part) && texts(part).some((text) => text?.toLowerCase().includes(query))) : [];
+    const isExact = (part) => part.name?.toLowerCase() === query;
+    state.matches = [...found.filter(isExact), ...found.filter((part) => !isExact(part))];
+  }
   const count = state.matches.length;
-  state.match = advance && count ? (state.match + 1) % count : 0;
-  state.selected = state.matches[state.match] ?? null;
-  byId("matches").textContent = !query ? "" : count ? `${state.match + 1} of ${count}` : "no match";
-  reveal(state.selected);
+  state.match = advance && count ? (state.match + advance + count) % count : 0;
+  byId("matches").textContent = !query ? "" : count ? `${counted(state.match + 1)} of ${counted(count)}` : "no match";
+  count ? select(state.matches[state.match]) : paint();
 }
 
-// Input
+function moveSelection(by) {
+  const boxes = view.boxes.toSorted((a, b) => a.top - b.top || a.left - b.left);
+  const now = state.selected && boxOf(state.selected), at = now?.shown ? boxes.findIndex((box) => box.top > now.top) - (by > 0) : boxes.indexOf(now);
+  const box = boxes[at < 0 && !now ? (by > 0 ? 0 : boxes.length - 1) : Math.min(Math.max(at + by, 0), boxes.length - 1)];
+  choose(box);
+  lookAt(box);
+}
 
-let drag = null;
-canvas.addEventListener("pointerdown", (event) => {
-  drag = { x: event.clientX, y: event.clientY, from: { ...camera }, target: event.target, moved: false };
-  canvas.setPointerCapture(event.pointerId);
-});
-canvas.addEventListener("pointermove", (event) => {
-  if (!drag) return;
-  const dx = event.clientX - drag.x, dy = event.clientY - drag.y;
-  drag.moved ||= Math.hypot(dx, dy) > 4;
-  if (drag.moved) look(drag.from.x + dx, drag.from.y + dy);
-});
-canvas.addEventListener("pointercancel", () => (drag = null));
-canvas.addEventListener("pointerup", () => {
-  if (drag && !drag.moved) {
-    const part = parts[drag.target.closest("[data-id]")?.dataset.id];
-    if (part?.children && drag.target.classList.contains("title")) toggle(part);
-    else state.selected = part?.open ? null : part;
-    paint();
+function closeRoundSelection() {
+  const part = state.selected ?? callAt(state.time);
+  const group = part && (part.shown && part.open ? part : holders(part).findLast((outer) => outer.open && outer.kind !== "turn" && outer.kind !== "stretch"));
+  if (group) toggle(group);
+}
+
+function nextRemark() {
+  const placed = data.remarks.filter((remark) => parts[remark.part]);
+  if (placed.length) select(parts[placed[(state.remark = (state.remark + 1) % placed.length)].part]);
+}
+
+function listen() {
+  const actions = {
+    next: () => goTo(state.time + 1),
+    previous: stepBack,
+    reset: showOverview,
+    forward: () => goTo(-ops.length),
+    backward: () => goTo(1),
+    "open-all": openOneLevel,
+    "close-all": closeAll,
+    "zoom-in": () => zoomBy(1.25),
+    "zoom-out": () => zoomBy(0.8),
+    fit: () => fit(),
+  };
+  for (const id in actions) byId(id).addEventListener("click", actions[id]);
+  const open = () => (state.selected?.children || state.selected?.kind === "turns") && state.selected.kind !== "turn" && toggle(state.selected);
+  const keys = {
+    ArrowRight: actions.next, ArrowLeft: actions.previous, Home: actions.reset, End: () => goTo(data.steps.length),
+    ArrowDown: () => moveSelection(1), ArrowUp: () => moveSelection(-1), Enter: open, Backspace: closeRoundSelection,
+    Escape: () => choose(null), "+": actions["zoom-in"], "=": actions["zoom-in"], "-": actions["zoom-out"],
+    f: actions.fit, o: openOneLevel, c: closeAll, n: nextRemark, "/": () => byId("search").select(),
+  };
+  const pans = { ArrowLeft: [1, 0], ArrowRight: [-1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] };
+
+  function actionFor({ key, target, shiftKey }) {
+    if (target === byId("search")) return { Enter: () => search(shiftKey ? -1 : 1), Escape: () => canvas.focus() }[key];
+    if (target === byId("slider")) return { ArrowRight: actions.next, ArrowLeft: actions.previous }[key];
+    // Fields, buttons and what scrolls keep the keys that they have a use for.
+    if (target.matches("input") || (key === "Enter" && target.matches("button, summary"))) return undefined;
+    if (target.matches(".table") && key in pans) return undefined;
+    if (byId("panel").contains(target) && (key === "ArrowUp" || key === "ArrowDown")) return undefined;
+    if (shiftKey && key in pans) return () => look(camera.x + 80 * pans[key][0], camera.y + 80 * pans[key][1]);
+    if (key === "ArrowUp" || key === "ArrowDown") canvas.focus();
+    return keys[key.length === 1 ? key.toLowerCase() : key];
   }
-  drag = null;
+  document.addEventListener("keydown", (event) => {
+    const action = !(event.ctrlKey || event.metaKey || event.altKey) && actionFor(event);
+    if (!action) return;
+    event.preventDefault();
+    if (event.key === "/") byId("search").focus();
+    action();
+  });
+  byId("search").addEventListener("input", () => search(0));
+  Object.assign(byId("slider"), { min: -ops.length, max: data.steps.length });
+  byId("slider").addEventListener("input", (event) => goTo(Number(event.target.value)));
+  listenToPointers((box, onTitle) => (onTitle && (box.shown || opensOnClick(box)) ? toggle(box) : choose(box)));
+  if (data.stages.length) listenToStrip(select);
+
+  // A notebook may give the page its size only later.
+  let size = canvasSize();
+  new ResizeObserver(() => {
+    const before = size, focus = state.selected ?? callAt(state.time);
+    size = canvasSize();
+    if (size.width === before.width && size.height === before.height) return;
+    paintStrip();
+    if (!before.width || !before.height) return showOverview();
+    markStage(focus);
+    focus ? lookAt(boxOf(focus)) : fit(0.4);
+  }).observe(canvas);
+}
+
+async function start() {
+  byId("fallback").hidden = true;
+  await load();
+  index();
+  state.overview = parts.filter((part) => part.children).map((group) => [group, Boolean(group.open)]);
+  byId("explorer").hidden = false;
+  paintStrip();
+  showOverview();
+  listen();
+  document.body.dataset.ready = true;
+}
+
+start().catch((error) => {
+  byId("excuse").textContent = `This browser could not start the explorer (${error}). Here is the graph as text.`;
+  [byId("explorer").hidden, byId("fallback").hidden] = [true, false];
+  throw error;
 });
-canvas.addEventListener("wheel", (event) => {
-  event.preventDefault();
-  const { left, top } = canvas.getBoundingClientRect();
-  zoomBy(Math.exp(-event.deltaY / 500), event.clientX - left, event.clientY - top);
-}, { passive: false });
-
-const actions = {
-  next: () => goTo(state.step + 1),
-  previous: () => goTo(state.step - 1),
-  reset: () => goTo(0),
-  "open-all": () => setAll(true),
-  "close-all": () => setAll(false),
-  "zoom-in": () => zoomBy(1.25),
-  "zoom-out": () => zoomBy(0.8),
-  fit: () => fit(),
-};
-for (const [id, action] of Object.entries(actions)) byId(id).addEventListener("click", action);
-
-const keys = {
-  ArrowRight: actions.next,
-  ArrowLeft: actions.previous,
-  Home: actions.reset,
-  End: () => goTo(steps.length),
-  "+": actions["zoom-in"],
-  "=": actions["zoom-in"],
-  "-": actions["zoom-out"],
-  f: actions.fit,
-  "/": () => byId("search").focus(),
-};
-const searchKeys = { Enter: () => search(true), Escape: () => byId("search").blur() };
-document.addEventListener("keydown", (event) => {
-  const action = (event.target === byId("search") ? searchKeys : keys)[event.key];
-  if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
-  event.preventDefault();
-  action();
-});
-byId("search").addEventListener("input", () => search(false));
-byId("slider").max = steps.length;
-byId("slider").addEventListener("input", (event) => goTo(Number(event.target.value)));
-
-goTo(0);
