@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from tinygrad_mlp.export.syntax import formula
@@ -52,9 +53,7 @@ def _formulas(ops: list[Any]) -> dict[str, Any]:
     found["forward"] = if_short(terms.forward)
     if len(terms.slots) > _MOST_OPERANDS:
         return found
-    try:
+    # A rule may raise, which its step reports, and a user's rule need only run on arrays.
+    with contextlib.suppress(Exception):
         found["rules"] = {slot: if_short(term, True) for slot, term in terms.gradients().items()}
-    except Exception:
-        if not custom:  # a user's rule need only run on arrays
-            raise
     return found

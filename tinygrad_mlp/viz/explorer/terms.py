@@ -262,7 +262,7 @@ def _without_guard(term: Term) -> Term | None:
             return _FALSE
         case "ne", Term("sub", (x, Term("sub", (y, _)))), _ if _are_equal(x, y):  # 1 rounds away
             return _FALSE
-        case "where", _, x, y if _is_infinite(x) and term.args[0].name != "value":  # no 0 / 0
+        case "where", _, x, y if _is_infinite(x) and _is_guarded_size(term.args[0], y):
             return y
         case "where", Term("lt", (x, least)), _, y if _are_equal(x, y) and _is_tiny(least):
             return y
@@ -284,6 +284,16 @@ def _has_number(x: Term) -> bool:
 
 def _is_infinite(x: Term) -> bool:
     return x.name == "constant" and not x.shape and not np.isfinite(x.params)
+
+
+def _is_guarded_size(condition: Term, x: Term) -> bool:
+    """Whether ``x`` is a length or a count, which is kept from dividing where it is 0."""
+    return condition.name in ("eq", "constant") and bare(x).name in (
+        "value",
+        "hypot",
+        "norm",
+        "sum",
+    )
 
 
 def _is_tiny(x: Term) -> bool:

@@ -59,6 +59,7 @@ class Overview:
             self.outline = Outline(graph, FOLD_ABOVE, pinned)
             whole = Diagram(self.outline, set(self._all_wanted()), sketch=True)
             is_small = len(whole.boxes) <= FOLD_ABOVE and self._fits(whole, SCREEN)
+            is_small &= all(group.kind != "repeat" for group in whole.open_groups)
         if not is_small:
             self.outline = Outline(graph, math.inf if options.fold is False else 0, pinned)
 
