@@ -1,5 +1,6 @@
 import functools
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -32,8 +33,12 @@ def accelerated(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(request):
+    """What a test draws must not depend on which tests ran before it."""
     tg.manual_seed(0)
+    for shared in vars(request.module).values():
+        if isinstance(shared, np.random.Generator):
+            shared.bit_generator.state = np.random.default_rng(1).bit_generator.state
     yield
     tg.set_default_dtype("float32")
 

@@ -63,6 +63,41 @@ def test_repeated_singular_values(function, order, shape, turned):
     assert_derivatives(function, [with_singular_values([3, 1, 1], *shape, turned)], order)
 
 
+def of_eigenvalues(a, f):
+    values, vectors = linalg.eigh(a)
+    return vectors * f(values) @ vectors.mT
+
+
+def of_singular_values(a, f):
+    u, values, vh = linalg.svd(a, full_matrices=False)
+    return u * f(values) @ vh
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("values", [[2, 2, 2], [3, 2, 2, 0.5, 0.5]])
+@pytest.mark.parametrize("matrix", [of_eigenvalues, of_singular_values])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda matrix, a: matrix(a, tg.rsqrt),
+        lambda matrix, a: matrix(a, tg.sqrt).sum(),
+        lambda matrix, a: matrix(a, lambda x: x).sin(),
+    ],
+)
+def test_functions_of_a_matrix_at_repeated_values(loss, matrix, values, turned):
+    assert_derivatives(lambda a: loss(matrix, a), [with_eigenvalues(values, turned)], order=1)
+
+
+def test_a_function_of_a_matrix_beside_one_of_its_values():
+    weights = tg.tensor(RNG.normal(size=(3, 3)))
+
+    def loss(a):
+        values, vectors = linalg.eigh(a)
+        return (vectors * values.sqrt() @ vectors.mT * weights).sum() + values.log().sum()
+
+    assert_derivatives(loss, [2 * np.eye(3)], order=1)
+
+
 @pytest.mark.parametrize("dtype", [tg.float32, tg.float64])
 @pytest.mark.parametrize("scale", [0, 1])
 @pytest.mark.parametrize("function", [linalg.eigh, linalg.svd, lambda a: linalg.svd(a[:2])])

@@ -48,6 +48,27 @@ def on_diagonal(row: Array) -> Array:
     return np.where(np.eye(row.shape[-1], dtype=bool), row, 0)
 
 
+def among_equals(turning: Array, g_values: Array, gaps: Array) -> Array:
+    """What mixes equal values in the gradient of a matrix function, ``V * f(values) @ V.mT``.
+
+    That is ``f' * G``, where ``G`` is the result's gradient in the basis ``V``. No rule is told
+    ``f'``. But ``turning`` holds ``f * G``, and ``g_values`` the diagonal of ``f' * G``, plus a
+    constant if the loss also treats the values alike. So a line through the diagonals has the
+    slope ``f' / f``. It is flat for a loss that has no matrix function.
+    """
+    own, equal = np.eye(gaps.shape[-1], dtype=bool), gaps == np.inf
+    weights = (equal | own).astype(gaps.dtype)
+    weights = weights / weights.sum(-2, keepdims=True)  # ``row @ weights`` averages among equals
+    scaled = turning + turning.mT
+    x = masked(scaled, own).sum(-2, keepdims=True)
+    centred, size = x - x @ weights, (x * x) @ weights
+    varies = (centred * centred) @ weights > np.finfo(gaps.dtype).eps * size
+    x = np.where(varies, centred, x)  # if the points coincide, the line goes through the origin
+    spread = (x * x) @ weights
+    slope = (x * g_values) @ weights / np.where(spread > 0, spread, 1)
+    return masked(slope * scaled, equal & ~own)
+
+
 def _spaced(values: Array) -> Array:
     """Rising values as a row, moved apart. If none is negative, they move away from zero too."""
     size, start = np.abs(values).max(-1, keepdims=True), np.minimum(values[..., :1], 0)
@@ -80,8 +101,8 @@ def _eigh(a: Array) -> Array:
 
 def _eigh_rule(g: Array, out: Array, a: Array) -> Array:
     (v, values, _), (g_v, g_values, _) = factors(out, a.shape[-2]), factors(g, a.shape[-2])
-    turning = v.mT @ g_v
-    inner = (turning - turning.mT) / (2 * unless_rounding(values - values.mT, values))
+    turning, gaps = v.mT @ g_v, unless_rounding(values - values.mT, values)
+    inner = (turning - turning.mT) / (2 * gaps) + among_equals(turning, g_values, gaps)
     return v @ (inner + on_diagonal(g_values)) @ v.mT
 
 
@@ -103,8 +124,9 @@ def _svd(a: Array) -> Array:
 
 def _svd_rule(g: Array, out: Array, a: Array) -> Array:
     (u, s, v), (g_u, g_s, g_v) = factors(out, a.shape[-2]), factors(g, a.shape[-2])
-    left, right = u.mT @ g_u, v.mT @ g_v
-    together = (left + right - (left + right).mT) / (2 * unless_rounding(s - s.mT, s))
+    left, right, gaps = u.mT @ g_u, v.mT @ g_v, unless_rounding(s - s.mT, s)
+    turning = left + right
+    together = (turning - turning.mT) / (2 * gaps) + among_equals(turning, g_s, gaps)
     apart = (left - right - (left - right).mT) / (2 * unless_rounding(s + s.mT, s))
     gradient = u @ (together + apart + on_diagonal(g_s)) @ v.mT
     if a.shape[-2] > a.shape[-1]:  # the longer vectors can also leave the space that they span
