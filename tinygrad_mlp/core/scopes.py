@@ -46,10 +46,11 @@ def composite(function: Callable[P, R]) -> Callable[P, R]:
 def note_data(result: Any, x: Tensor) -> None:
     """Keep the data that a function was given: its nodes hold only what it made of the data."""
     first = result[0] if type(result) is tuple and result else result
-    if type(first) is not Tensor or (node := first.grad_fn) is None or x.requires_grad:
+    node = first._node if type(first) is Tensor else None
+    if node is None or node.op is None or (x._node and x._node.requires_grad):
         return
     scope = current_scope.get()
-    if active_trace.get() is None and not (scope and isinstance(scope[0], str)):
+    if not (scope and type(scope[0]) is str) and active_trace.get() is None:
         node.data = x._node, keep(x)
 
 
