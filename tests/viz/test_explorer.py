@@ -421,9 +421,14 @@ def test_a_phone_has_room_for_the_graph_and_for_whole_numbers(explore):
     assert max(page.each("header button", "e.getBoundingClientRect().right")) <= 390
     page.click(".node", "y = sin")
     assert page.box("#panel")["width"] > 380
-    assert set(page.each("#panel td", "e.scrollWidth <= e.clientWidth && e.offsetHeight < 25")) == {
-        True
-    }
+    for scrolled in 0, 100, 1000:
+        page.run("document.querySelector('.value .table').scrollLeft = arguments[0]", scrolled)
+        page.browser.execute_async_script("setTimeout(arguments[0], 200)")
+        (right,) = page.each(".value .table", "e.getBoundingClientRect().x + e.clientWidth")
+        edges = page.box(".value th[scope=row]")["right"], right
+        cells = page.each(".value td", "e.getBoundingClientRect().toJSON()")
+        assert max(cell["right"] for cell in cells) - min(cell["left"] for cell in cells) > 390
+        assert not any(x["left"] + 2 < edge < x["right"] - 2 for x in cells for edge in edges)
 
 
 @slow

@@ -221,3 +221,9 @@ def test_any_model_fits_a_screen_and_the_numbers_in_its_page_are_the_engines(mod
                 added = totals.get(source, 0) + page.array(part)
                 totals[source] = page.array(total)
                 np.testing.assert_allclose(totals[source], added, 1e-5, 1e-6 * abs(added).max())
+
+
+def test_a_wide_graph_of_few_steps_runs_across_and_hides_nothing():
+    x = leaf(0.5, "x")
+    seen = see([x * i for i in range(5)] + [x.sin(), x.cos(), x.exp(), x.tanh(), -x])
+    assert fits_a_screen(seen) and len(seen.nodes) == 16

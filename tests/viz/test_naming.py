@@ -170,3 +170,27 @@ def test_a_layer_of_many_ops_shows_its_input_and_no_other_data(make):
 
     inputs = [part for part in Page(tg.draw(run(make()))).parts if part["kind"] == "input"]
     assert [part["shape"] for part in inputs if part["parent"] == 0] == ["[2×5×4] float32"]
+
+
+def test_what_is_no_tensor_names_none():
+    class Pair(tg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2, x * 3
+
+    layer, normal = nn.Linear(2, 2), tg.distributions.Normal(leaf([0.0], None), 1.0)
+    outputs = [
+        tg.functional_call(layer, {}, (tg.randn(1, 2),)),
+        Pair.apply(leaf([1.0], None))[0],
+        normal.log_prob(tg.ones(1)),
+    ]
+    shown = titles(outputs)
+    assert {"Pair", "log_prob"} <= shown and not {"layer", "normal"} & shown
+    assert tg.draw(outputs).text().count("Pair") == 1
+
+
+def test_a_transforms_derivative_is_named_by_its_function():
+    def energy(q):
+        return q.sin().sum()
+
+    assert "∂energy/∂q" in titles(tg.grad(energy)(leaf([1.0], None)))

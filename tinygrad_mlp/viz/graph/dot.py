@@ -12,7 +12,7 @@ from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.viz import formatting, style
 from tinygrad_mlp.viz.formatting import has_values, not_finite, rms
 from tinygrad_mlp.viz.graph import labels
-from tinygrad_mlp.viz.graph.diagram import Arrow, Box, Diagram, Frame, frames_round
+from tinygrad_mlp.viz.graph.diagram import Arrow, Box, Frame, frames_round
 from tinygrad_mlp.viz.graph.findings import Remark
 from tinygrad_mlp.viz.graph.gradients import operand_gradients
 from tinygrad_mlp.viz.graph.items import Vertex, is_layer, members
@@ -20,7 +20,6 @@ from tinygrad_mlp.viz.graph.overview import LARGEST
 from tinygrad_mlp.viz.graph.scene import Scene
 from tinygrad_mlp.viz.style import ALARM, BLUE, INK, MUTED, ORANGE, cell, table, text
 
-_WIDEST = 8  # what fits across a page, in boxes of scalars
 _MOST_ROWS = 12  # of a table in the caption
 
 
@@ -37,8 +36,7 @@ class GraphDot:
         self.sizes = {box: _gradient_sizes(box) for box in diagram.boxes} if color else {}
         self.scale = style.Scale(size for sizes in self.sizes.values() for size in sizes)
         self.recorded_parts = functools.cache(_recorded_parts)
-        self.direction = direction or ("LR" if _fits_across(diagram) else "TB")
-        self.side_by_side = self.direction == "TB" and scene.overview.side_by_side()
+        self.layout = scene.overview.layout(direction)
 
         self.contents: dict[Frame | None, dict[Box | Frame, None]] = defaultdict(dict)
         for box in diagram.boxes:
@@ -53,7 +51,9 @@ class GraphDot:
         # The overview goes by estimates. Should they be too low, Graphviz scales the picture down.
         limit = scene.overview.options.fits_screen and not direction
         size = {"size": f"{LARGEST / 72:.1f}"} if limit else {}
-        dot = style.canvas(self.direction, caption, newrank="true", **size)
+        dot = style.canvas(
+            "LR" if self.layout == "across" else "TB", caption, newrank="true", **size
+        )
         self._fill(dot, None)
         for arrow in diagram.arrows:
             self._add_arrow(dot, arrow)
@@ -116,7 +116,7 @@ class GraphDot:
             else:
                 heading.append(cell(text(labels.facts(box), MUTED, 10)))
                 parts = [cell(table(heading, 0)), cell(table(self._numbers(box), 0))]
-                rows = [cell("  ").join(parts)] if self.side_by_side else parts
+                rows = [cell("  ").join(parts)] if self.layout == "beside" else parts
         bands = [self._parameter(words, pair) for words, pair in labels.parameter_rows(box)]
         rows += [
             cell(band, bgcolor=style.NODES["parameter"]["fillcolor"], colspan=3) for band in bands
@@ -160,7 +160,7 @@ class GraphDot:
             look |= {"dir": "back", "color": color, "penwidth": "1.6"}
             words.append(text(labels.one_line(parts, gradient=True), color, 11))
         if words:
-            look["label"] = style.lines(words, padding=2 if self.direction == "LR" else 1)
+            look["label"] = style.lines(words, padding=2 if self.layout == "across" else 1)
         dot.edge(self.ids[arrow.tail], self.ids[arrow.head], **look)
 
     def _parts(self, arrow: Arrow) -> list[Array]:
@@ -217,15 +217,3 @@ def _recorded_parts(vertex: Vertex) -> dict[int, Array]:
 
 def _gradient_sizes(box: Box) -> list[float]:
     return [rms(x.gradient) for x in box.ends if has_values(x.gradient)]
-
-
-def _fits_across(diagram: Diagram) -> bool:
-    widths = {
-        box: max(1.6 if box.ends[0].value.shape else 1, len(labels.plain_title(box.items)) / 13)
-        for box in diagram.boxes
-    }
-    lengths = dict(widths)
-    for arrow in sorted(diagram.arrows, key=lambda arrow: arrow.head.rank):
-        if not arrow.loops:
-            lengths[arrow.head] = max(lengths[arrow.head], lengths[arrow.tail] + widths[arrow.head])
-    return max(lengths.values()) <= _WIDEST and len(diagram.boxes) <= 2 * _WIDEST

@@ -99,7 +99,7 @@ def _settle_module(call: Any, sources: dict[Vertex, Any], first: Vertex) -> None
         if leaf.name is not None or leaf.local:
             continue
         if leaf.value.dtype == bool or _is_uniform(leaf.value):
-            leaf.local = not sources[leaf] and leaf is not first
+            leaf.local = not sources[leaf] and (leaf is not first or leaf.value.dtype == bool)
         elif is_ours and leaf.value.size <= _MOST_SLICED:
             original = copies.setdefault((leaf.value.dtype, leaf.value.tobytes()), leaf)
             if not sources[leaf] and original is not leaf:

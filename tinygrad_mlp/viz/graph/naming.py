@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.scopes import Derivative
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.registry import FUNCTIONS
-from tinygrad_mlp.nn import Module
+from tinygrad_mlp.nn import Module, functional
 from tinygrad_mlp.support.callsite import is_ours
 from tinygrad_mlp.viz.graph.items import (
     Group,
@@ -33,7 +34,8 @@ from tinygrad_mlp.viz.graph.places import Place
 from tinygrad_mlp.viz.graph.snapshot import Snapshot
 
 _LONGEST_EXPRESSION = 32  # characters, of one that names a leaf
-_FUNCTION_NAMES = {*FUNCTIONS, *vars(Tensor)}
+_FUNCTION_NAMES = {*FUNCTIONS, *vars(Tensor), *functional.__all__}
+_RESHAPING = ("reshape", "transpose", "getitem", "broadcast_to", "astype")
 _POWERS = {2: "²", 3: "³", 4: "⁴"}
 
 Variables = list[tuple[str, Any]]
@@ -131,7 +133,20 @@ def name_values(graph: Snapshot, variables: Variables) -> None:
         ]
         return next(filter(None, names), None)
 
-    _label_passes(graph, name_of)
+    def variable_of(derivative: Derivative) -> str:
+        """What it is taken by. The ops that read that may not be in the graph that is drawn."""
+        by = derivative.by
+        readers: list[Any] = [] if name_of(by) else ancestors(derivative.of, by.order)
+        for node in reversed(readers):
+            if by in node.parents and (place := graph.places(node.position)):
+                texts = dict(
+                    zip(node.parents, operand_names(place, "op", node.op.name), strict=False)
+                )
+                if text := texts.get(by):
+                    return text
+        return name_of(by) or "input"
+
+    _label_passes(graph, name_of, variable_of)
 
 
 def _users_calls(group: Group) -> Iterator[Item]:
@@ -152,22 +167,21 @@ def _operand_names(libraries: set[str], place: Place, kind: str, label: str) -> 
             operands = [left, right] if label != "setitem" else []
         case ast.UnaryOp(_, only) | ast.Subscript(only) | ast.Attribute(only):
             operands = [only]
-        case ast.Call(callee, given) if kind == "module":
-            operands = given
-        case ast.Call(callee, given) if label in (place.callee, "concatenate"):
-            operands = given
-            if isinstance(callee, ast.Attribute):
-                base = ast.unparse(callee.value).partition(".")[0]
-                if base not in libraries and base not in place.code.imports:
-                    operands = [] if label == "where" else [callee.value, *given]
-            if label.endswith(("stack", "cat", "concatenate")):
+        case ast.Call(callee, given):
+            base = ast.unparse(callee).partition(".")[0]
+            is_imported = base in libraries or base in place.code.imports
+            if kind == "module":  # unless a function calls it, as functional_call does
+                operands = [] if is_imported and not isinstance(callee, ast.Call) else given
+            elif place.callee in _FUNCTION_NAMES and isinstance(callee, ast.Attribute):
+                operands = given if is_imported else [callee.value, *given]
+            elif place.callee in _FUNCTION_NAMES or (kind == "op" and label == place.callee):
+                operands = given
+            if (place.callee or "").endswith(("stack", "cat", "concatenate")):
                 operands = getattr(operands[0], "elts", []) if operands else []
-            elif label == "einsum":
+            elif place.callee in ("einsum", "where") and not (is_imported and label == "where"):
                 operands = []
-        case ast.Call(ast.Attribute(ast.Name(base) as receiver), _) if kind == "op":
-            is_view = label in ("reshape", "transpose", "getitem", "broadcast_to", "astype")
-            if is_view and base != "self" and base not in libraries | place.code.imports:
-                operands = [receiver]
+            elif kind != "module" and label != place.callee:  # what else it is given are settings
+                operands = operands[:1] if label in _RESHAPING else []
     if any(isinstance(operand, ast.Starred) for operand in operands):
         return []
     return [None if isinstance(x, ast.Constant) else ast.unparse(x) for x in operands]
@@ -177,16 +191,19 @@ def _suits(name: str, source: Vertex, place: Place) -> bool:
     """Any short expression names a leaf. Otherwise it takes a variable that was assigned."""
     if source.kind in ("input", "parameter"):
         return len(name) <= _LONGEST_EXPRESSION
-    return name.isidentifier() and (source.op is None or name not in place.code.parameters)
+    is_argument = source.op is None or source.label == "clone"  # a transform passes a copy
+    return name.isidentifier() and (is_argument or name not in place.code.parameters)
 
 
-def _label_passes(graph: Snapshot, name_of: Callable[[Node], str | None]) -> None:
+def _label_passes(
+    graph: Snapshot, name_of: Callable[[Node], str | None], variable_of: Callable[[Derivative], str]
+) -> None:
     """Label each recorded pass as ∂u/∂x, and a pass through that one as ∂²u/∂x²."""
 
     def label(derivative: Any) -> str:
         by: list[str] = []
         while isinstance(derivative, Derivative):
-            by.insert(0, name_of(derivative.by) or "input")
+            by.insert(0, variable_of(derivative))
             node = derivative.of[0]
             while node.op and node.op.name == "sum" and not name_of(node):  # grad(u.sum(), x)
                 node = node.parents[0]
@@ -202,7 +219,7 @@ def _label_passes(graph: Snapshot, name_of: Callable[[Node], str | None]) -> Non
 
 def _function_of(node: Node) -> str:
     name = node.position[0].co_name if node.position else ""
-    return name if name.isidentifier() and name != "forward" else "output"
+    return "f" if name == "<lambda>" else "output" if name in ("", "forward", "<module>") else name
 
 
 def _power(n: int) -> str:

@@ -217,7 +217,7 @@ def _bundled(leaves: list[Vertex]) -> list[Any]:
     bundled: list[Any] = []
     for kind in ("input", "parameter", "constant", "cut"):
         like = [leaf for leaf in leaves if leaf.kind == kind]
-        is_many = len(like) > MOST_PARTS // 2
+        is_many = len(like) > (2 * MOST_PARTS if kind == "constant" else MOST_PARTS // 2)
         bundled += [_stretch("leaves", _in_stretches(like, "leaves"))] if is_many else like
     return bundled
 

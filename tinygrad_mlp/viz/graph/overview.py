@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from tinygrad_mlp.viz.graph import labels
 from tinygrad_mlp.viz.graph.diagram import Box, Diagram, Frame, frames_round, parameters_of
@@ -21,7 +21,13 @@ SMALL_SCREEN = 1300, 700  # for the ops of an expression, which its own text tel
 LARGEST = 1780  # each way, with its caption
 FOLD_ABOVE = 30
 MAX_NODES = 100
+_PAGE = 950  # the width up to which a small graph runs from left to right
 _MOST_FAILURES = 40
+
+Layout: TypeAlias = Literal["beside", "below", "across"]
+"""Downwards, with the numbers of a box beside or below its title; or from left to right."""
+
+_LAYOUTS: tuple[Layout, ...] = "beside", "below", "across"
 
 
 @dataclass(frozen=True)
@@ -75,10 +81,20 @@ class Overview:
         """Whether some group is closed only for lack of room."""
         return any(self._wants(box.items[0]) for box in self.diagram.boxes)
 
-    def side_by_side(self) -> bool:
-        """Whether numbers go beside titles, which saves height, or below them."""
-        (width, _), (_, height) = (self._extent(self.diagram, beside) for beside in (True, False))
-        return width / SCREEN[0] <= max(1, height / SCREEN[1])
+    def layout(self, direction: str | None) -> Layout:
+        """The first layout that fits a screen, or else the one that comes nearest."""
+        if direction == "LR" or (direction is None and self._is_short()):
+            return "across"
+
+        def excess(layout: Layout) -> float:
+            width, height = self._extent(self.diagram, layout)
+            return max(width / SCREEN[0], height / SCREEN[1], 1)
+
+        is_free = direction is None and self.options.fits_screen
+        return min(_LAYOUTS if is_free else _LAYOUTS[:2], key=excess)
+
+    def _is_short(self) -> bool:
+        return len(self.diagram.boxes) <= 16 and self._extent(self.diagram, "across")[0] <= _PAGE
 
     def _wants(self, item: Any) -> bool:
         """Whether to open ``item``, if there is room."""
@@ -163,31 +179,33 @@ class Overview:
             return False
         if not self.options.fits_screen:
             return True
-        extents = (self._extent(diagram, side_by_side) for side_by_side in (True, False))
+        extents = (self._extent(diagram, layout) for layout in _LAYOUTS)
         return any(width <= room[0] and height <= room[1] for width, height in extents)
 
-    def _extent(self, diagram: Diagram, side_by_side: bool) -> tuple[float, float]:
-        """About how large Graphviz will make the picture, from top to bottom."""
-        heights: dict[int, float] = defaultdict(float)
-        widths: dict[Frame | None, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-        rows = diagram.rows
+    def _extent(self, diagram: Diagram, layout: Layout) -> tuple[float, float]:
+        """About how wide and tall Graphviz will make the picture."""
+        # Rows follow each other in the direction of the arrows, and are as long as their boxes.
+        depths: dict[int, float] = defaultdict(float)
+        lengths: dict[Frame | None, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        rows, turn = diagram.rows, -1 if layout == "across" else 1
         for box, row in rows.items():
-            width, height = self._size(box.items[0], len(box.items) > 1, side_by_side)
-            widths[box.frame][row] += width + 20
-            heights[row] = max(heights[row], height + 26)
+            length, depth = self._size(box.items[0], len(box.items) > 1, layout == "beside")[::turn]
+            lengths[box.frame][row] += length + 20
+            depths[row] = max(depths[row], depth + 26)
         for arrow in diagram.arrows:
             first, last = sorted([rows[arrow.tail], rows[arrow.head]])
             for row in range(first + 1, last):
-                widths[arrow.head.frame][row] += 50 if arrow.loops else 20
-        # A frame is as wide as its widest row, in all of its rows.
+                lengths[arrow.head.frame][row] += 50 if arrow.loops else 20
+        # A frame is as long as its longest row, in all of its rows.
         frames = {frame for box in rows for frame in frames_round(box.frame)}
         tops = set()
         for frame in sorted(frames, key=lambda frame: -len([*frames_round(frame)])):
-            own = widths[frame]
+            own = lengths[frame]
             tops.add((min(own), len([*frames_round(frame)])))
             for row in range(min(own), max(own) + 1):
-                widths[frame.parent][row] += max(own.values()) + 20
-        return 1.1 * max(widths[None].values()), sum(heights.values()) + 32 * len(tops)
+                lengths[frame.parent][row] += max(own.values()) + 20
+        length, depth = 1.1 * max(lengths[None].values()), sum(depths.values()) + 32 * len(tops)
+        return (depth, length) if layout == "across" else (length, depth)
 
 
 def _op_count(boxes: list[Box], group: Group) -> int:

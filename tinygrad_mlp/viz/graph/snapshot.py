@@ -169,8 +169,11 @@ def _library_calls(items: list[Any]) -> list[Item]:
         run: list[Any] = [_unwrapped(item) for item in group]
         if len(run) > 1 and place and place.callee:
             are_unlike = len({item.label for item in run}) > 1  # as those of log_prob are
+            custom = [
+                item.label for item in run if item.kind == "op" and item.op.family == "custom"
+            ]
             if are_unlike or run[0].label == "getitem":  # the pieces that split gives
-                run = [Group("function", place.callee, run)]
+                run = [Group("function", custom[0] if len(custom) == 1 else place.callee, run)]
         found += run
     return found
 

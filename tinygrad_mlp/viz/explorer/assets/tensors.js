@@ -1,7 +1,7 @@
 // An array in the panel: a table with its indices, a heat map and a histogram.
 
 const SMALL = 36; // elements; up to here a table is shown without being asked for
-const ROW = 10; // a long vector is wrapped into rows of so many
+const ROW = 5; // a long vector is wrapped into rows of so many
 
 /** Blue for positive and orange for negative, stronger with size. It suits both themes. */
 function heat(x, largest) {
@@ -36,7 +36,19 @@ function tableOf(array, { rows, columns, isWrapped }, leading, largest) {
     });
     table.append(element("tr", "", hasRowIndex && header(isWrapped ? i * ROW : i, "row"), ...cells));
   });
-  return Object.assign(element("div", "table", table), { tabIndex: sizeOf(array.shape) > 4 ? 0 : -1 });
+  const scroller = Object.assign(element("div", "table", table), { tabIndex: sizeOf(array.shape) > 4 ? 0 : -1 });
+  new ResizeObserver(() => requestAnimationFrame(() => showWholeColumns(scroller, hasRowIndex))).observe(scroller);
+  return scroller;
+}
+
+/** A table that must scroll gets equal columns, a whole number of which fill it. So no number is cut. */
+function showWholeColumns(scroller, hasRowIndex) {
+  const heads = [...scroller.querySelector("tr").cells], index = hasRowIndex ? heads.shift().getBoundingClientRect().width : 0;
+  for (const head of heads) head.style.minWidth = "";
+  if (scroller.scrollWidth <= scroller.clientWidth) return;
+  const room = scroller.clientWidth - index, widest = Math.max(...heads.map((head) => head.getBoundingClientRect().width));
+  for (const head of heads) head.style.minWidth = `${room / Math.max(Math.floor(room / widest), 1)}px`;
+  scroller.style.scrollPaddingLeft = `${index}px`;
 }
 
 function heatMapOf({ rows, columns }, largest) {
