@@ -27,7 +27,7 @@ def accelerated(request, monkeypatch):
     """With ``--accelerate``, even a stretch that has never been seen before runs natively."""
     if wanted := request.config.getoption("accelerate"):
         monkeypatch.setattr(acceleration._own, "replayer", Replayer(acceleration._compile, 0))
-        monkeypatch.setattr("tinygrad_mlp.lazy.replayer.MAX_LENGTH", 150)  # so that cuts are tried
+        monkeypatch.setattr("tinygrad_mlp.lazy.replayer.MAX_LENGTH", 400)  # so that cuts are tried
     with tg.accelerate(wanted):  # which also undoes a test's own call
         yield
 

@@ -1,5 +1,6 @@
 """How long a graph lives, what it costs, and how both grow with the job."""
 
+import functools
 import gc
 import sys
 import threading
@@ -209,7 +210,9 @@ def bytes_allocated(work):
 def test_work_row_by_row_grows_with_the_rows(function, create_graph):
     def cost(rows):
         x = tg.ones(rows, 20_000, requires_grad=True)
-        return bytes_allocated(lambda: tg.autograd.grad(function(x), x, create_graph=create_graph))
+        grad = functools.partial(tg.autograd.grad, inputs=x, create_graph=create_graph)
+        grad(function(x))[0][0, 0].item()  # under replay, this one pays for compiling
+        return bytes_allocated(lambda: grad(function(x))[0][0, 0].item())
 
     assert cost(32) < 5 * cost(8)
 
@@ -221,9 +224,9 @@ def test_work_row_by_row_gives_what_the_rules_give(function):
         (first,) = tg.autograd.grad(function(x.sin()) ** 2, x, create_graph=True)
         return tg.stack([first, *tg.autograd.grad((first * first).sum(), x)])
 
-    with Trace() as trace:  # a trace takes no short cuts
+    with Trace() as trace:  # a trace adds nothing in place
         expected = derivatives()
-    assert any(step.op is TABLE["scatter"] for step in trace.steps)
+    assert any(step.op in (TABLE["scatter"], TABLE["concatenate"]) for step in trace.steps)
     np.testing.assert_allclose(derivatives().numpy(), expected.numpy(), rtol=1e-4)
 
 

@@ -104,6 +104,8 @@ def run_pass(
     if trace is not None:
         trace.note_pass(order)
     retain(order) if kept else take_over(order, tell=shown)
+    if replayer and not replayer.suits(order):
+        context.run(active_replayer.set, replayer := None)
     if not on_tensors:
         with computing.lock:
             found = context.run(replayer.walk if replayer else walk, order, seeds, targets, shown)

@@ -28,12 +28,14 @@ from tinygrad_mlp.lazy.hits import make_hit
 from tinygrad_mlp.lazy.links import KnownPass, Links, NodeGradients, describe, operands_of
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops import TABLE
+from tinygrad_mlp.ops.indexing import setitem
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import Position, user_position, user_site
 
 MAX_LENGTH, MAX_BYTES = 4000, 2**28  # of one stretch, before it is ended
 MAX_BRANCHES = 16  # more ways to go on than this, and the next op is surely different each time
 MAX_ENTRIES, MAX_PROGRAMS, MAX_ARENAS = 50_000, 256, 2**31  # before the tree starts afresh
+MAX_WRITES = 4  # to parts of tensors, in a graph whose backward pass is replayed
 MAX_KEPT = 4  # ended stretches whose inputs stay alive for the sake of an unread value
 
 _BUSY_FOR = 100  # ops that a finaliser or another thread may run while a stretch is worked on
@@ -165,6 +167,10 @@ class Replayer:
         self._budget.note_new(ops)
 
     # Backward passes
+
+    def suits(self, order: list[Node]) -> bool:
+        """Whether to replay a pass. Only on NumPy does the gradient of a written row cost a row."""
+        return [node.op for node in order].count(setitem) <= MAX_WRITES
 
     def repeat_pass(self, loss: Tensor) -> tuple[list[Node], dict[Node, Tensor]] | None:
         """The nodes and the results of ``loss.backward()``, if it is as it has been before."""
