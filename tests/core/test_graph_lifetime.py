@@ -211,7 +211,8 @@ def test_work_row_by_row_grows_with_the_rows(function, create_graph):
     def cost(rows):
         x = tg.ones(rows, 20_000, requires_grad=True)
         grad = functools.partial(tg.autograd.grad, inputs=x, create_graph=create_graph)
-        grad(function(x))[0][0, 0].item()  # under replay, this one pays for compiling
+        for _ in range(2):  # under replay, these pay for compiling
+            grad(function(x))[0][0, 0].item()
         return bytes_allocated(lambda: grad(function(x))[0][0, 0].item())
 
     assert cost(32) < 5 * cost(8)
