@@ -5,10 +5,10 @@ OLDEST := .venv/oldest
 .PHONY: demo test test-slow test-accelerated test-torch test-oldest mutants lint docs stubs
 
 demo: .venv/with-examples
-	$(BIN)/python examples/demo.py
+	sh scripts/with_graphviz.sh $(BIN)/python examples/demo.py
 
 test: .venv/with-test
-	$(BIN)/python -m pytest -n auto -m "not slow" $(ARGS)
+	sh scripts/with_graphviz.sh $(BIN)/python -m pytest -n auto -m "not slow" $(ARGS)
 
 test-slow: .venv/with-test
 	$(BIN)/python -m pytest -n auto -m slow $(ARGS)
@@ -40,9 +40,9 @@ docs: .venv/with-dev
 stubs: .venv/with-test
 	$(BIN)/python scripts/make_stubs.py
 
-.venv/pyvenv.cfg:
-	$(PYTHON) -m venv .venv
+.venv/bin/pip:
+	sh scripts/make_venv.sh $(PYTHON) .venv
 
-.venv/with-%: pyproject.toml | .venv/pyvenv.cfg
+.venv/with-%: pyproject.toml | .venv/bin/pip
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -27,6 +27,7 @@ plugins:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 nav:
   - Start: index.md
+  - installing.md
   - backpropagation.md
   - networks.md
   - training.md

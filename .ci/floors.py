@@ -5,8 +5,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-for group in project["dependencies"], *project["optional-dependencies"].values():
+settings = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+required = settings["tool"]["hatch"]["metadata"]["hooks"]["custom"]
+compiled = [entry["requirement"] for entry in required["compiled"]]
+for group in required["always"], compiled, *settings["project"]["optional-dependencies"].values():
     for requirement in map(Requirement, group):
         for bound in requirement.specifier:
             if bound.operator == ">=":

@@ -41,8 +41,13 @@ def main(quick=False, out=Path("out")):
     loss = F.cross_entropy(model(X[:8]), y[:8])
     loss.backward()
     out.mkdir(parents=True, exist_ok=True)
-    tg.draw(loss).save(out / "graph.svg")
-    print(f"The graph is in {out / 'graph.svg'}")
+    picture = tg.draw(loss)
+    try:
+        path = picture.save(out / "graph.svg")
+    except ImportError as error:  # the explorer needs no Graphviz
+        print(error)
+        path = picture.save(out / "graph.html")
+    print(f"The graph is in {path}")
     return {"accuracy": accuracy, "gradients_ok": bool(report)}
 
 

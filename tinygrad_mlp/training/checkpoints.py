@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import safetensors.numpy
 
 from tinygrad_mlp.core.dtypes import to_array
 from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.tensor import Tensor, constant
-from tinygrad_mlp.support import tree
+from tinygrad_mlp.support import locks, tree
 
 FORMAT_VERSION = 1
 _VERSION, _STRUCTURE = "tinygrad_mlp.version", "tinygrad_mlp.structure"
@@ -87,7 +86,20 @@ def _spool(f: Any, method: str) -> Iterator[Path]:
         yield Path(folder, "checkpoint")
 
 
+def _safetensors() -> Any:
+    """The library, which is left out of the install where it has no wheel."""
+    try:
+        locks.load("safetensors.numpy")
+    except ImportError as error:
+        raise ImportError(
+            f"Checkpoints need safetensors, which failed to load: {error}. Run: pip install "
+            "safetensors (on a free-threaded Python, that compiles it with Rust)."
+        ) from error
+    return locks.load("safetensors")
+
+
 def _load(path: FilePath, label: str) -> Any:
+    safetensors = _safetensors()
     with open(path, "rb") as file:  # the usual errors for a missing file or a folder
         try:
             # A memory map would keep the file's pages in memory beside the arrays.
@@ -109,6 +121,7 @@ def _load(path: FilePath, label: str) -> Any:
 
 def destination(f: FilePath) -> Path:
     """The file that saving to ``f`` would replace. Raises if there can be no such file."""
+    _safetensors()  # so that a long run does not find it missing at its end
     path = Path(f).resolve()  # a link stays a link
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {f}: the folder {path.parent} does not exist.")
@@ -118,6 +131,7 @@ def destination(f: FilePath) -> Path:
 
 
 def _replace(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    safetensors = _safetensors()
     # safetensors makes a draft of its own, so a folder keeps all that a crash may leave together.
     with tempfile.TemporaryDirectory(".tmp", f".{path.name[:40]}.", path.parent) as folder:
         draft = Path(folder, "draft")

@@ -18,6 +18,14 @@ from tinygrad_mlp.viz.formatting import for_console
 _FORMATS = (".svg", ".png", ".pdf", ".dot", ".html")
 _DOTS_PER_INCH = 144
 _MOST_PIXELS = 16_000  # along one side; Graphviz's bitmaps fail at twice that
+_INSTALLING = (
+    "Run: pip install pygraphviz. Where that has no wheel, first run: apk add build-base "
+    "python3-dev graphviz-dev (Alpine), or apt install gcc libgraphviz-dev (Debian)"
+)
+_LIBRARIES = (
+    "On Debian and Ubuntu, run: apt install libglib2.0-0 libexpat1 libx11-6 libxext6 libxrender1 "
+    "fonts-dejavu-core. On Fedora: dnf install glib2 expat libX11 libXext libXrender"
+)
 _graphviz_lock = threading.Lock()  # its layout code keeps global state
 
 
@@ -113,9 +121,9 @@ def _graphviz() -> Any:
     try:
         import pygraphviz
     except ImportError as error:
+        mend = _INSTALLING if isinstance(error, ModuleNotFoundError) else _LIBRARIES
         raise ImportError(
-            f"SVG, PNG and PDF need Graphviz, which failed to load: {error}. On Debian and Ubuntu, "
-            "run: apt install libglib2.0-0 libexpat1 libx11-6 libxext6 libxrender1. A graph's "
+            f"SVG, PNG and PDF need Graphviz, which failed to load: {error}. {mend}. A graph's "
             "text, .dot and .html need none of that."
         ) from error
     if sys.platform == "linux":
