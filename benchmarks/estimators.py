@@ -9,6 +9,7 @@ Both libraries get the same parameters. Times are medians, for the same number o
 import argparse
 import importlib
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -68,6 +69,7 @@ def fit_fashion(library, folder):
 
 
 def alone(function, *args):
+    os.environ["TINYGRAD_MLP_CACHE"] = ""  # so each fit compiles afresh
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 

@@ -1,4 +1,7 @@
 import functools
+import math
+import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -7,6 +10,9 @@ from hypothesis import HealthCheck, settings
 import tinygrad_mlp as tg
 from tinygrad_mlp import acceleration
 from tinygrad_mlp.lazy.replayer import Replayer
+from tinygrad_mlp.support import progress
+
+progress.DELAY_SECONDS = math.inf  # or what a test prints would depend on the machine's speed
 
 settings.register_profile(
     "seeded",
@@ -16,6 +22,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keep off the user's cache of object code. Workers and subprocesses inherit this one."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["TINYGRAD_MLP_CACHE"] = folder.name
 
 
 def pytest_addoption(parser):

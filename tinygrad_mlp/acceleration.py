@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from typing import Any
 
 from tinygrad_mlp.core.modes import active_replayer
@@ -15,7 +14,7 @@ def _compile(*stretch: Any) -> Any:
     # A program that ends at once need not pay for importing the compiler.
     compiler = load("tinygrad_mlp.compiler")
     if problem := compiler.runtime.stretches.native_code_problem():
-        warnings.warn(f"All runs on NumPy, as {problem}.", compiler.CompileWarning, stacklevel=1)
+        compiler.runtime.dispatch.say_once_that_numpy_runs(problem)
     return compiler.runtime.stretches.compile_stretch(*stretch)
 
 

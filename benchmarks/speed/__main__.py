@@ -182,6 +182,14 @@ def custom_first(options):
     row("Geometric mean (target); lowest (target)", "", "", summary(ratios, 1.8, 0.8))
 
 
+def second(options):
+    title = "The first two steps in a second process, from the disk cache, ms"
+    table(title, "Workload", "First process", "Second process", "Ratio (target)")
+    for work in (*options.workloads, *options.custom):
+        cold, warm = contest.first_and_second(COMPILED, work, 2)
+        row(work.name, short(1e3 * cold), short(1e3 * warm), against(cold / warm, 2))
+
+
 def import_seconds(module):
     code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
     return float(subprocess.check_output([sys.executable, "-c", code]))
@@ -277,6 +285,7 @@ TABLES = {
         custom_first,
         random,
         first,
+        second,
         others,
         scaling,
         endurance,

@@ -8,7 +8,9 @@ itself, it leaves the result in ``run.seconds``.
 import importlib
 import math
 import multiprocessing
+import os
 import statistics
+import tempfile
 import time
 
 ROUNDS = 7
@@ -25,6 +27,9 @@ def _serve(pipe):
             result = run(argument)
             elapsed = time.perf_counter() - start
             pipe.send((result, getattr(run, "seconds", elapsed) / argument, elapsed / argument))
+        elif command == "cache":
+            os.environ["TINYGRAD_MLP_CACHE"] = argument
+            pipe.send(None)
         else:
             module, function = command.split(".")
             run = getattr(importlib.import_module(f"with_{module}"), function)(argument)
@@ -92,11 +97,22 @@ def race(contenders, work, agree_on=None, rounds=ROUNDS, warm_up=0.0, **checking
     return [statistics.median(times[contender]) for contender in contenders]
 
 
-def cold(contender, work, count, rounds=3):
-    """The median seconds of the first ``count`` steps in a new process."""
-    times = []
+def first_and_second(contender, work, count, processes=2, rounds=3):
+    """The median seconds of the first ``count`` steps in each of several new processes.
+
+    The first finds our cache of object code empty, and the next finds what that one left.
+    """
+    times = [[] for _ in range(processes)]
     for _ in range(rounds):
-        with Process() as process:
-            process.ask(contender, work)
-            times.append(process.time(count)[1] * count)
-    return statistics.median(times)
+        with tempfile.TemporaryDirectory() as cache:
+            for own in times:
+                with Process() as process:
+                    process.ask("cache", cache)
+                    process.ask(contender, work)
+                    own.append(process.time(count)[1] * count)
+    return [statistics.median(own) for own in times]
+
+
+def cold(contender, work, count):
+    """The median seconds of the first ``count`` steps in a new process, with nothing cached."""
+    return first_and_second(contender, work, count, processes=1)[0]

@@ -179,7 +179,7 @@ def compile(
         function: What to compile. Without it, the result is a decorator.
         strict: Raise a ``CompileError`` if this process cannot run native code. With "pure", also
             raise one instead of replaying.
-        warn: Say once if this process cannot run native code.
+        warn: Say once if this process cannot run native code, or if the function is too long.
         options: Those of ``torch.compile``. ``disable=True`` gives the function itself, and
             ``mode``, ``backend``, ``fullgraph``, ``dynamic`` and ``options`` have no effect.
     """

@@ -15,6 +15,7 @@ from tinygrad_mlp.core.modes import enable_grad
 from tinygrad_mlp.nn.columns import expect_columns
 from tinygrad_mlp.nn.modes import evaluating, in_mode
 from tinygrad_mlp.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
+from tinygrad_mlp.support.progress import hidden
 from tinygrad_mlp.training.checkpoints import FilePath
 from tinygrad_mlp.training.data.batches import ArrayBatches, Batches, BatchGroup, IterableBatches
 from tinygrad_mlp.training.data.labels import check_labels
@@ -280,7 +281,8 @@ class Trainer:
     @contextlib.contextmanager
     def _progress(self, shown: bool) -> Iterator[None]:
         if not shown:
-            yield
+            with hidden():  # as a long compilation has a bar of its own
+                yield
             return
         from tqdm import tqdm
 

@@ -17,6 +17,7 @@ import numpy as np
 BOOL, I32, I64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 POINTER = np.dtype(object)
+EXTERNAL = "c."  # starts the symbol of a C function
 
 _FLOATS = {2: "i16", 4: "float", 8: "double"}  # float16 is only ever moved
 
@@ -236,11 +237,11 @@ class FunctionBuilder:
     def call(
         self, callee: Any, args: Sequence[Any], dtype: np.dtype | None = None, lanes: int = 1
     ) -> Any:
-        """Call an intrinsic or a function of this module by name, or any function by address."""
+        """Call an intrinsic, a C function or one of this module by name, or any by address."""
         values = [self.number(arg) for arg in args]
         result = "void" if dtype is None else type_name(dtype, lanes)
         if isinstance(callee, str):
-            if callee.startswith("llvm."):
+            if callee.startswith(("llvm.", EXTERNAL)):
                 self.needs[f"declare {result} @{callee}({', '.join(v.type for v in values)})"] = (
                     None
                 )

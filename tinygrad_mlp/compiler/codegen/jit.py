@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
-from tinygrad_mlp.compiler.codegen.builder import FunctionBuilder
+from tinygrad_mlp import __version__
+from tinygrad_mlp.compiler.codegen import disk_cache
+from tinygrad_mlp.compiler.codegen.builder import EXTERNAL, FunctionBuilder
 from tinygrad_mlp.support.locks import fork_waits_for
 
-fork_waits_for(llvm.ffi.lib._lock)  # which every call into LLVM takes
+_OLDEST_LLVMLITE = (0, 50)
+
+_load_error: Exception | None = None
+try:
+    import llvmlite
+    import llvmlite.binding as llvm
+
+    fork_waits_for(llvm.ffi.lib._lock)  # which every call into LLVM takes
+except Exception as error:  # it has no wheel for some platforms, and is a large library to load
+    _load_error = error
 
 
 class Target(NamedTuple):
@@ -50,6 +61,12 @@ def host() -> Target:
 @functools.cache
 def problem() -> str | None:
     """Why this process cannot run generated code, if it cannot."""
+    if isinstance(_load_error, ModuleNotFoundError):
+        return "llvmlite is not installed"
+    if _load_error:
+        return f"llvmlite failed to load ({_load_error})"
+    if tuple(map(int, re.findall(r"\d+", llvmlite.__version__))) < _OLDEST_LLVMLITE:
+        return f"llvmlite {llvmlite.__version__} is older than {'{}.{}'.format(*_OLDEST_LLVMLITE)}"
     try:
         llvm.check_jit_execution()
     except OSError:
@@ -57,8 +74,18 @@ def problem() -> str | None:
     return None
 
 
-def parse(functions: Mapping[str, FunctionBuilder], target: Target) -> llvm.ModuleRef:
-    """The functions as a module in a context of its own, so that dropping it frees everything."""
+def external(name: str, library: ctypes.CDLL | None = None) -> str:
+    """The symbol by which generated code calls a C function, by default one of Python's.
+
+    Its address differs from one process to the next, so it is filled in when the code is loaded.
+    """
+    function = getattr(library or ctypes.pythonapi, name)
+    llvm.add_symbol(EXTERNAL + name, ctypes.cast(function, ctypes.c_void_p).value)
+    return EXTERNAL + name
+
+
+def source(functions: Mapping[str, FunctionBuilder], target: Target) -> str:
+    """The functions as a module in LLVM's assembly language."""
     needs = {need: None for function in functions.values() for need in function.needs}
     bits = 8 * target.vector_bytes
     lines = [
@@ -67,23 +94,40 @@ def parse(functions: Mapping[str, FunctionBuilder], target: Target) -> llvm.Modu
         *needs,
         *(function.text(name) for name, function in functions.items()),
     ]
-    module = llvm.parse_assembly("\n".join(lines), llvm.create_context())
+    return "\n".join(lines)
+
+
+def parse(text: str) -> llvm.ModuleRef:
+    """A module in a context of its own, so that dropping it frees everything."""
+    module = llvm.parse_assembly(text, llvm.create_context())
     module.verify()
     return module
+
+
+def _object_code(text: str, machine: llvm.TargetMachine) -> bytes:
+    """The functions are already vectorised, so LLVM's optimising passes are skipped."""
+    with parse(text) as module:
+        module.data_layout = str(machine.target_data)
+        return machine.emit_object(module)
 
 
 class Library:
     """Machine code, which lives as long as this object does.
 
-    The functions are already vectorised, so LLVM's optimising passes are skipped.
+    It comes from the disk if that has the code for this very text, processor and LLVM.
     """
 
     def __init__(
         self, functions: Mapping[str, FunctionBuilder], target: Target, optimise: bool = True
     ) -> None:
-        module = parse(functions, target)
-        self._engine = llvm.create_mcjit_compiler(module, target.machine(optimise))
+        text, machine = source(functions, target), target.machine(optimise)
+        key = __version__, llvmlite.__version__, llvm.llvm_version_info, target, optimise
+        code = disk_cache.cached(f"{key}{text}", lambda: _object_code(text, machine))
+        # An engine starts from a module. If it kept that, the collector might free the module's
+        # context first, and the module would then be freed twice.
+        with parse(source({}, target)) as empty:
+            self._engine = llvm.create_mcjit_compiler(empty, machine)
+            self._engine.remove_module(empty)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.addresses = {name: self._engine.get_function_address(name) for name in functions}
-        self._engine.remove_module(module)  # the code stays, and its source goes
-        module.close()

@@ -29,7 +29,7 @@ from tinygrad_mlp.compiler.frontend.arrays import TracedArray
 from tinygrad_mlp.compiler.frontend.bytecode import returns_item
 from tinygrad_mlp.compiler.frontend.facts import Fact, FactKind, TensorFacts, fingerprint
 from tinygrad_mlp.compiler.frontend.objects import Scanner
-from tinygrad_mlp.compiler.frontend.refusal import Refusal
+from tinygrad_mlp.compiler.frontend.refusal import Refusal, TooLong
 from tinygrad_mlp.compiler.frontend.state import ClassOf, State
 from tinygrad_mlp.core import dtypes
 from tinygrad_mlp.core.modes import grad_enabled, no_grad
@@ -40,12 +40,14 @@ from tinygrad_mlp.functions.generator import default_generator
 from tinygrad_mlp.interop.graph_array import GraphArray, as_array
 from tinygrad_mlp.ops.elementwise import detach
 from tinygrad_mlp.ops.indexing import getitem
-from tinygrad_mlp.support import tree
+from tinygrad_mlp.support import progress, tree
 from tinygrad_mlp.support.callsite import Position, is_ours, user_position
 from tinygrad_mlp.support.collector import collector_paused
 from tinygrad_mlp.trace.journal import Journal
 from tinygrad_mlp.trace.steps import Escape, Event, GradUse, Pass, Step, Value, Write
 from tinygrad_mlp.trace.tracer import Policy, Trace
+
+MAX_OPS = 200_000  # with those of backward passes and updates
 
 _IN_GRAD_MODE = no_grad(lambda: None).__code__
 _ENGINE_STATE = [
@@ -67,13 +69,22 @@ class Setting(NamedTuple):
 
 
 class Recording(Policy):
-    """One traced call of ``function``. If that is not provably pure, a Refusal comes first."""
+    """One traced call of ``function``. If that is not provably pure, a Refusal comes first.
+
+    A call that passes ``MAX_OPS`` runs on with no log, or with ``may_stop`` is stopped and undone.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        may_stop: bool = False,
     ) -> None:
         self.trace = trace = Trace(weakref.proxy(self))
         self.name = name
+        self._ops, self._may_stop = 0, may_stop
         self.settings: list[Setting] = []
         self.actions: list[Callable[[], object]] = []
         self._set_up: set[int] = set()  # the facts that setting up has changed
@@ -124,6 +135,9 @@ class Recording(Policy):
                     trace.escape("it changes the grad mode for its caller")
                 #: What each written input has become.
                 self.final = {old: trace.value_of(x) for old, x in trace.written.items()}
+        except TooLong:
+            trace.journal.undo()
+            raise
         finally:
             exchange(given, real)
             for change in self.state.changes():  # the function may have kept a stand-in
@@ -155,6 +169,7 @@ class Recording(Policy):
         """Note the gradients that are used, and whatever no program could repeat."""
         trace = self.trace
         if type(event) is Step:
+            self._count_op()
             masks = event.args[1:] if event.op is getitem else ()
             if any(mask.dtype == bool and mask.data is None for mask in masks):
                 trace.escape("indexing with a mask gives a shape that depends on the data")
@@ -172,6 +187,15 @@ class Recording(Policy):
                 self._lent_written.append(memory)
             elif not any(np.may_share_memory(memory, other) for other in self._lent_written):
                 trace.escape("it writes to a NumPy array")
+
+    def _count_op(self) -> None:
+        self._ops += 1
+        if self._ops <= MAX_OPS:
+            progress.note("tracing", self._ops)
+        elif self._may_stop:
+            raise TooLong(MAX_OPS)
+        else:
+            self.trace.steps.clear()
 
     def setting(self, settings: Mapping[str, Any], key: str) -> Any:
         """See ``live_setting``."""
@@ -220,6 +244,8 @@ class Recording(Policy):
         returned = self.item is not None and fingerprint(self.result) == fingerprint(self._number)
         if len(escapes) > returned:
             raise Refusal(escapes[0].reason, escapes[0].site)
+        if self._ops > MAX_OPS:
+            raise TooLong(MAX_OPS)
         if any((old.shape, old.dtype) != (new.shape, new.dtype) for old, new in self.final.items()):
             raise Refusal("it changes the shape or dtype of a tensor")
         self._refuse_hidden_aliases()

@@ -11,3 +11,13 @@ class Refusal(Exception):
     def __init__(self, reason: str, site: Site | None = None) -> None:
         super().__init__(reason)
         self.reason, self.site = reason, site
+
+
+class TooLong(Refusal):
+    """A call runs more ops than one program may hold."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(
+            f"it runs more than {limit:,} ops (write its long loop with tg.scan, or compile only "
+            "the loop's body)"
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import threading
@@ -14,7 +15,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.frontend.arguments import as_leaf, is_simple, key_of
 from tinygrad_mlp.compiler.frontend.recording import Recording
-from tinygrad_mlp.compiler.frontend.refusal import Refusal
+from tinygrad_mlp.compiler.frontend.refusal import Refusal, TooLong
 from tinygrad_mlp.compiler.runtime import threads
 from tinygrad_mlp.compiler.runtime.launcher import Status
 from tinygrad_mlp.compiler.runtime.program import MISS, Program
@@ -22,8 +23,9 @@ from tinygrad_mlp.compiler.runtime.stretches import compile_stretch, native_code
 from tinygrad_mlp.core.modes import active_replayer, active_trace, grad_enabled
 from tinygrad_mlp.lazy.entries import Entry
 from tinygrad_mlp.lazy.replayer import Replayer
-from tinygrad_mlp.support import tree
+from tinygrad_mlp.support import progress, tree
 from tinygrad_mlp.support.callsite import Site, is_ours, user_site
+from tinygrad_mlp.support.collector import collector_paused
 
 MAX_NUMBERS = 32  # each is a constant of the program, so more are surely data
 MAX_PROGRAMS = 32
@@ -35,11 +37,19 @@ Strictness = bool | Literal["pure"]
 
 
 class CompileWarning(UserWarning):
-    """This process cannot run native code, so everything runs on NumPy."""
+    """This process cannot run native code, or a function has too many ops to compile whole."""
 
 
 class CompileError(RuntimeError):
     """A function that was compiled with ``strict`` cannot run in the way that it asks for."""
+
+
+@functools.cache
+def say_once_that_numpy_runs(problem: str) -> None:
+    """Warn that this process cannot run native code, whichever feature first finds that out."""
+    site = user_site()
+    message = f"Everything runs on NumPy, and so more slowly, as {problem}."
+    warnings.warn_explicit(message, CompileWarning, site.file, site.line)
 
 
 class Replayed(NamedTuple):
@@ -147,7 +157,9 @@ class Dispatcher:
                 backoff.left -= 1
                 self.impurity = backoff.reason
                 return MISS
-        return self._trace(args, kwargs, key, candidates)
+        # Compiling makes many objects and few cycles, so the collector would scan them in vain.
+        with collector_paused(), progress.shown(f"Compiling {self._name}"):
+            return self._trace(args, kwargs, key, candidates)
 
     def _after_failed_check(self, args: Any, kwargs: Any) -> Any:
         """Run the plain function to raise the right error. If it raises none, stop compiling."""
@@ -172,7 +184,7 @@ class Dispatcher:
             reason = f"{what} keeps changing (a number that changes can be held in a Tensor)"
             return self._give_up(Refusal(reason), backoff=True)
         try:
-            recording = Recording(self._function, self._name, args, kwargs)
+            recording = Recording(self._function, self._name, args, kwargs, self._strict == "pure")
         except Refusal as refusal:
             self._wasted_traces -= 1
             return self._give_up(refusal, key, backoff=True)
@@ -211,7 +223,7 @@ class Dispatcher:
             Site.at(code, 0) if code and not is_ours[code.co_filename] else user_site()
         )
         reason = f"{refusal.reason[0].lower()}{refusal.reason[1:]}, at {site}"
-        unable = native_code_problem() is not None
+        unable = native_code_problem()
         self.latest = reason
         if self._strict == "pure" or (self._strict and unable):
             raise CompileError(f"{self._name} cannot be compiled: {reason}: {site.text}") from None
@@ -224,8 +236,10 @@ class Dispatcher:
                 reason
             )
         if self._warn and unable:
+            say_once_that_numpy_runs(unable)
+        elif self._warn and isinstance(refusal, TooLong):
             self._warn = False
-            message = f"{self._name} runs as plain Python: {reason}"
+            message = f"{self._name} is replayed, and not compiled whole: {reason}"
             warnings.warn_explicit(message, CompileWarning, site.file, site.line)
         return MISS
 

@@ -21,6 +21,7 @@ from tinygrad_mlp.compiler.schedule.kernels import plan_group
 from tinygrad_mlp.compiler.schedule.memory import Uses
 from tinygrad_mlp.compiler.schedule.plan import Access, Buffer, Planner, Task
 from tinygrad_mlp.core.storage import aligned_empty
+from tinygrad_mlp.support import progress
 from tinygrad_mlp.trace.replay import on_arrays
 from tinygrad_mlp.trace.steps import Step, Value
 
@@ -141,6 +142,7 @@ def _plan(
     """The tasks, and the slot of each buffer that is the caller's."""
     graph = IRGraph()
     sources = {value: graph.new("input", "", (), value.shape, value.dtype) for value in inputs}
+    steps = progress.counted("simplifying", list(steps))
     view_of = lower(graph, steps, {v: view for v, view in sources.items() if 0 not in v.shape})
     results: dict[IRNode, int] = {}
     overwrites: dict[IRNode, IRNode | None] = {}
@@ -160,7 +162,7 @@ def _plan(
         arg.node for node in home for arg in node.args if home.get(arg.node) is not home[node]
     }
     planner = Planner(target, threads.get_num_threads())
-    for group in groups:
+    for group in progress.counted("planning", groups):
         plan_group(
             planner, group, {node for node in group.nodes if node in stored or node in results}
         )
@@ -188,14 +190,19 @@ class _Code:
 # latest few compilations, so that fitting many models of one shape compiles once.
 _living: weakref.WeakValueDictionary[Any, _Code] = weakref.WeakValueDictionary()
 _latest: deque[list[_Code]] = deque(maxlen=8)
+# LLVM's fixed cost is half a kernel's, and it can neither report progress nor be interrupted.
+_LIBRARY_KERNELS = 48
 
 
 def _compiled(kernels: list[Any], target: Target) -> dict[Any, _Code]:
     code: dict[Any, Any] = {kernel: _living.get((kernel, target)) for kernel in kernels}
-    missing = {f"kernel{i}": kernel for i, kernel in enumerate(code) if code[kernel] is None}
-    if missing:
-        library = Library({name: kernel.write(target) for name, kernel in missing.items()}, target)
-        for name, kernel in missing.items():
+    missing = [kernel for kernel in code if code[kernel] is None]
+    for start in range(0, len(missing), _LIBRARY_KERNELS):
+        progress.note("writing kernels", start, len(missing))
+        batch = {f"kernel{i}": k for i, k in enumerate(missing[start : start + _LIBRARY_KERNELS])}
+        library = Library({name: kernel.write(target) for name, kernel in batch.items()}, target)
+        for name, kernel in batch.items():
             code[kernel] = _living[kernel, target] = _Code(library.addresses[name], library)
+    if missing:
         _latest.append(list(code.values()))
     return code

@@ -80,7 +80,7 @@ class Guards:
         self._alive: dict[Any, Any] = {}  # whatever the header holds the address of
         self.header = np.zeros(Header.SIZE, np.int64)
         self.address = self.header.ctypes.data
-        self.header[Header.REPEATS] = 1
+        self.header[Header.REPEATS], self.header[Header.ARRAY_TYPE] = 1, id(np.ndarray)
         self._list(Header.STEPS, executable.steps)
         self._list(Header.LINKS, executable.links)
         self.start_workers()

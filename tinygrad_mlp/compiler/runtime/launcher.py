@@ -17,7 +17,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler import cpython
 from tinygrad_mlp.compiler.codegen.builder import BOOL, F64, I32, I64, POINTER, FunctionBuilder, Var
-from tinygrad_mlp.compiler.codegen.jit import Library, host
+from tinygrad_mlp.compiler.codegen.jit import Library, external, host
 from tinygrad_mlp.compiler.cpython import api, immortal
 
 
@@ -51,7 +51,9 @@ class Header(IntEnum):
     FIELDS = 20
     #: As ``WORDS``, but checked after a run: each ``.grad`` and what it has to become.
     GRADIENTS = 22
-    SIZE = 24
+    #: ``np.ndarray``. The code holds no addresses, so that it can be kept on disk.
+    ARRAY_TYPE = 24
+    SIZE = 25
 
 
 class Argument(IntEnum):
@@ -141,11 +143,11 @@ def _has_items() -> FunctionBuilder:
     """``has_items(dict, table)``. The table has a length, then each key and its value (0: any)."""
     f = FunctionBuilder(I64, POINTER, returns="i64")
     holder, table = f.args
-    _stop_if(f.call(api("PyDict_Size"), [holder], I64).ne(table.load()), 0)
+    _stop_if(f.call(external("PyDict_Size"), [holder], I64).ne(table.load()), 0)
     position, key, value = (f.scratch(I64, 1) for _ in range(3))
     position.store(0)
     with f.loop(0, table.load()) as item:
-        f.call(api("PyDict_Next"), [holder, position, key, value], I32)
+        f.call(external("PyDict_Next"), [holder, position, key, value], I32)
         wanted_key, wanted = (table.at(item.index * 2 + word).load() for word in (1, 2))
         _stop_if(key.load().ne(wanted_key) | (wanted.ne(0) & wanted.ne(value.load())), 0)
     f.give(1)
@@ -154,8 +156,8 @@ def _has_items() -> FunctionBuilder:
 
 def _attributes() -> FunctionBuilder:
     f = FunctionBuilder(I64, returns="i64")
-    found = f.call(api("PyObject_GenericGetDict"), [f.args[0], 0], I64)
-    f.call(api("Py_DecRef"), [found])
+    found = f.call(external("PyObject_GenericGetDict"), [f.args[0], 0], I64)
+    f.call(external("Py_DecRef"), [found])
     f.give(found)
     return f
 
@@ -181,15 +183,15 @@ def _guards() -> FunctionBuilder:
     with _rows(header, Header.WORDS, 2) as word:
         _stop_if(word(0, POINTER).load().ne(word(1)), Status.TENSORS_CHANGED)
     with _rows(header, Header.SETTINGS, 4) as word:
-        setting = f.call(api("PyDict_GetItemWithError"), [word(0), word(1)], I64)
+        setting = f.call(external("PyDict_GetItemWithError"), [word(0), word(1)], I64)
         _stop_if(setting.eq(0), Status.STATE_CHANGED)
         with f.when(word(3).eq(-1)):
-            word(2, POINTER).store(f.call(api("PyFloat_AsDouble"), [setting], F64))
+            word(2, POINTER).store(f.call(external("PyFloat_AsDouble"), [setting], F64))
         with f.when(word(3).ne(-1)):
-            item = f.call(api("PyTuple_GetItem"), [setting, word(3)], I64)
+            item = f.call(external("PyTuple_GetItem"), [setting, word(3)], I64)
             _stop_if(item.eq(0), Status.STATE_CHANGED)
-            word(2, POINTER).store(f.call(api("PyFloat_AsDouble"), [item], F64))
-        _stop_if(f.call(api("PyErr_Occurred"), [], I64).ne(0), Status.STATE_CHANGED)
+            word(2, POINTER).store(f.call(external("PyFloat_AsDouble"), [item], F64))
+        _stop_if(f.call(external("PyErr_Occurred"), [], I64).ne(0), Status.STATE_CHANGED)
     f.give(Status.DONE)
     return f
 
@@ -218,7 +220,7 @@ def _bind(header: Var, row: Var, argument: Var) -> None:
         history = given.at(row.at(Argument.NODE_AT).load()).load()
         array = f.pointer(holder.eq(0).select(argument, given.at(holder).load()))
         foreign = history.ne(row.at(Argument.NODE).load()) | array.at(cpython.TYPE).load().ne(
-            id(np.ndarray)
+            header.at(Header.ARRAY_TYPE).load()
         )
         _stop_if(holder.ne(0) & foreign, Status.OTHER_ARGUMENTS)
         _stop_if(
@@ -237,7 +239,7 @@ def _bind(header: Var, row: Var, argument: Var) -> None:
             _stop_if((start < word(1)) & (word(0) < start + nbytes), Status.OVERLAP)
         row.at(Argument.SLOT).load(POINTER).store(start)
         with f.when(holder.ne(0)):
-            f.call(api("Py_IncRef"), [array])
+            f.call(external("Py_IncRef"), [array])
             row.at(Argument.HELD).store(array)
 
 
@@ -249,7 +251,7 @@ def _release() -> FunctionBuilder:
         held = f.pointer(loop.index).at(Argument.HELD)
         array = held.load()
         held.store(0)
-        f.call(api("Py_DecRef"), [array])
+        f.call(external("Py_DecRef"), [array])
     return f
 
 
@@ -259,18 +261,18 @@ def _enter() -> FunctionBuilder:
     header = f.args[0].at(cpython.ARRAY_DATA).load(POINTER)
     status = f.scratch(I64, 1)
     status.store(f.call("guards", [header, *f.args[1:]], I64))
-    failed = f.call(api("PyErr_Occurred"), [], I64).ne(0)
+    failed = f.call(external("PyErr_Occurred"), [], I64).ne(0)
     with f.when(status.load().eq(Status.DONE) & ~failed):
-        thread = f.call(api("PyEval_SaveThread"), [], I64)
+        thread = f.call(external("PyEval_SaveThread"), [], I64)
         status.store(f.call("repeat", [header], I64))
-        f.call(api("PyEval_RestoreThread"), [thread])
+        f.call(external("PyEval_RestoreThread"), [thread])
     with f.when(status.load() < 0):  # after a pause, Python lets go of them
         f.call("release", [header])
     with f.when(status.load().eq(Status.DONE)), _rows(header, Header.GRADIENTS, 2) as word:
         is_set = word(0, POINTER).load().eq(word(1))
         status.store(is_set.select(status.load(), f.number(Status.SET_GRADIENTS)))
     _stop_if(failed, 0)
-    f.give(f.call(api("PyLong_FromLongLong"), [status.load()], I64))
+    f.give(f.call(external("PyLong_FromLongLong"), [status.load()], I64))
     return f
 
 

@@ -22,6 +22,7 @@ from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.lazy.replayer import Update
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops.shape import transpose
+from tinygrad_mlp.support import progress
 from tinygrad_mlp.support.collector import collector_paused
 from tinygrad_mlp.trace.steps import Value
 from tinygrad_mlp.trace.tracer import Trace
@@ -44,7 +45,7 @@ def compile_stretch(
     """
     if problem := native_code_problem():
         return problem
-    with collector_paused():
+    with collector_paused(), progress.shown("Compiling"):
         traced = _Traced(stretch, wanted, update)
         try:
             quiet.copy().run(traced.run)  # and so outside any trace or replay

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from tinygrad_mlp.compiler.codegen.builder import BOOL, I32, I64, POINTER, FunctionBuilder, Var
-from tinygrad_mlp.compiler.codegen.jit import Library, host
+from tinygrad_mlp.compiler.codegen.jit import Library, external, host
 from tinygrad_mlp.compiler.cpython import api, immortal
 from tinygrad_mlp.support.locks import process_lock
 
@@ -92,7 +92,7 @@ def _relax(f: FunctionBuilder, spins: Var) -> None:
     windows = os.name == "nt"
     system = ctypes.CDLL("kernel32" if windows else None)
     with f.when((spins & 255).eq(255)):
-        f.call(api("SwitchToThread" if windows else "sched_yield", system), [])
+        f.call(external("SwitchToThread" if windows else "sched_yield", system), [])
 
 
 def _fork() -> FunctionBuilder:
@@ -119,7 +119,7 @@ def _fork() -> FunctionBuilder:
         asleep = mailbox.at(_ASLEEP)
         with f.when(_read(asleep).ne(0)), f.when(_swapped(asleep, 1, 0)):
             _keep_off_this_cpu(f, mailbox.at(_THREAD).load())
-            f.call(api("PyThread_release_lock"), [mailbox.at(_LOCK).load()])
+            f.call(external("PyThread_release_lock"), [mailbox.at(_LOCK).load()])
     started = _now(f)
     f.call(kernel, [pointers, 0])
     finished = _now(f)
@@ -142,13 +142,13 @@ def _keep_off_this_cpu(f: FunctionBuilder, thread: Var) -> None:
         return
     system, words = ctypes.CDLL(None), 16
     allowed = f.scratch(I64, words)
-    failed = f.call(api("sched_getaffinity", system), [0, 8 * words, allowed], I32)
-    cpu = f.call(api("sched_getcpu", system), [], I32).astype(I64)
+    failed = f.call(external("sched_getaffinity", system), [0, 8 * words, allowed], I32)
+    cpu = f.call(external("sched_getcpu", system), [], I32).astype(I64)
     with f.when(failed.eq(0) & (cpu >= 0) & (cpu < 64 * words)):
         word = allowed.at(cpu >> 6)
         word.store(word.load() & ~(f.number(1) << (cpu & 63)))
         # If that leaves no CPU, this fails and changes nothing.
-        f.call(api("sched_setaffinity", system), [thread, 8 * words, allowed], I32)
+        f.call(external("sched_setaffinity", system), [thread, 8 * words, allowed], I32)
 
 
 def _now(f: FunctionBuilder) -> Var:
@@ -188,11 +188,11 @@ def _work() -> FunctionBuilder:
     f = FunctionBuilder(POINTER)
     (mailbox,) = f.args
     if sys.platform == "linux":
-        mailbox.at(_THREAD).store(f.call(api("PyThread_get_thread_native_id"), [], I64))
+        mailbox.at(_THREAD).store(f.call(external("PyThread_get_thread_native_id"), [], I64))
     with f.loop(0, _FOREVER, carried=[f.number(0)]) as loop:
         with f.when(loop.carried[0].eq(0)):
             _write(mailbox.at(_ASLEEP), 1)
-            f.call(api("PyThread_acquire_lock"), [mailbox.at(_LOCK).load(), f.number(1, I32)])
+            f.call(external("PyThread_acquire_lock"), [mailbox.at(_LOCK).load(), f.number(1, I32)])
         loop.carried = [f.call(f.include("serve", _serve()), [mailbox], I64)]
     return f
 

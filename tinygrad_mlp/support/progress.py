@@ -1,0 +1,84 @@
+"""A progress bar for work that is usually brief. It appears only if the work goes on."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from tinygrad_mlp.support.locks import load
+
+T = TypeVar("T")
+
+DELAY_SECONDS = 2.0
+
+
+class _Job:
+    """One piece of work, which goes through stages."""
+
+    def __init__(self, title: str) -> None:
+        self._title, self._start = title, time.monotonic()
+        self._stage = ""
+        self._bar: Any = None
+
+    def note(self, stage: str, done: int, total: int | None) -> None:
+        if time.monotonic() - self._start < DELAY_SECONDS:
+            return
+        if self._bar is not None and stage == self._stage:
+            self._bar.update(done - self._bar.n)
+            return
+        self.close()
+        tqdm, self._stage = load("tqdm").tqdm, stage
+        description = f"{self._title}: {stage}"
+        self._bar = tqdm(desc=description, total=total, initial=done, unit="", leave=False)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class _Own(threading.local):
+    job: _Job | None = None
+    hidden = False
+
+
+_own = _Own()
+
+
+@contextmanager
+def shown(title: str) -> Iterator[None]:
+    """Show how far this thread has got, once the block has lasted ``DELAY_SECONDS``."""
+    if _own.job or _own.hidden:
+        yield
+        return
+    job = _own.job = _Job(title)
+    try:
+        yield
+    finally:
+        _own.job = None
+        job.close()
+
+
+@contextmanager
+def hidden() -> Iterator[None]:
+    """Show nothing for the work that this thread begins in the block."""
+    before, _own.hidden = _own.hidden, True
+    try:
+        yield
+    finally:
+        _own.hidden = before
+
+
+def note(stage: str, done: int, total: int | None = None) -> None:
+    """Say how much of a stage is done."""
+    if job := _own.job:
+        job.note(stage, done, total)
+
+
+def counted(stage: str, items: Collection[T]) -> Iterator[T]:
+    """Go through ``items`` as a stage of the work."""
+    for done, item in enumerate(items):
+        note(stage, done, len(items))
+        yield item
