@@ -16,7 +16,7 @@ test-slow: .venv/with-test
 test-accelerated: .venv/with-test
 	$(BIN)/python -m pytest -n auto -m "not slow" --accelerate tests/core tests/nn tests/optim $(ARGS)
 
-test-torch: .venv/with-test .venv/with-torch
+test-torch: .venv/with-test .venv/with-torch .venv/with-jax
 	$(BIN)/python -m pytest tests/against_torch $(ARGS)
 
 test-oldest: .venv/with-test

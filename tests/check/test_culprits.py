@@ -201,3 +201,35 @@ def test_a_value_that_is_wrapped_again_as_a_new_leaf_is_a_cut(size):
     x = tg.tensor([size, 2.0], dtype=tg.float64, requires_grad=True)
     culprit = tg.gradcheck(fn, x, raise_exception=False).culprit
     assert (culprit.op, culprit.mistake) == ("item", "cut dependence")
+
+
+def clamped_through_data(x):
+    y = x * 4
+    y.data.clamp_(-1, 1)
+    return y.sin()
+
+
+def input_doubled_through_data(x):
+    x.data *= 2
+    return x.sin()
+
+
+def overwritten_under_no_grad(x):
+    y = x.exp()
+    y[1] = 2 * y[1]
+    with tg.no_grad():
+        y[0] = 5.0
+    return y
+
+
+@pytest.mark.parametrize(
+    ("fn", "line"),
+    [
+        (clamped_through_data, "y.data.clamp_(-1, 1)"),
+        (input_doubled_through_data, "x.data *= 2"),
+        (overwritten_under_no_grad, "y[0] = 5.0"),
+    ],
+)
+def test_a_write_that_the_graph_does_not_see(fn, line):
+    culprit = verdict(fn, leaf(X[0])).culprit
+    assert (culprit.mistake, culprit.line) == ("cut dependence", line)

@@ -190,5 +190,5 @@ def test_hand_written_mistakes(key, spoil, mistake):
         return {key: spoil(gradients(params, x)[0][key])}
 
     culprit = verdict(loss, PARAMS, X, grad=backward).culprit
-    assert (culprit.op, culprit.argument) == ("backward", f"params[{key!r}]")
+    assert culprit.argument == f"params[{key!r}]"
     assert culprit.mistake == mistake

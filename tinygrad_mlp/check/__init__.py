@@ -1,10 +1,9 @@
 """Gradient checking, experiments with finite differences, and diagnosis of bad gradients."""
 
 from tinygrad_mlp.check.checker import gradcheck
+from tinygrad_mlp.check.complex_step import NotAnalytic
 from tinygrad_mlp.check.diagnose.explanation import Explanation, Finding, explain
-from tinygrad_mlp.check.fuzzing import FuzzError, FuzzResult, fuzz
-from tinygrad_mlp.check.numeric.complex_step import NotAnalytic
-from tinygrad_mlp.check.numeric.experiments import (
+from tinygrad_mlp.check.experiments import (
     ByLayer,
     Precision,
     Sweep,
@@ -14,12 +13,14 @@ from tinygrad_mlp.check.numeric.experiments import (
     step_sweep,
     taylor_test,
 )
-from tinygrad_mlp.check.report import Culprit, GradcheckError, Report, Row
+from tinygrad_mlp.check.fuzzing import FuzzError, FuzzResult, fuzz
+from tinygrad_mlp.check.report import BackwardVariable, Culprit, GradcheckError, Report, Row
 from tinygrad_mlp.check.tables import Table
 from tinygrad_mlp.support.callsite import Site
 from tinygrad_mlp.support.publishing import publish as _publish
 
 __all__ = [
+    "BackwardVariable",
     "ByLayer",
     "Culprit",
     "Explanation",

@@ -32,3 +32,8 @@ class Table:
         body = "".join(line("td", row) for row in self._cells())
         note = f"<p>{html.escape(self.note)}</p>" if self.note else ""
         return f"<table>{line('th', self.columns)}{body}</table>{note}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few of some names, and how many more there are."""
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

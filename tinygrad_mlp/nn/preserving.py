@@ -10,7 +10,7 @@ import sysconfig
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,16 +33,21 @@ def preserved(*roots: Any) -> Iterator[None]:
     """
     with Journal() as journal:
         save_global_generators(journal)
-        seen: dict[tuple[int, bool], Any] = {}
-        pending = [(item, True) for item in (*roots, default_generator)]
-        while pending:
-            item, owned = pending.pop()
-            if isinstance(item, int | float | str | None) or (id(item), owned) in seen:
-                continue
-            seen[id(item), owned] = item
-            _save(journal, item, owned)
-            pending += _parts(item, owned)
+        for item, owned in reachable(*roots, default_generator):
+            save_item(journal, item, owned)
         yield
+
+
+def reachable(*roots: Any) -> Iterator[tuple[Any, bool]]:
+    """All that ``roots`` lead to, each with whether it belongs to them or to a module."""
+    seen: dict[tuple[int, bool], Any] = {}
+    pending = [(item, True) for item in roots]
+    while pending:
+        item, owned = pending.pop()
+        if not isinstance(item, int | float | str | None) and (id(item), owned) not in seen:
+            seen[id(item), owned] = item
+            yield item, owned
+            pending += _parts(item, owned)
 
 
 def _parts(item: Any, owned: bool) -> list[tuple[Any, bool]]:
@@ -65,12 +70,15 @@ def _parts(item: Any, owned: bool) -> list[tuple[Any, bool]]:
         return [(item(), False)]
     if isinstance(item, type):
         return [
-            (part, False) for cls in item.__mro__ if _is_users(cls) for part in vars(cls).values()
+            (part, False)
+            for cls in item.__mro__
+            if is_users_class(cls)
+            for part in vars(cls).values()
         ]
     attributes = getattr(item, "__dict__", {})
     if "__wrapped__" in attributes:
         return [(attributes["__wrapped__"], False)]
-    if isinstance(item, SimpleNamespace) or _is_users(type(item)):
+    if isinstance(item, SimpleNamespace) or is_users_class(type(item)):
         return [(attributes, owned), (type(item), False)]
     return [(attributes, False)] if is_ours[_file_of(type(item))] else []
 
@@ -81,11 +89,13 @@ def _used_by(function: FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # the cell is still empty
             used.append(cell.cell_contents)
-    file = function.__code__.co_filename
-    codes = [] if is_ours[file] or file.startswith(_LIBRARIES) else [function.__code__]
+    codes = [] if is_library_file(function.__code__.co_filename) else [function.__code__]
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
         used += map(function.__globals__.get, code.co_names)
+        for module in [x for x in used if isinstance(x, ModuleType)]:
+            if not is_library_file(getattr(module, "__file__", None) or _LIBRARIES[0]):
+                used += map(vars(module).get, code.co_names)
     return used
 
 
@@ -93,12 +103,17 @@ def _file_of(cls: type) -> str:
     return getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
 
 
-def _is_users(cls: type) -> bool:
+def is_users_class(cls: type) -> bool:
     """Whether a class is the user's own: neither this package's nor an installed library's."""
     file = _file_of(cls)
     if not file:  # built in, or typed into a notebook
         return cls.__module__ not in sys.builtin_module_names
-    return not (is_ours[file] or file.startswith(_LIBRARIES))
+    return not is_library_file(file)
+
+
+def is_library_file(file: str) -> bool:
+    """Whether a source file is this package's, Python's own or an installed library's."""
+    return is_ours[file] or file.startswith(_LIBRARIES)
 
 
 def save_global_generators(journal: Journal) -> None:
@@ -107,7 +122,7 @@ def save_global_generators(journal: Journal) -> None:
     journal.save("np.random", np.random.get_state, np.random.set_state)
 
 
-def _save(journal: Journal, item: Any, owned: bool) -> None:
+def save_item(journal: Journal, item: Any, owned: bool) -> None:
     """Have the journal put ``item`` itself back to its present state."""
     if isinstance(item, Tensor):
         journal.save_tensor(item)

@@ -10,6 +10,8 @@ import warnings
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from numpy.lib import mixins
+
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 """The folder that this package is in."""
 
@@ -51,7 +53,7 @@ is_ours = _OurFiles()
 
 class _PassedOver(dict[str, bool]):
     def __missing__(self, file: str) -> bool:
-        passed = self[file] = is_ours[file] or file == contextlib.__file__
+        passed = self[file] = is_ours[file] or file in (contextlib.__file__, mixins.__file__)
         return passed
 
 

@@ -1,4 +1,4 @@
-"""The parameters of a user's function."""
+"""The name and the parameters of a user's function."""
 
 from __future__ import annotations
 
@@ -13,3 +13,8 @@ def positional_parameters(fn: Any) -> list[inspect.Parameter]:
     except (TypeError, ValueError):
         return []
     return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def name_of(fn: Any) -> str:
+    """What to call a function or a Module in a message."""
+    return getattr(fn, "__name__", type(fn).__name__)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.diagnose.mistakes import diagnose, diagnose_shape
+from tinygrad_mlp.check.diagnose.mistakes import diagnose, diagnose_shape, named
 from tinygrad_mlp.check.diagnose.single_ops import FunctionSubject, OpSubject
+from tinygrad_mlp.check.frameworks import Foreign
 from tinygrad_mlp.check.layer_names import LayerNames, rule_of
 from tinygrad_mlp.check.numeric.comparison import SMALL, Comparison, Mismatch
-from tinygrad_mlp.check.numeric.flat_function import GraphSubject, Point
+from tinygrad_mlp.check.numeric.flat_function import GraphSubject, Point, Shifted, Subject
 from tinygrad_mlp.check.numeric.sandbox import is_copy
 from tinygrad_mlp.check.numeric.slopes import Outcome
 from tinygrad_mlp.check.report import Culprit
@@ -51,45 +54,86 @@ class OpAudit:
         if element is not None:
             leaf = subject.leaves[subject.variables.index(subject.variable_of(element))]
             self.nodes = reverse_order(self.nodes, [leaf])
-        self._on_path = set(self.nodes)
+        self._on_path, self._kinked = set(self.nodes), False
         #: The ops that could be neither cleared nor blamed.
         self.undecided: list[Node] = []
 
     def culprit(self, custom_only: bool = False) -> Culprit | None:
-        """The first op whose rule is wrong. A user's own ops are the likeliest, and go first."""
-        ops = [node for node in self.nodes if node.op]
+        """The first op whose rule is wrong. A user's own ops are the likeliest, and go first.
+
+        With ``custom_only``, a rule that is merely close is let off.
+        """
+        ops: list[Any] = [node for node in self.nodes if node.op]
         custom = [node for node in ops if is_custom(node)]
         for node in custom if custom_only else custom + [n for n in ops if not is_custom(n)]:
-            for position, parent in enumerate(node.parents):
-                if parent in self._on_path and (culprit := self._recheck(node, position)):
-                    return located(culprit, node)
+            positions = [i for i, parent in enumerate(node.parents) if parent in self._on_path]
+            self._kinked = False
+            culprits = (self._recheck(node, position, custom_only) for position in positions)
+            culprit = next(filter(None, culprits), None)
+            if self._kinked and is_custom(node):
+                culprit = culprit or _at_ties(self._alone(node, positions), node.op.name)
+            if culprit:
+                return located(culprit, node)
         return None
 
-    def _recheck(self, node: Node, position: int) -> Culprit | None:
+    def _alone(self, node: Node, positions: list[int]) -> OpSubject:
         if isinstance(node.op, Attached):
-            subject: OpSubject = FunctionSubject(node, position, self.subject, self.point)
-        else:
-            subject = OpSubject(node, position)
+            return FunctionSubject(node, positions, self.subject, self.point)
+        return OpSubject(node, positions)
+
+    def _recheck(self, node: Node, position: int, lenient: bool) -> Culprit | None:
+        subject = self._alone(node, [position])
+        compare = functools.partial(Comparison, subject, lenient=lenient)
         name, position = subject.op.name, subject.argument
         if not subject.x.size or 0 in node.value.shape:
             return None
         try:
-            comparison = Comparison(subject, small=1).run(6 if SMALL < subject.x.size < 1e4 else 1)
+            comparison = compare(small=1).run(6 if SMALL < subject.x.size < 1e4 else 1)
         except GradientShapeError as error:
             mistake = diagnose_shape(error.found, subject.variables[0].shape)
             return Culprit(name, position, None, None, None, *mistake)
-        if subject.x.size <= SMALL and (comparison.outcome or comparison.partial):
-            comparison = Comparison(subject).run()
+        if subject.x.size <= SMALL and (
+            comparison.outcome or comparison.partial or (is_custom(node) and not lenient)
+        ):
+            comparison = compare().run()
         mismatch = comparison.mismatch
+        self._kinked |= comparison.kinked
         tied = subject.op.family != "elementwise" and on_kink(node)  # a tie in a sort, say
         if tied or (comparison.partial and not mismatch):
-            comparison = Comparison(subject, comparison.nudged(1e-3)).run()
+            comparison = compare(subject.at(comparison.nudged(1e-3))).run()
             mismatch = comparison.mismatch
         if mismatch:
             return describe(comparison, mismatch, name, position)
         if comparison.outcome > Outcome.KINK or comparison.imprecise:
             self.undecided.append(node)
         return None
+
+
+def _at_ties(subject: Subject, name: str) -> Culprit | None:
+    """Move all of an op's operands together: ties then stay ties, and have just one slope."""
+    mismatch = Comparison(Shifted(subject, subject.x, slice(None)), lenient=True).run().mismatch
+    if mismatch is None or mismatch.kinked:
+        return None
+    return Culprit(name, 0, None, mismatch.claimed, mismatch.measured, *named("ties not shared"))
+
+
+def find_foreign(whole: Foreign, point: Point) -> Culprit | None:
+    """The first of PyTorch's or JAX's custom ops whose rule is wrong on its own."""
+    for call in whole.custom_calls(point.x):
+        with contextlib.ExitStack() as stack:
+            subject: Any = type(whole)(call.function, call.args, stack)  # type: ignore[arg-type, call-arg]
+            if not subject.x.size:
+                continue
+            comparison = Comparison(subject, lenient=True).run(4)
+            culprit = None
+            if mismatch := comparison.mismatch:
+                index = subject.variables.index(subject.variable_of(mismatch.element))
+                culprit = describe(comparison, mismatch, call.name, subject.positions[index])
+            elif comparison.kinked:
+                culprit = _at_ties(subject, call.name)
+        if culprit:
+            return dataclasses.replace(culprit, site=call.site)
+    return None
 
 
 def is_custom(node: Node) -> bool:
@@ -128,7 +172,21 @@ def find_cut(subject: GraphSubject, point: Point, mismatch: Mismatch) -> Culprit
     misses = {position: miss([position]) for position in cuts}
     if cuts and min(misses.values()) < enough:
         return _cut(sandbox.steps[min(cuts, key=misses.__getitem__)], subject, mismatch)
-    return _escape(point, moving, subject, mismatch)
+    return _overwrite(point, index, subject, mismatch) or _escape(point, moving, subject, mismatch)
+
+
+def _overwrite(
+    point: Point, index: int, subject: GraphSubject, mismatch: Mismatch
+) -> Culprit | None:
+    """Blame a write that changed a tensor's values and left its history as it was."""
+    trace: Any = point.trace
+    path = set(reverse_order(subject.nodes(point), [subject.leaves[index]]))
+    sites = [*{site: None for node, site in trace.policy.unrecorded_writes() if node in path}]
+    if not sites:
+        return None
+    how = "a write through .data or under no_grad() changes values without the graph's knowing."
+    several = f" There are such writes at {', '.join(map(str, sites))}." if sites[1:] else ""
+    return _blame("data", subject, mismatch, how + several, site=None if several else sites[0])
 
 
 def _blame(op: str, subject: GraphSubject, mismatch: Mismatch, how: str, **place: Any) -> Culprit:

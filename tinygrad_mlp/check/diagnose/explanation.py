@@ -11,6 +11,7 @@ import numpy as np
 
 from tinygrad_mlp.check.layer_names import LayerNames, is_module, owners
 from tinygrad_mlp.check.numeric.flat_function import norm
+from tinygrad_mlp.check.tables import some_of
 from tinygrad_mlp.core.backward import local_gradients, reverse_order
 from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.core.node import Node, Spec
@@ -123,10 +124,6 @@ def _what(array: Array) -> str:
     return "NaN" if np.isnan(array).any() else "an infinity"
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
-
-
 class _Diagnostics:
     """Searches the graph of a loss, and the gradient at each node, for each kind of finding."""
 
@@ -224,13 +221,13 @@ class _Diagnostics:
         ]
         if lost:
             fix = "Use them in forward(), and look for detach(), .data or no_grad() after them."
-            yield Finding("unreached", f"the loss does not depend on {_some(lost)}.", fix)
+            yield Finding("unreached", f"the loss does not depend on {some_of(lost)}.", fix)
 
     def zeros(self) -> Iterator[Finding]:
         zero = [n for n in self.leaves if self.gradients[n].size and not self.gradients[n].any()]
         if origin := self._origin(zero, lambda g: not g.any()):
             node = origin[0]
-            names = _some([self.name(leaf) for leaf in zero])
+            names = some_of([self.name(leaf) for leaf in zero])
             message = f"the gradient of {names} is exactly zero. It stops at {node.op.name}."
             fix = "Look for a flat function (round, sign, a clamp), or a factor that is all zeros."
             yield self.finding("zero gradient", node, message, fix)

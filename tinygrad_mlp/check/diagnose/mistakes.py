@@ -23,6 +23,8 @@ ADVICE = {
     "transposed": "a matrix in the gradient is the wrong way round. Add or remove a .T.",
     "missing sum over a broadcast axis": "the argument was broadcast, so its gradient must be "
     "summed over the axes that it was stretched along.",
+    "ties not shared": "elements that tie for a maximum must share its gradient, or one of them "
+    "take it. Here each takes the whole.",
     "overwritten instead of accumulated": "an element that is used several times gets the "
     "gradient of only one use. Use += or np.add.at.",
 }
@@ -84,7 +86,7 @@ def diagnose(comparison: Comparison, mismatch: Mismatch) -> Diagnosis:
 
     if not claimed.any():
         return named("no gradient")
-    if not measured.any():
+    if abs(mismatch.measured) <= mismatch.tolerance and not (abs(measured) > slack).any():
         return named("unused in forward")
     if subject.weighable:
         other = variable.of(subject.pullback(point, -u / 2)[0])
@@ -95,8 +97,12 @@ def diagnose(comparison: Comparison, mismatch: Mismatch) -> Diagnosis:
     if matches(-claimed):
         return named("flipped sign")
     factor = given[0] / measured[0]
-    if matches(claimed / factor) and abs(given[0] - measured[0]) > slack:
-        mistake, advice = named("constant factor", factor=_fraction(factor))
+    if (
+        0 < abs(factor) < np.inf
+        and matches(claimed / factor)
+        and abs(given[0] - measured[0]) > slack
+    ):
+        mistake, advice = named("constant factor", factor=fraction(factor))
         return mistake, advice + _mean_or_sum(factor, comparison)
     if claimed.ndim > 1:
         *stack, rows, columns = claimed.shape
@@ -133,11 +139,12 @@ def _parts(terms: np.ndarray) -> list[np.ndarray]:
     return [part[part != 0] for part in sums if np.count_nonzero(part) > 1]
 
 
-def _fraction(factor: float) -> str:
+def fraction(factor: float) -> str:
+    """A factor as people would write it."""
     simple = Fraction(factor).limit_denominator(1000)
-    if abs(simple.numerator) < 5 and abs(simple - factor) < 1e-6 * abs(factor):
+    if abs(simple.numerator) < 5 and simple != 1 and abs(simple - factor) < 1e-6 * abs(factor):
         return str(simple)
-    return f"{factor:.7g}"
+    return f"{factor:.{7 if abs(factor - 1) > 1e-5 else 10}g}"
 
 
 def _mean_or_sum(factor: float, comparison: Comparison) -> str:

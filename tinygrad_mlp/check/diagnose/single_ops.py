@@ -1,7 +1,8 @@
-"""One recorded op at its real inputs, as a function of one of its operands."""
+"""One recorded op at its real inputs, as a function of some of its operands."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,18 +20,19 @@ class OpSubject(Subject):
 
     op: Any
 
-    def __init__(self, node: Node, position: int) -> None:
+    def __init__(self, node: Node, positions: Sequence[int]) -> None:
         self.node, self.op = node, node.op
-        #: The operands that move together, and the user's number for the first of them.
-        self.positions, self.argument = [position], position
+        #: The user's number for the first of the operands that move.
+        self.argument = positions[0]
         # The graph drops an operand's values only where the op is linear in it.
         self.args = [np.ones(*arg) if isinstance(arg, Spec) else arg for arg in node.args]
-        super().__init__([(f"argument {position}", self.args[position])])
+        super().__init__((f"argument {i}", self.args[i]) for i in positions)
+        #: The variable of each operand that moves.
+        self.moving = dict(zip(positions, self.variables, strict=True))
 
     def operands(self, x: np.ndarray) -> list[Array]:
         """All the operands, with ``x`` in its place."""
-        moved = self.variables[0].of(x)
-        return [moved if i in self.positions else arg for i, arg in enumerate(self.args)]
+        return [self.moving[i].of(x) if i in self.moving else a for i, a in enumerate(self.args)]
 
     def at(self, x: np.ndarray) -> Point:
         """Run the op's forward function."""
@@ -44,12 +46,13 @@ class OpSubject(Subject):
     def pullback(self, point: Point, u: np.ndarray) -> tuple[np.ndarray, float]:
         """Run the op's rule."""
         node: Any = point.node
-        g, wanted = u.reshape(node.value.shape), {node.parents[self.positions[0]]}
+        g, wanted = u.reshape(node.value.shape), {node.parents[i] for i in self.moving}
         with no_grad():
             parts = local_gradients(node, g, node.value, node.args, wanted)
-        gradient = sum(
-            (np.ravel(p) for i, p in parts if i in self.positions), np.zeros_like(point.x)
-        )
+        gradient = np.zeros_like(point.x)
+        for i, part in parts:
+            if i in self.moving:
+                gradient[self.moving[i].span] += np.ravel(part)
         return gradient, rounding(point, [(point.x, gradient), (point.y, u)])
 
 
@@ -59,11 +62,14 @@ class FunctionSubject(OpSubject):
     To evaluate it, the whole function runs again, with the operands of this op replaced.
     """
 
-    def __init__(self, node: Node, position: int, whole: GraphSubject, point: Point) -> None:
-        super().__init__(node, position)
+    def __init__(
+        self, node: Node, positions: Sequence[int], whole: GraphSubject, point: Point
+    ) -> None:
+        super().__init__(node, positions)
         trace: Any = point.trace
-        self.whole, self.whole_x, self.argument = whole, point.x, position - 1
-        self.positions = [i for i, p in enumerate(node.parents) if p is node.parents[position]]
+        self.whole, self.whole_x, self.argument = whole, point.x, positions[0] - 1
+        same = {node.parents[i]: variable for i, variable in self.moving.items()}
+        self.moving = {i: same[parent] for i, parent in enumerate(node.parents) if parent in same}
         steps = {id(step.params): i for i, step in enumerate(trace.policy.steps)}
         self.step = steps[id(node.params)]
         self.sources = [

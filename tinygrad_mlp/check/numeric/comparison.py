@@ -9,8 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.check.numeric.flat_function import EPS, Subject, Variable, norm, weights
+from tinygrad_mlp.check.numeric.flat_function import (
+    EPS,
+    Point,
+    Subject,
+    Variable,
+    norm,
+    scales,
+    weights,
+)
 from tinygrad_mlp.check.numeric.slopes import FIRST_STEP, Judgement, Line, Outcome, judge, step_at
+from tinygrad_mlp.check.progress import advance
 
 #: Up to this many inputs and outputs, each is looked at on its own.
 SMALL = 128
@@ -18,6 +27,12 @@ SMALL = 128
 GROUPS = 12
 #: A relative error below this does not count: a constant rounded to float32 would make it.
 FLOOR = 1e-7
+#: The same for a hand-written rule, of which the user is told even so small an error.
+STRICT_FLOOR = 1e-9
+#: An error of this share of a variable's largest gradient is "close".
+CLOSE = 1e-6
+#: Elements are moved one by one while their number, times that of the ops, is below this.
+AFFORDABLE = 5000
 #: A gradient that is zero to within this counts as zero.
 NEGLIGIBLE = 1e-8
 
@@ -58,6 +73,8 @@ class VariableResult:
     #: The element that gave the outcome.
     element: int | None = None
     mismatch: Mismatch | None = None
+    #: Whether all its elements have been compared.
+    measured: bool = False
 
     def note(self, errors: np.ndarray) -> None:
         """Raise ``error`` and ``detectable`` to the two ``errors``, where those are larger."""
@@ -76,23 +93,39 @@ class Comparison:
     of that weighted sum. No weight is 1, or a rule that ignores it would pass.
     """
 
-    def __init__(self, subject: Subject, x: np.ndarray | None = None, small: int = SMALL) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        point: Point | None = None,
+        small: int = SMALL,
+        strict: bool = False,
+        lenient: bool = False,
+    ) -> None:
         self.subject, self.rng = subject, np.random.default_rng(0)
-        self.point = subject.at(subject.x if x is None else x)
+        self.point = point or subject.first
         self.x, self.y = self.point.x, self.point.y
-        self.one_by_one = self.x.size <= small
+        self.ops = len(self.point.trace.steps) if self.point.trace else 1
+        self.one_by_one = self.x.size <= small and self.x.size * self.ops <= max(
+            AFFORDABLE, 8 * self.ops
+        )
         self.full = self.one_by_one and self.y.size <= small
-        self.scale = np.concatenate([_scales(self.x[v.span]) for v in subject.variables])
+        self.scale = np.concatenate([scales(self.x[v.span]) for v in subject.variables])
         self.upstream = self._weightings() * np.isfinite(self.y)  # a masked -inf has no slope
         pulled = [subject.pullback(self.point, u) for u in self.upstream]
         self.claimed = np.array([gradient for gradient, _ in pulled])
         self.noise = np.array([noise for _, noise in pulled]) + 1e-300
         self.steepest = abs(np.nan_to_num(self.claimed, posinf=0, neginf=0)).max(axis=1)
-        self.floor = max(FLOOR, 100 * self.point.eps)
+        self.floor = max(STRICT_FLOOR if strict else FLOOR, 100 * self.point.eps)
         # Results are quoted for single outputs if possible, and without their weights.
         self.quoted = slice(-self.y.size, None) if self.full else slice(1)
         self.weight = abs(self.upstream).max(axis=1, initial=1e-300)
         self.results = {v: VariableResult(v, self._largest(v)) for v in subject.variables}
+        #: How far off each entry may be beyond that. Not even a small one may be off by 1%.
+        self.allowance = np.zeros_like(self.claimed)
+        for variable in subject.variables if lenient else ():
+            sizes = abs(self.claimed[:, variable.span])
+            largest = np.maximum(sizes.max(1, initial=0), self._largest(variable) * self.weight)
+            self.allowance[:, variable.span] = np.minimum(CLOSE * largest[:, None], 1e-2 * sizes)
         #: Whether some elements were left unjudged, because others in their group had a kink.
         self.partial = False
         #: Whether any slope stood out from the rounding.
@@ -115,22 +148,42 @@ class Comparison:
         """The worst mismatch, if there is one."""
         return _worst(result.mismatch for result in self.results.values())
 
+    @property
+    def is_resolved(self) -> bool:
+        """Whether each gradient was measured, or else is as good as zero beside those that were."""
+        clear = [result.largest for result in self.results.values() if not result.imprecise]
+        share = 1e-4 if self.point.eps == EPS else 1e-2
+        limit = max(NEGLIGIBLE, share * max(clear, default=0))
+        return all(self.seen and result.detectable <= limit for result in self.imprecise)
+
+    def largest_near(self, mismatch: Mismatch) -> float:
+        """The largest entry in the gradient of the mismatch's variable, in the mismatch's units."""
+        variable = self.subject.variable_of(mismatch.element)
+        weighed = abs(self.claimed[0, variable.span]).max() if mismatch.output is None else 0
+        return max(self.results[variable].largest, weighed)
+
     def run(self, rounds: int = 1) -> Comparison:
         """Judge every element. In each group, look for up to ``rounds`` wrong ones."""
         if self.one_by_one:
             for variable in self.subject.variables:
                 self._judge_each(variable)
         else:
-            for group in self._groups():
+            variables = [v for v in self.subject.variables if v.span.stop > v.span.start]
+            for variable in set(self.subject.variables) - set(variables):
+                self.results[variable].measured = True
+            if self.ops * GROUPS > AFFORDABLE / 10 and len(variables) > 2:
+                variables = self._judge_together(variables)
+            for group in _groups(variables):
                 self._judge_group(group, rounds)
         return self
 
-    def nudged(self, distance: float) -> np.ndarray:
-        """A point nearby, which lies on no kink."""
-        return self.x + distance * self.scale * weights(self.rng, self.x.size)
+    def nudged(self, distance: float, least: float = 0) -> np.ndarray:
+        """A point nearby, which lies on no kink. No element counts as smaller than ``least``."""
+        return self.x + distance * np.maximum(self.scale, least) * weights(self.rng, self.x.size)
 
     def change(self, elements: np.ndarray | int, shift: np.ndarray | float) -> np.ndarray:
         """How the outputs change when some elements move. NaN outside the domain."""
+        advance("measuring slopes")
         x = self.x.copy()
         x[elements] += shift
         try:
@@ -162,12 +215,6 @@ class Comparison:
         entries = abs(self.claimed[:, variable.span]) / self.weight[:, None]
         return float(entries[self.quoted].max(initial=0))
 
-    def _groups(self) -> list[np.ndarray]:
-        spans = [v.span for v in self.subject.variables if v.span.stop > v.span.start]
-        each = math.ceil(len(spans) / GROUPS)
-        runs = [spans[i : i + each] for i in range(0, len(spans), each)]
-        return [np.arange(run[0].start, run[-1].stop) for run in runs]
-
     def _line(self, elements: np.ndarray, direction: np.ndarray) -> Line:
         return Line(
             lambda t: self.upstream @ self.change(elements, t * direction),
@@ -183,6 +230,8 @@ class Comparison:
         claim = terms.sum(axis=1)
         size = np.array([norm(row) for row in terms]) / math.sqrt(elements.size)
         floor = self.floor * size + 10 * EPS * size * elements.size**0.5
+        allowed = self.allowance[:, elements] * abs(direction)
+        floor += np.minimum(allowed.sum(axis=1), 3 * np.linalg.norm(allowed, axis=1))
         # A slope of next to nothing is measured against the others of its output.
         stride = abs(direction).max()
         size = np.maximum(size, np.where(self.steepest, 1e-3 * self.steepest, 1e-4) * stride)
@@ -223,6 +272,7 @@ class Comparison:
             )
             return np.nan_to_num(miss / self.weight / self.scale[i], nan=np.inf)[self.quoted].max()
 
+        self.results[variable].measured = True
         for element in sorted(elements, key=suspicion, reverse=True):
             self._judge_element(element, lines[element])
             mismatch = self.results[variable].mismatch
@@ -277,6 +327,32 @@ class Comparison:
         least = self.weight * (1 if self.full else 0.5)
         return (np.array([errors, limits]) / least)[:, self.quoted].max(axis=1)
 
+    def _judge_together(self, variables: list[Variable]) -> list[Variable]:
+        """Move all the variables of a costly function at once. Return those that need more.
+
+        The steeper a variable is the less it moves, so that each has a fair part in the slope.
+        """
+        moves, parts = self.scale.copy(), []
+        for variable in variables:
+            own = moves[variable.span]
+            own[:] = np.maximum(own, min(1.0, np.quantile(own, 0.9)))
+            parts.append(norm(own * self.claimed[0, variable.span]))
+        for variable, part in zip(variables, parts, strict=True):
+            moves[variable.span] *= min(1.0, np.median(parts) / part) if part else 1.0
+        direction = moves * weights(self.rng, moves.size)
+        claim, judgement = self._judge(np.arange(moves.size), direction)
+        if judgement.outcome.any() or not moves.all():
+            return variables
+        errors = self._errors(claim, judgement)
+        top = max(result.largest for result in self.results.values())
+        for variable in variables:
+            result, own = self.results[variable], errors / (moves[variable.span].min() / 2)
+            is_zero = result.largest < 1e3 * EPS * top
+            if own[1] <= (1e-5 * top if is_zero else 1e-4 * result.largest):
+                result.note(own)
+                result.measured = True
+        return [variable for variable in variables if not self.results[variable].measured]
+
     def _judge_group(self, elements: np.ndarray, rounds: int) -> None:
         """Judge many elements at once, along random directions.
 
@@ -304,6 +380,7 @@ class Comparison:
             own = moves[start:stop]
             if own.size:
                 result.note(errors / (own.min() / 2))
+                result.measured = True
 
     def _search(
         self, elements: np.ndarray, direction: np.ndarray, rounds: int
@@ -357,13 +434,13 @@ class Comparison:
         return start
 
 
+def _groups(variables: list[Variable]) -> list[np.ndarray]:
+    """The elements of the variables, in at most ``GROUPS`` parts."""
+    each = math.ceil(len(variables) / GROUPS) or 1
+    elements = [np.arange(v.span.start, v.span.stop) for v in variables]
+    return [np.concatenate(elements[i : i + each]) for i in range(0, len(elements), each)]
+
+
 def _worst(mismatches: Iterable[Mismatch | None]) -> Mismatch | None:
     """The mismatch with the largest error. One on a kink proves least, and comes last."""
     return max(filter(None, mismatches), key=lambda m: (not m.kinked, m.error), default=None)
-
-
-def _scales(x: np.ndarray) -> np.ndarray:
-    """How far to move each element in a step of 1: by its own size, so that it keeps its sign."""
-    sizes = np.where(np.isfinite(x), abs(x), 0)
-    usual = min(1.0, np.median(sizes[sizes > 0])) if sizes.any() else 1.0
-    return np.where(sizes > 1e-290, sizes, usual)

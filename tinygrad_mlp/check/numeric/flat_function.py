@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ from tinygrad_mlp.core.modes import enable_grad
 from tinygrad_mlp.core.node import Node, Spec
 from tinygrad_mlp.core.passes import run_pass
 from tinygrad_mlp.core.tensor import Tensor, constant, snapshot, wrap
+from tinygrad_mlp.interop.graph_array import unwrapped
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.support.tree import leaves
 from tinygrad_mlp.trace.tracer import Trace
@@ -54,6 +56,12 @@ class Point:
     trace: Trace | None = None
     #: For a single op: the op with the operands of this evaluation.
     node: Node | None = None
+    #: If ``y`` is a sum of the outputs: their norm.
+    size: float = 0.0
+    #: Whatever else the subject needs for a backward pass.
+    kept: Any = None
+    #: Whether the function returned a tuple.
+    is_tuple: bool = False
 
 
 class MisshapenGradient(Exception):
@@ -70,6 +78,12 @@ class Subject(ABC):
     weighable = True
     #: The dtype in which the function runs.
     dtype: Any = np.float64
+    #: The name of a hand-written gradient.
+    name = ""
+    #: Whose backward pass gives the gradient.
+    backward = "tinygrad_mlp's own backward pass"
+    #: The inputs for which a hand-written backward pass gives no gradient.
+    unchecked: Sequence[str] = ()
 
     def __init__(self, arrays: Iterable[tuple[str, Array]]) -> None:
         self.variables: list[Variable] = []
@@ -88,6 +102,22 @@ class Subject(ABC):
     def pullback(self, point: Point, u: np.ndarray) -> tuple[np.ndarray, float]:
         """The claimed gradient of ``u @ y``, and how far rounding may have moved ``u @ y``."""
 
+    @functools.cached_property
+    def first(self) -> Point:
+        """The function at its own inputs."""
+        return self.at(self.x)
+
+    def custom_rules(self) -> list[str]:
+        """The names of the ops in the backward pass whose rules the user wrote."""
+        return []
+
+    def derivative(self, rng: np.random.Generator) -> Subject:
+        """The gradient as a function of the variables and of the upstream gradient."""
+        raise ValueError(
+            f"order= is not available for {self.backward}. Pass a function that returns the "
+            "gradient, and that will be checked."
+        )
+
     def try_at(self, x: np.ndarray) -> Point | None:
         """Evaluate the function, or return None if it raises as it would outside its domain."""
         try:
@@ -105,6 +135,12 @@ def flatten(arrays: Iterable[Array]) -> np.ndarray:
     return np.concatenate([np.zeros(0), *map(np.ravel, arrays)], dtype=np.float64)
 
 
+def split(flat: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+    """Undo ``flatten``."""
+    parts = np.split(flat, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
 def norm(array: Array) -> float:
     """The Euclidean norm of the finite elements, safe from overflow and underflow."""
     flat = np.ravel(array)
@@ -116,9 +152,41 @@ def norm(array: Array) -> float:
     return float(peak * np.linalg.norm(flat / peak)) if peak else 0.0
 
 
+def scales(x: np.ndarray) -> np.ndarray:
+    """How far to move each element in a step of 1: by its own size, so that it keeps its sign."""
+    sizes = np.where(np.isfinite(x), abs(x), 0)
+    usual = min(1.0, np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+    return np.where(sizes > 1e-290, sizes, usual)
+
+
 def rounding(point: Point, pairs: Iterable[tuple[Array, Array]]) -> float:
     """The effect of one rounding of each value, from pairs of a value and its gradient."""
     return point.eps * math.hypot(*[norm(value * g) for value, g in pairs])
+
+
+class Shifted(Subject):
+    """Another subject as a function of one number, which is added to some of its elements.
+
+    Elements that are tied stay so, and a maximum of them then has a slope that leaves no choice.
+    """
+
+    def __init__(self, whole: Subject, x: np.ndarray, elements: slice) -> None:
+        super().__init__([("shift", np.zeros(()))])
+        self.whole, self.start, self.elements = whole, x, elements
+        self.weighable = whole.weighable
+
+    def at(self, x: np.ndarray) -> Point:
+        """Evaluate the whole function."""
+        moved = self.start.copy()
+        moved[self.elements] += x
+        point = self.whole.at(moved)
+        return Point(x, point.y, point.eps, kept=point)
+
+    def pullback(self, point: Point, u: np.ndarray) -> tuple[np.ndarray, float]:
+        """The sum of the elements' gradients."""
+        gradient, noise = self.whole.pullback(point.kept, u)
+        point.eps = point.kept.eps
+        return gradient[self.elements].sum(keepdims=True), noise
 
 
 class GraphSubject(Subject):
@@ -149,8 +217,15 @@ class GraphSubject(Subject):
         with enable_grad(), Trace(sandbox) as trace, trace.journal:
             for module in self.modules:
                 trace.journal.save_items(vars(module))
-            outputs = list(map(snapshot, float_outputs(self.call())))
-        return Point(x, flatten(y._array for y in outputs), sandbox.eps, outputs, trace)
+            result = self.call()
+            outputs = list(map(snapshot, float_outputs(result)))
+        y = flatten(y._array for y in outputs)
+        return Point(x, y, sandbox.eps, outputs, trace, is_tuple=type(result) is tuple)
+
+    def custom_rules(self) -> list[str]:
+        """The user's primitives and Functions that ran."""
+        trace: Any = self.first.trace
+        return [*{step.op.name: None for step in trace.steps if step.op.family == "custom"}]
 
     def nodes(self, point: Point) -> list[Node]:
         """The nodes between the outputs and the variables, consumers first."""
@@ -160,9 +235,8 @@ class GraphSubject(Subject):
     def gradients(self, point: Point, u: np.ndarray) -> dict[Node, np.ndarray]:
         """The gradient of ``u @ y`` at every node that it reaches."""
         self.load(point.x)
-        seeds = np.split(u, np.cumsum([y._array.size for y in point.outputs])[:-1])
-        pairs = [(y, g.reshape(y.shape)) for y, g in zip(point.outputs, seeds, strict=True)]
-        pairs = [pair for pair in pairs if pair[0].requires_grad]
+        seeds = split(u, [y.shape for y in point.outputs])
+        pairs = [pair for pair in zip(point.outputs, seeds, strict=True) if pair[0].requires_grad]
         targets = {*self.nodes(point), *self.leaves}
         found = run_pass([y for y, _ in pairs], [g for _, g in pairs], targets, True, False)
         return {node: g._array for node, g in found.items()}
@@ -179,7 +253,7 @@ class GraphSubject(Subject):
 
     def derivative(self, rng: np.random.Generator) -> GraphSubject:
         """The gradient as a function of the variables and of the upstream gradient."""
-        shapes = [y.shape for y in self.at(self.x).outputs]
+        shapes = [y.shape for y in self.first.outputs]
         upstream = [wrap(weights(rng, shape)) for shape in shapes]
 
         def call() -> Any:
@@ -201,7 +275,11 @@ def _stand_in(x: Tensor, name: str) -> Node:
 
 def float_outputs(result: Any) -> list[Tensor]:
     """The parts of a function's result that can have a gradient."""
-    parts = [y for y in leaves(result) if isinstance(y, Tensor | np.ndarray | np.floating | float)]
+    parts = [
+        y
+        for y in map(unwrapped, leaves(result))
+        if isinstance(y, Tensor | np.ndarray | np.floating | float)
+    ]
     tensors = [y if isinstance(y, Tensor) else constant(np.array(y)) for y in parts]
     if not any(y.dtype.kind == "f" for y in tensors):
         raise TypeError(

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.modes import grad_enabled
+from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.ops.op import Array, Op
-from tinygrad_mlp.trace.steps import Escape, Event, Step, Value
+from tinygrad_mlp.support.callsite import Site, user_site
+from tinygrad_mlp.trace.steps import Escape, Event, Step, Value, Write
 from tinygrad_mlp.trace.tracer import Policy
 
 
@@ -36,14 +38,28 @@ class Sandbox(Policy):
         self.eps = precision(self.dtype)
         #: The values that Python has read.
         self.peeked: dict[Value, Array] = {}
+        self._writes: list[tuple[Tensor, Node | None, Site]] = []
+        self._unrecorded: list[tuple[Node | None, Site]] = []
         self._computed: dict[str, Any] | None = None
 
     def observe(self, event: Event) -> None:
-        """Number the steps, and keep what Python reads."""
+        """Number the steps, and keep what Python reads and where it writes."""
+        if self._writes:
+            self.unrecorded_writes()
         if type(event) is Step and event.params is self._computed:
             self.steps.append(event)
         elif type(event) is Escape and event.value is not None:
             self.peeked[event.value] = np.array(event.array)
+        elif type(event) is Write:
+            alias, site = event.tensor._alias, user_site()
+            wholes = [x for x, a in alias.storage.tensors() if a.path is None] if alias else []
+            self._writes = [(x, x._node, site) for x in wholes or [event.tensor]]
+
+    def unrecorded_writes(self) -> list[tuple[Node | None, Site]]:
+        """The node and the line of each write that left a tensor with the history that it had."""
+        self._unrecorded += [(node, site) for x, node, site in self._writes if x._node is node]
+        self._writes = []
+        return self._unrecorded
 
     def constant(self, array: Array, lent: bool) -> Array:
         """Convert a constant too, since it may be a buffer that the function goes on to fill."""

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.check.numeric.complex_step import NotAnalytic, on_complex
+from tinygrad_mlp.check.complex_step import NotAnalytic, on_complex
 from tinygrad_mlp.check.numeric.flat_function import EPS, Subject, norm, weights
-from tinygrad_mlp.check.numeric.inputs import subject_of
 from tinygrad_mlp.check.numeric.slopes import Line, judge
+from tinygrad_mlp.check.subjects import subject_of
 from tinygrad_mlp.check.tables import Table
 from tinygrad_mlp.support.imports import require
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.check.by_hand.subject import HandWritten
 from tinygrad_mlp.check.layer_names import owners
 from tinygrad_mlp.check.numeric.flat_function import GraphSubject, Point, Subject
-from tinygrad_mlp.check.numeric.inputs import NumpySubject, name_of
 from tinygrad_mlp.ops.elementwise import abs_, astype
 from tinygrad_mlp.ops.op import Array
+from tinygrad_mlp.support.signatures import name_of
 from tinygrad_mlp.trace.expansion import expanded
 from tinygrad_mlp.trace.replay import Script, on_arrays
 from tinygrad_mlp.trace.steps import Step
@@ -36,13 +37,14 @@ def on_complex(subject: Subject, point: Point, direction: np.ndarray) -> Callabl
     if isinstance(subject, GraphSubject):
         _replay(subject, point, probe, vet=True)
         return partial(_replay, subject, point)
-    assert isinstance(subject, NumpySubject)
+    if not isinstance(subject, HandWritten):
+        raise NotAnalytic("only NumPy code and tinygrad_mlp's own ops are run on complex numbers")
 
     def function(z: np.ndarray) -> np.ndarray:
-        y = subject.result(z)
-        return np.ravel(y if subject.weighable else y.sum())
+        y = np.concatenate([y.ravel() for y in subject.outputs(z)])
+        return y if subject.weighable else y.sum(keepdims=True)
 
-    _vetted(function, [probe], name_of(subject.fn))
+    _vetted(function, [probe], name_of(subject.program.convention.fn))
     return function
 
 

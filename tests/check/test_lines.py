@@ -1,0 +1,142 @@
+"""The wrong line of a hand-written backward pass is named, or none is."""
+
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+import scipy.stats
+
+from tests.check import programs
+from tests.check.bugs import BUGS, as_cell, check
+from tests.check.cases import verdict
+
+RNG = np.random.default_rng(0)
+X, W = RNG.normal(size=(5, 3)), RNG.normal(size=(3, 3))
+
+
+def bug(program, text):
+    return next(each for each in BUGS if each.program == program and text in each.text + " ")
+
+
+@pytest.mark.parametrize(
+    ("program", "text", "mistake", "expression"),
+    [
+        ("two_layers", "dscores /= D", "constant factor", "dscores /= N"),
+        ("two_layers", "dz1 = da1  ", "missing step", "da1 * (1 - a1 ** 2)"),
+        ("two_layers", '["b2"] = dscores', "constant factor", "dscores.sum(axis=0)"),
+        ("columns", "m = X.shape[0]", "wrong index", "m = X.shape[1]"),
+        ("modular", "dz2 = dh2", "missing step", None),
+        ("objects", "return s * (1 + s)", "flipped sign", "s * (1 - s)"),
+        ("objects", "dsigmoid(self.a)", "wrong variable", "delta = grad * dsigmoid(self.z)"),
+        ("layer_norm", "centre = dnorm.sum", "mean and sum mixed up", None),
+        ("recurrent", "dnext = Whh @ draw", "transposed", "Whh.T @ draw"),
+        ("recurrent", "dby = dy", "overwritten instead of accumulated", "dby += dy"),
+        ("embedding", "dU[words] += du", "overwritten instead of accumulated", None),
+        ("attention", '"btd,bte->de", x, dq),', "wrong variable", None),
+    ],
+)
+def test_lines_and_mistakes(program, text, mistake, expression):
+    planted = bug(program, text)
+    culprit = check(planted.load()).culprit
+    assert (culprit.site.line, culprit.line) == (planted.line, planted.text.strip())
+    assert culprit.mistake == mistake
+    assert expression in (None, culprit.expression)
+
+
+def test_the_report_has_the_sentence_the_table_and_the_graph():
+    planted = bug("two_layers", "(1 - a1)")
+    report = check(planted.load())
+    culprit = report.culprit
+    assert "dz1 should be the gradient of z1, which is `da1 * (1 - a1 ** 2)`" in str(report)
+    assert (culprit.variable, culprit.gradient_of, culprit.node.name) == ("dz1", "z1", "z1")
+    rows = {row.name: (row.meaning, row.status) for row in report.variables}
+    assert rows["da1"] == ("gradient of a1", "right")
+    assert rows["dz1"] == ("gradient of z1", "wrong")
+    assert rows["grads['W1']"][1] == "affected"
+    assert "<td>gradient of a1</td>" in report._repr_html_()
+    assert report.output.requires_grad
+    assert str(pickle.loads(pickle.dumps(report))) == str(report)
+
+
+def test_where_two_lines_could_be_at_fault_neither_is_named():
+    culprit = check(bug("batch_norm", "var, std, gamma").load()).culprit
+    assert (culprit.site, culprit.line) == (None, None)
+    assert "No line is named: the mistake seems to be in line" in culprit.explanation
+
+
+def test_of_two_wrong_lines_one_is_named_and_the_other_is_mentioned():
+    def backward(dout, cache):
+        x, w = cache
+        dx = dout @ w
+        dw = 2 * x.T @ dout
+        return dx, dw
+
+    culprit = verdict(lambda x, w: (x @ w, (x, w)), X, W, backward=backward).culprit
+    assert culprit.line == "dx = dout @ w"
+    assert "Other gradients are wrong" in culprit.explanation
+
+
+def test_code_that_cannot_be_followed_names_the_inputs():
+    def off_the_graph(x):
+        return np.sum(x**2) + np.sum(
+            scipy.stats.rankdata(x.tolist()) * np.array(x.tolist()).ravel()
+        )
+
+    unsaved = {"np": np}
+    exec("f = lambda x: np.sum(x**2)\ng = lambda x: 3 * x", unsaved)
+    for f, g in (off_the_graph, lambda x: 3 * x), (unsaved["f"], unsaved["g"]):
+        culprit = verdict(f, X, grad=g).culprit
+        assert culprit.line is None
+        assert "The wrong gradients are those of x. No line is named" in culprit.explanation
+
+
+def test_cells_inheritance_private_names_and_prints(capsys):
+    cell = as_cell(
+        "from numpy import tanh, zeros\n"
+        "class Base:\n"
+        "    def forward(self, x):\n"
+        "        self.__y = zeros(x.shape)\n"
+        "        self.__y[:] = tanh(x)\n"
+        "        return self.__y\n"
+        "    def backward(self, g):\n"
+        "        print('backward')\n"
+        "        return g * (1 - self.__y)\n"
+        "class Layer(Base):\n"
+        "    def backward(self, g, i=0):\n"
+        "        while i < 1:\n"
+        "            g, i = super().backward(g), i + 1\n"
+        "        return g\n",
+        "<a cell>",
+    )
+    layer, code = cell["Layer"](), cell["Base"].backward.__code__
+    culprit = verdict(layer.forward, X[0], backward=layer.backward).culprit
+    assert culprit.site == ("<a cell>", 9, "backward")
+    assert (vars(layer), cell["Base"].backward.__code__) == ({}, code)
+    assert capsys.readouterr().out.count("backward") < 20
+
+
+def test_trying_edits_leaves_the_users_data_alone():
+    data = X.copy()
+
+    def gradient(w):
+        scaled = 2 * data
+        scaled *= np.cos(data @ w) ** 3
+        return data.T @ scaled
+
+    assert verdict(lambda w: np.sum(np.sin(data @ w)), W, grad=gradient).verdict == "wrong"
+    assert np.array_equal(data, X)
+
+
+@pytest.mark.slow
+def test_planted_bugs():
+    """A third of those that benchmarks/hand_written.py runs."""
+    found = Counter()
+    for planted in BUGS[::3]:
+        report = check(planted.load())
+        assert report.verdict == "wrong", str(planted)
+        site = report.culprit.site
+        assert site is None or site.line == planted.line, str(planted)
+        found[site is not None] += 1
+    assert found[True] >= 0.85 * found.total()
+    assert {planted.program for planted in BUGS[::3]} == {p.__name__ for p in programs.PROGRAMS}

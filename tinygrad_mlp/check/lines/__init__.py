@@ -1,0 +1,1 @@
+"""Finding the wrong line of a hand-written backward pass."""
