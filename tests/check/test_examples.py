@@ -1,6 +1,6 @@
 """The examples find the mistakes that they are about."""
 
-from examples import custom_op, dropped_bias
+from examples import custom_op, dropped_bias, wrong_line
 
 
 def test_dropped_bias(tmp_path):
@@ -17,3 +17,11 @@ def test_custom_op(tmp_path):
     assert (culprit.op, culprit.mistake) == ("snake", "upstream gradient ignored")
     assert reports["mended"].verdict == "ok"
     assert "snake" in (tmp_path / "custom_op.svg").read_text()
+
+
+def test_wrong_line(tmp_path):
+    reports = wrong_line.main(quick=True, out=tmp_path)
+    culprit = reports["wrong"].culprit
+    assert (culprit.line, culprit.expression) == ("dz1 = da1 * (1 - a1)", "da1 * (1 - a1 ** 2)")
+    assert (reports["mended"].verdict, reports["mended"].unchecked) == ("ok", ["x"])
+    assert "gradient of z1" in (tmp_path / "wrong_line.html").read_text()

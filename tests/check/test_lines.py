@@ -23,7 +23,7 @@ def bug(program, text):
     ("program", "text", "mistake", "expression"),
     [
         ("two_layers", "dscores /= D", "constant factor", "dscores /= N"),
-        ("two_layers", "dz1 = da1  ", "missing step", "da1 * (1 - a1 ** 2)"),
+        ("two_layers", "dz1 = da1  ", "missing step", "da1 * (1 - a1 * a1)"),
         ("two_layers", '["b2"] = dscores', "constant factor", "dscores.sum(axis=0)"),
         ("columns", "m = X.shape[0]", "wrong index", "m = X.shape[1]"),
         ("modular", "dz2 = dh2", "missing step", None),
