@@ -39,8 +39,8 @@ def assert_close(
             if a.shape != b.shape or (check_dtype and a.dtype != b.dtype):
                 raise AssertionError(f"Got {a.dtype} {a.shape}, but expected {b.dtype} {b.shape}.")
             usual = np.max([_TOLERANCES.get(x.dtype.name, (0, 0)) for x in (a, b)], 0)
-            tolerances: Any = usual if rtol is None else (rtol, atol)
-            np.testing.assert_allclose(a, b, *tolerances, equal_nan=equal_nan)
+            limits: Any = usual if rtol is None else (rtol, atol)
+            np.testing.assert_allclose(a, b, limits[0], limits[1], equal_nan)
     except (AssertionError, ValueError) as error:
         raise AssertionError(msg(str(error)) if callable(msg) else msg or str(error)) from None
 

@@ -17,16 +17,21 @@ PACKAGES = "autograd linalg nn nn.functional nn.init nn.utils optim optim.lr_sch
 
 
 @functools.cache
-def stubs(file, owner=None):
-    """The positional arguments of each overload of the functions that PyTorch writes in C++."""
+def definitions(file, owner=None):
+    """The stub of each overload of the functions that PyTorch writes in C++."""
     body = ast.parse((Path(torch.__file__).parent / "_C" / file).read_text()).body
     if owner:
         body = next(node for node in body if getattr(node, "name", None) == owner).body
+    return [node for node in body if isinstance(node, ast.FunctionDef)]
+
+
+@functools.cache
+def stubs(file, owner=None):
+    """The positional arguments of each of those."""
     found = {}
-    for node in body:
-        if isinstance(node, ast.FunctionDef):
-            names = [arg.arg for arg in node.args.posonlyargs + node.args.args]
-            found.setdefault(node.name, []).append(names + ["*"] * bool(node.args.vararg))
+    for node in definitions(file, owner):
+        names = [arg.arg for arg in node.args.posonlyargs + node.args.args]
+        found.setdefault(node.name, []).append(names + ["*"] * bool(node.args.vararg))
     return found
 
 
@@ -181,3 +186,36 @@ def test_each_overload_means_the_same_or_raises(call):
     except (TypeError, ValueError):
         return
     np.testing.assert_allclose(found, expected, rtol=1e-6, strict=True)
+
+
+#: PyTorch's keywords, outside nn, that we lack. docs/from-pytorch.md lists them.
+LACKING = """_disable_byteorder_record copy cudnn_enable device grad_variables implicit names
+    out_dtype pickle_module reduce sparse_grad storage wrap get_infos unpack_data unpack_pivots"""
+#: And its names for arguments that we take by position, or under another name.
+POSITIONAL = """d dim0 dim1 dtype element from_ func indices input mode ndarray num orig_func other
+    scalar scalar1 scalar2 sections size tensor_indices_or_sections test_element to"""
+
+
+def keywords(function, name):
+    """All that one of PyTorch's functions takes by keyword, in any overload."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+        return {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    except ValueError:
+        is_method = hasattr(function, "__objclass__")
+        place = ("__init__.pyi", "TensorBase") if is_method else ("_VariableFunctions.pyi",)
+        forms = [node.args for node in definitions(*place) if node.name == name]
+        return {arg.arg for form in forms for arg in form.args + form.kwonlyargs}
+
+
+def test_every_keyword_outside_nn_is_taken_or_listed():
+    missing = set()
+    for path, ours, theirs in pairs():
+        name, is_nn = path.split(".")[-1], "nn" in str(getattr(theirs, "__module__", "")).split(".")
+        own = inspect.signature(ours).parameters
+        passes_on = name == ours.__name__ + "_" or any(
+            p.kind is p.VAR_KEYWORD for p in own.values()
+        )
+        if not (is_nn or passes_on or path.startswith(("nn", "linalg", "gradcheck"))):
+            missing |= keywords(theirs, name) - {*own, "self", "cls", "out"}
+    assert missing - {*LACKING.split(), *POSITIONAL.split()} == set()

@@ -108,6 +108,14 @@ def test_views_show_whose_memory_they_share():
     assert x.data_ptr() == x.T.data_ptr() == x[1].data_ptr() - 16 != x.clone().data_ptr()
 
 
+def test_a_byte_index_that_could_be_a_mask_is_refused():
+    x, mask = tg.arange(3), tg.ByteTensor([1, 0, 1])
+    assert (x[mask[:2]].tolist(), x[mask * 2].tolist()) == ([1, 0], [2, 0, 2])
+    for use in lambda: x[mask], lambda: x.__setitem__((mask, ...), 5):
+        with pytest.raises(IndexError, match=r"\.bool\(\) or \.long"):
+            use()
+
+
 def test_the_rarer_draws():
     x = tg.zeros(20_000)
     assert x.log_normal_(1, 0.5).log().std().item() == pytest.approx(0.5, abs=0.02)

@@ -46,6 +46,23 @@ def test_full_batches_train_as_repeated_rows_do(name, compile, monkeypatch):
     assert weighted == pytest.approx(trained(ROWS), rel=1e-9)
 
 
+@pytest.mark.parametrize("scale", [1e-60, 1, 1e60])
+def test_probabilities_with_weights_of_any_scale(scale):
+    net, target = nn.MLP([4, 1], output_activation="sigmoid"), y > 0
+    settings = {"loss": F.binary_cross_entropy, "batch_size": 5, "sample_weight": COUNTS * scale}
+    expected = F.binary_cross_entropy(net(X[ROWS]), target[ROWS]).item()
+    assert still(net, X, target, **settings)["loss"] == pytest.approx([expected], rel=1e-5)
+
+
+def test_a_loss_of_values_that_the_model_keeps_aside_is_refused():
+    net, aside = model(), {}
+    net[0].register_forward_hook(lambda layer, args, hidden: aside.update(size=hidden.abs().mean()))
+    with pytest.raises(ValueError, match="cannot apply sample weights"):
+        fit(
+            net, X, y, loss=lambda o, t: F.cross_entropy(o, t) + aside["size"], sample_weight=COUNTS
+        )
+
+
 def test_weights_count_in_batches_of_one_row():
     line = nn.Linear(1, 1, bias=False)
     settings = {"optimizer": optim.SGD(line.parameters(), lr=0.02), "batch_size": 1, "epochs": 100}

@@ -78,6 +78,11 @@ def test_rows_of_a_tensor_that_requires_grad_stay_on_the_graph():
     assert points.grad.tolist() == [0, 2, 4]
 
 
+def test_fit_takes_a_loader_s_batches_in_a_tuple():
+    made = list(DataLoader(data.TensorDataset(*blobs(20)), 10))
+    assert fit(network(), tuple(made)) == fit(network(), made)
+
+
 def test_fit_resumes_with_a_sampler_that_has_its_own_generator(tmp_path):
     def run(epochs, **settings):
         model, dataset = network(), data.TensorDataset(*blobs(20))

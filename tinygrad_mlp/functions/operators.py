@@ -79,12 +79,31 @@ _define("pos", lambda x: x)
 _define("divmod", lambda x, y: (x // y, x % y))
 _define("contains", lambda x, value: bool((x == value).any()))
 _define("round", lambda x, digits=None: round(x.item(), digits))
-_define("setitem", set_items)
+
+
+def _refuse_byte_mask(x: Tensor, key: Any) -> None:
+    """Older PyTorch code has masks of uint8, which to NumPy are positions."""
+    first = key[0] if type(key) is tuple and key else key
+    is_bytes = isinstance(first, Tensor) and first.dtype.char == "B" and first.ndim > 0
+    if is_bytes and first.shape == x.shape[: first.ndim] and (first <= 1).all():
+        raise IndexError(
+            "This uint8 index of zeros and ones could be a mask or positions. Say which, with "
+            ".bool() or .long()."
+        )
+
+
+@method
+def __setitem__(self: Tensor, key: Any, values: Any) -> None:
+    if type(key) is not int:
+        _refuse_byte_mask(self, key)
+    set_items(self, key, values)
 
 
 @method
 def __getitem__(self: Tensor, key: Any) -> Tensor:
     index, arrays = split_index(key)
+    if arrays:
+        _refuse_byte_mask(self, key)
     return apply(indexing.getitem, self, *arrays, index=index)
 
 

@@ -248,7 +248,7 @@ class MLPEstimator(BaseEstimator):
 
     def _train(self, data: list[Any], epochs: int, held_out: Any = None) -> EpochCallback:
         """Run Adam or SGD."""
-        X, y, sample_weight = (*data, None)[:3]
+        X, y, sample_weight = data[0], data[1], data[2] if data[2:] else None
         seed = self._next_seed()
         batches = self._batches(X, y, epochs, Generator().manual_seed(seed + 1))
         # The gradient of scikit-learn's penalty, alpha / 2 * |w|^2 / batch size, is weight decay.

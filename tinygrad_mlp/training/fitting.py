@@ -192,7 +192,10 @@ def _pair_or_batches(data: Any) -> Any:
     first = data[0]
     if hasattr(first, "shape"):
         return tuple(data) if len(data) == 2 else data
-    is_batch = isinstance(first, tuple) and bool(first) and hasattr(first[0], "shape")
+    if not (isinstance(first, list | tuple) and first and hasattr(first[0], "shape")):
+        return data
+    # A list may also be the rows of X, but those are all alike.
+    is_batch = isinstance(first, tuple) or first[0].shape != getattr(first[-1], "shape", None)
     return list(data) if is_batch else data
 
 

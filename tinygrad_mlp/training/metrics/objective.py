@@ -69,7 +69,7 @@ class Objective:
 
     @property
     def is_weighted(self) -> bool:
-        """Whether each batch starts with its rows' weights."""
+        """Whether each batch starts with its rows' weights, which stay in float64."""
         return self.mean_weight is not None
 
     def weigh(self, mean_weight: float) -> None:
@@ -90,20 +90,20 @@ class Objective:
         model, dtype, measure, first = self.model, self.dtype, self._measure, int(self.is_weighted)
 
         def run(*batch: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
-            *inputs, target = _cast(batch, dtype)
-            return measure(model(*inputs[first:]), target, *inputs[:first])
+            *inputs, target = _cast(batch[first:], dtype)
+            return measure(model(*inputs), target, *batch[:first])
 
         return run
 
     def evaluate(self, *batch: Tensor) -> tuple[Any, ...]:
         """A batch's results, recording only as much of a graph as the loss's terms need."""
-        *inputs, target = self.cast(batch)
         needs_graph, first = self.loss_in_step == "terms", int(self.is_weighted)
+        *inputs, target = self.cast(batch[first:])
         with set_grad_enabled(needs_graph and self.loss_looks_inside):
-            output = self.model(*inputs[first:])
+            output = self.model(*inputs)
         with set_grad_enabled(needs_graph):
             output = map_leaves(_tracked, output) if needs_graph else output
-            return self._measure(output, target, *inputs[:first])[1]
+            return self._measure(output, target, *batch[:first])[1]
 
     @functools.cached_property
     def _measure(self) -> Callable[..., tuple[Tensor, tuple[Any, ...]]]:
@@ -160,6 +160,11 @@ class Objective:
 
         return measure
 
+    def output_on(self, *inputs: Tensor) -> Any:
+        """The model's output as the loss gets it. Weighted rows come without their history."""
+        output = self.model(*inputs)
+        return map_leaves(_cut_off, output) if self.is_weighted else output
+
     def cast(self, batch: Iterable[Tensor]) -> list[Tensor]:
         """The parts of a batch, with floats in the model's dtype."""
         return _cast(batch, self.dtype)
@@ -180,12 +185,12 @@ class Objective:
         function = self.loss if name == "loss" else self.metrics[name]
         if name not in self.weigh_themselves:
             return _numbers(name, function, output, target)
-        weights = target.new_ones(len(target), dtype=self.dtype) if weights is None else weights
+        weights = target.new_ones(len(target), dtype=float) if weights is None else weights
         return _numbers(name, function, output, target, sample_weight=weights)
 
-    def of_whole_set(self, output: Any, *columns: Tensor) -> dict[str, float]:
-        """The figures that need all the outputs at once. Then come targets and weights."""
-        (target, *weights), figures = self.cast(columns), {}
+    def of_whole_set(self, output: Any, target: Tensor, *weights: Tensor) -> dict[str, float]:
+        """The figures that need all the outputs at once."""
+        (target,), figures = self.cast([target]), {}
         for name in self.whole:
             try:
                 value, *count = (x.item() for x in self.numbers_of(name, output, target, *weights))
@@ -260,6 +265,10 @@ def _metric_numbers(value: Any, name: str) -> list[Tensor]:
 def _tracked(x: Any) -> Any:
     is_untracked = isinstance(x, Tensor) and x.dtype.kind == "f" and not x.requires_grad
     return snapshot(x).detach_().requires_grad_().clone() if is_untracked else x
+
+
+def _cut_off(x: Any) -> Any:
+    return _tracked(x.detach()) if isinstance(x, Tensor) else x
 
 
 def _untracked(x: Any) -> Tensor:

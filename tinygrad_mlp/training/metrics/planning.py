@@ -122,7 +122,7 @@ def _batch(objective: Objective, arrays: Arrays, size: int) -> list[Tensor]:
 
 def _probe(objective: Objective, arrays: Arrays, size: int) -> Probe:
     *inputs, target = _batch(objective, arrays, size)
-    return Probe(objective.model, inputs, target)
+    return Probe(objective.output_on, inputs, target)
 
 
 def _needs_batch_size(objective: Objective, arrays: Arrays, size: int) -> bool:
