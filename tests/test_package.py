@@ -36,6 +36,12 @@ def test_an_unknown_name_is_an_attribute_error():
         _ = tg.nothing
 
 
+def test_importing_the_layers_leaves_the_transforms_for_later():
+    later = ["tinygrad_mlp.autograd", "tinygrad_mlp.transforms", "statistics", "difflib"]
+    script = f"import sys, tinygrad_mlp.nn; print(*sys.modules.keys() & {later})"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "\n"
+
+
 def test_importing_loads_nothing_heavy_and_drawing_prints_nothing():
     script = (
         "import sys, tinygrad_mlp as tg\n"

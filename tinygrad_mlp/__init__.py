@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from numpy import dtype, finfo, iinfo, newaxis
 
-from tinygrad_mlp import autograd, linalg, return_types, special
 from tinygrad_mlp import functions as _functions
-from tinygrad_mlp.autograd.primitive import primitive
+from tinygrad_mlp import linalg, return_types, special
 from tinygrad_mlp.core import passes as _passes
 from tinygrad_mlp.core.dtypes import NAMED as _NAMED_DTYPES
 from tinygrad_mlp.core.dtypes import get_default_dtype, set_default_dtype
@@ -76,6 +75,7 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
     from tinygrad_mlp import (
         accelerator,
         amp,
+        autograd,
         backends,
         check,
         compiler,
@@ -101,6 +101,7 @@ if TYPE_CHECKING:  # the names that are made or loaded at run time
     )
     from tinygrad_mlp.acceleration import accelerate
     from tinygrad_mlp.amp import GradScaler, autocast
+    from tinygrad_mlp.autograd.primitive import primitive
     from tinygrad_mlp.backends import mps, xpu
     from tinygrad_mlp.check import GradcheckError, explain, gradcheck
     from tinygrad_mlp.compiler import (
@@ -289,17 +290,18 @@ __all__.extend([*_functions.FUNCTIONS, *_NAMED_DTYPES])
 
 _keep_freed_memory()
 globals().update(_functions.FUNCTIONS | _NAMED_DTYPES)  # tg.sum, tg.float32 and so on
-for _path in __name__, autograd.__name__, linalg.__name__, return_types.__name__, special.__name__:
+for _path in __name__, linalg.__name__, return_types.__name__, special.__name__:
     _publish(_path)
 
 # The rest loads on first use, so that importing this package costs little more than NumPy.
-_PACKAGES = "check compiler nn optim sklearn training transforms utils viz".split()  # noqa: SIM905
+_PACKAGES = "autograd check compiler nn optim sklearn training transforms utils viz".split()  # noqa: SIM905
 _PACKAGES += ["accelerator", "amp", "backends", "cuda", "distributions", "func", "jit", "onnx"]
 _PACKAGES += ["distributed", "functional", "testing"]
 _PACKAGES += ["multiprocessing", "numpy", "random", "version"]  # in __all__, they would hide others
 _EXPORTS = {
     "amp": "autocast GradScaler",
     "acceleration": "accelerate",
+    "autograd.primitive": "primitive",
     "check": "gradcheck explain GradcheckError",
     "compiler": "compile get_num_threads set_num_threads CompileError CompileWarning",
     "training": "fit History save load DataLoader TensorDataset EarlyStopping CheckpointError",

@@ -9,6 +9,7 @@ from tinygrad_mlp.core.modes import enable_grad, inference_mode, no_grad, set_gr
 from tinygrad_mlp.functions.switches import detect_anomaly, set_detect_anomaly
 from tinygrad_mlp.functions.typed import Variable
 from tinygrad_mlp.support.locks import load
+from tinygrad_mlp.support.publishing import publish as _publish
 
 __all__ = [
     "Function",
@@ -24,6 +25,7 @@ __all__ = [
     "set_detect_anomaly",
     "set_grad_enabled",
 ]
+_publish(__name__)
 
 if TYPE_CHECKING:
     from tinygrad_mlp.check import gradcheck as gradcheck

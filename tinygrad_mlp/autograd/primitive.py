@@ -148,3 +148,6 @@ def _on_arrays(function: Callable[..., Any]) -> Callable[..., np.ndarray]:
 def primitive(function: Callable[..., Any]) -> Primitive:
     """Make a NumPy function an op. Give it its derivative with ``.defvjp``."""
     return Primitive(function)
+
+
+primitive.__module__ = "tinygrad_mlp"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +12,7 @@ from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions import arguments
 from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Op
+from tinygrad_mlp.support.locks import load
 
 Sizes: TypeAlias = int | Sequence[int]
 """One number for all the spatial axes, or one for each."""
@@ -20,7 +20,7 @@ Sizes: TypeAlias = int | Sequence[int]
 
 def suggestion(word: object, known: Collection[str]) -> str:
     """A sentence that offers the nearest of ``known``, if one is near."""
-    near = difflib.get_close_matches(str(word).lower(), known, n=1)
+    near = load("difflib").get_close_matches(str(word).lower(), known, n=1)
     return f" Did you mean {near[0]!r}?" if near else ""
 
 

@@ -12,7 +12,7 @@ from tinygrad_mlp.core.modes import grad_enabled
 from tinygrad_mlp.core.node import Handle
 from tinygrad_mlp.core.tensor import Tensor, constant
 from tinygrad_mlp.support import tree
-from tinygrad_mlp.transforms.custom import attach
+from tinygrad_mlp.support.locks import load
 
 Hook: TypeAlias = Callable[..., Any]
 
@@ -202,6 +202,7 @@ def _watched(values: tuple[Any, ...], change: Callable[[Any], Any]) -> tuple[Any
         changed = change(tuple(every))
         return [changed[i] for i in places]
 
+    attach = load("tinygrad_mlp.transforms.custom").attach
     new = dict(zip(places, attach("backward hook", tensors, tensors, backward), strict=True))
     return tuple(new.get(i, x) for i, x in enumerate(values))
 

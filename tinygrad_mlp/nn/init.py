@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from tinygrad_mlp.core.tensor import constant as _constant
 from tinygrad_mlp.functions.generator import Generator, default_generator
 from tinygrad_mlp.functions.sampling import randn
 from tinygrad_mlp.nn.arguments import check_choice
+from tinygrad_mlp.support.locks import load
 
 __all__ = [
     "calculate_gain",
@@ -136,7 +136,7 @@ def trunc_normal_(
     side = -1 if a > mean else 1  # only the lower tail of the distribution function is precise
     low, high = (math.erfc(side * (mean - x) / std / math.sqrt(2)) / 2 for x in (a, b))
     shares = low + (high - low) * _uniform(tensor.shape, generator).numpy()
-    quantile = np.vectorize(NormalDist().inv_cdf, otypes=[float])
+    quantile = np.vectorize(load("statistics").NormalDist().inv_cdf, otypes=[float])
     draws = mean + side * std * quantile(np.clip(shares, 1e-300, 1 - 2**-53))
     return _fill(tensor, np.clip(draws, a, b))
 

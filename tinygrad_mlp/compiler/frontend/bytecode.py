@@ -42,9 +42,10 @@ _SIMPLE_LOADS = (
     *("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"),
     *("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF"),
 )
-_NO_FALLTHROUGH = re.compile(
-    r"RETURN_(CONST|VALUE)|RAISE_VARARGS|RERAISE|JUMP_(FORWARD|BACKWARD.*)"
-)
+_NO_FALLTHROUGH = {"RETURN_CONST", "RETURN_VALUE", "RAISE_VARARGS", "RERAISE"}
+_NO_FALLTHROUGH |= {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_JUMPS, _NAMING = set(dis.hasjrel), set(dis.hasname)
+_is_known = functools.cache(_KNOWN.fullmatch)
 # Python itself never catches these, as it does an AttributeError or a StopIteration.
 _ERRORS = (
     "AssertionError",
@@ -137,7 +138,7 @@ def _blocks(code: CodeType) -> list[Block]:
         if instruction.is_jump_target:
             blocks.append([])
         blocks[-1].append(instruction)
-        if instruction.opcode in dis.hasjrel or _NO_FALLTHROUGH.fullmatch(instruction.opname):
+        if instruction.opcode in _JUMPS or instruction.opname in _NO_FALLTHROUGH:
             blocks.append([])
     return [block for block in blocks if block]
 
@@ -148,8 +149,8 @@ def _without_errors(blocks: list[Block]) -> list[Block]:
     following = None
     for block in reversed(blocks):
         last = block[-1]
-        successors = [last.argval] if last.opcode in dis.hasjrel else []
-        successors += [] if _NO_FALLTHROUGH.fullmatch(last.opname) else [following]
+        successors = [last.argval] if last.opcode in _JUMPS else []
+        successors += [] if last.opname in _NO_FALLTHROUGH else [following]
         fails = failing.issuperset(successors) if successors else _raises_error(block)
         following = block[0].offset
         if fails and all(instruction.opname != "YIELD_VALUE" for instruction in block):
@@ -178,7 +179,7 @@ def _read_one(block: Block, i: int, at: Position, closure: set[str], summary: Co
     opname, name = instruction.opname, instruction.argval
     if opname.startswith("CALL_INTRINSIC"):
         opname = instruction.argrepr
-    if not _KNOWN.fullmatch(opname):
+    if not _is_known(opname):
         summary.unknown = summary.unknown or (opname, at)
     elif opname.endswith("_GLOBAL") or (opname.endswith("_DEREF") and name in closure):
         if name == "__class__" and before and before.argval == "super":
@@ -192,7 +193,7 @@ def _read_one(block: Block, i: int, at: Position, closure: set[str], summary: Co
         return 1 + len(attributes)
     elif opname == "IMPORT_NAME":
         return _read_import(block, i, at, summary)
-    elif instruction.opcode in dis.hasname:
+    elif instruction.opcode in _NAMING:
         summary.names.setdefault(name, at)
         if opname in ("STORE_ATTR", "DELETE_ATTR"):
             summary.stores.add(name)

@@ -19,7 +19,7 @@ from tinygrad_mlp.nn.functional.losses import reduced
 from tinygrad_mlp.ops.indexing import check_range
 from tinygrad_mlp.ops.logic import checked, masked, where
 from tinygrad_mlp.ops.reductions import widened
-from tinygrad_mlp.transforms.scan import scan
+from tinygrad_mlp.support.locks import load
 
 __all__ = ["ctc_loss"]
 
@@ -89,6 +89,7 @@ def ctc_loss(
 
     start = masked(logs.new_full(states.shape, -math.inf), places > 0)
     running = constant(np.arange(time)[:, None, None]) < durations[:, None]
+    scan = load("tinygrad_mlp.transforms").scan
     paths, _ = scan(step, start, (logs.take_along_dim(states[None], 2), running))
     last = 2 * lengths[:, None]
     losses = -where((places == last) | (places == last - 1), paths, -math.inf).logsumexp(1)

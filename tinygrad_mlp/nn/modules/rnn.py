@@ -20,7 +20,7 @@ from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.parameter import Parameter, filled
 from tinygrad_mlp.nn.utils.rnn import PackedSequence, packed_like, padded_steps
 from tinygrad_mlp.ops.logic import where
-from tinygrad_mlp.transforms.scan import scan
+from tinygrad_mlp.support.locks import load
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 
@@ -302,6 +302,7 @@ class RNNBase(_Recurrent):
                 new = tuple(where(is_running, a, b) for a, b in zip(new, old, strict=True))
             return new, new[0]
 
+        scan = load("tinygrad_mlp.transforms").scan
         return scan(step, state, (F.linear(x, weights[0], input_bias), running), reverse=reverse)
 
 
