@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
 
-.PHONY: demo test test-slow test-accelerated test-torch test-oldest mutants lint docs stubs
+.PHONY: demo test test-slow test-accelerated test-torch test-oldest test-arm test-dask mutants lint docs stubs
 
 demo: .venv/with-examples
 	sh scripts/with_graphviz.sh $(BIN)/python examples/demo.py
@@ -24,6 +24,12 @@ test-oldest: .venv/with-test
 	$(BIN)/python .ci/floors.py > $(OLDEST)/floors.txt
 	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/floors.txt --editable ".[test]"
 	$(OLDEST)/bin/python -m pytest -n auto -m "not slow" $(ARGS)
+
+test-arm: .venv/with-test
+	.ci/arm $(ARGS)
+
+test-dask: .venv/with-dask
+	$(BIN)/python .ci/dask_sweep.py
 
 mutants: .venv/with-test
 	$(BIN)/python -m tests.mutation $(ARGS)
