@@ -1,5 +1,8 @@
 """Random programs that try the compiler on every size, stride and special value."""
 
+import ctypes
+import mmap
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,6 +86,8 @@ class Program:
     rows: np.ndarray
     lines: list
     returned: list
+    #: If it is small, even these arrays are cut into blocks.
+    block_bytes: int = 2**16
 
     def __repr__(self):
         inputs = ", ".join(f"v{i}: {x.dtype}{x.shape}" for i, x in enumerate(self.inputs))
@@ -128,4 +133,18 @@ def programs(draw, templates, special=False):
             break
     last = 2 + len(program.lines)
     program.returned = sorted({last, *rng.integers(0, last + 1, 2).tolist()})
+    program.block_bytes = int(rng.choice([4, 64, 2**16]))
     return program
+
+
+def fenced(array):
+    """A tensor that ends where a forbidden page starts, so that reading past it crashes."""
+    if os.name != "posix" or not array.flags.c_contiguous:
+        return tg.tensor(array)
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    fence = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return tg.from_numpy(copy)

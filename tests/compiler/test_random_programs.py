@@ -1,9 +1,8 @@
 """Compiled code against eager code, on programs that nobody wrote by hand."""
 
 import ctypes
-import mmap
 import os
-import platform
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,45 +10,18 @@ from hypothesis import given, settings
 
 import tinygrad_mlp as tg
 from tests import graphs
-from tests.compiler.programs import EXACT, ROUNDED, programs
+from tests.compiler.programs import EXACT, ROUNDED, fenced, programs
 from tinygrad_mlp.compiler.codegen import jit
 from tinygrad_mlp.compiler.runtime import executable
-from tinygrad_mlp.compiler.schedule import plan
+from tinygrad_mlp.compiler.schedule import blocks
 
 EXAMPLES = int(os.environ.get("COMPILER_EXAMPLES", 30))
-X86 = platform.machine() in ("x86_64", "AMD64")
-FEATURES = jit.host().features.split(",")
-TARGETS = {
-    "host": jit.host(),
-    "baseline": X86 and jit.Target(jit.host().triple, "x86-64", ""),
-    "avx2": "+avx2" in FEATURES and jit.Target(jit.host().triple, "x86-64", "+avx,+avx2,+fma"),
-}
-
-
-@pytest.fixture(params=[name for name, target in TARGETS.items() if target])
-def target(request, monkeypatch):
-    monkeypatch.setattr(executable.options, "target", TARGETS[request.param])
-    if request.param != "baseline":  # share out even the smallest kernels
-        monkeypatch.setattr(plan, "CYCLES_PER_PART", 20)
-        tg.set_num_threads(3)
-
-
-def fenced(array):
-    """A tensor that ends where a forbidden page starts, so that reading past it crashes."""
-    if os.name != "posix" or not array.flags.c_contiguous:
-        return tg.tensor(array)
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    fence = ctypes.c_void_p(memory.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return tg.from_numpy(copy)
 
 
 def both_ways(function, program):
     compiled = tg.compile(function, strict="pure")
-    compiled(*program.arguments())
+    with mock.patch.object(blocks, "BLOCK_BYTES", program.block_bytes):
+        compiled(*program.arguments())
     results = compiled(*[fenced(x) for x in (program.rows, *program.inputs)])
     assert compiled._on_arguments.latest.executable.canaries_intact()
     for got, expected in zip(results, function(*program.arguments()), strict=True):

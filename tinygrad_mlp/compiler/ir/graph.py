@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +17,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 NodeKind = Literal[
-    "input",
+    "input",  # in C order, unless its op is "strided"
     "constant",
     "iota",  # each element is its own position in C order
     "alias",  # the same C-ordered memory in another shape
@@ -28,8 +28,9 @@ NodeKind = Literal[
     "put",  # writes its second operand into part of its first, in place
     "check",  # abandons the run if its operand is true
     "call",  # a NumPy function
+    "loop",  # runs a graph of its own, which writes into some of its operands in place
+    "result",  # its first operand, once the loop that is its second has run
 ]
-_PIECE = 40_000  # elements of both operands in one piece of a long product
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 
 
@@ -46,6 +47,11 @@ class IRNode:
     index: int
     #: It must be stored, and in C order.
     pinned: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes, if it is stored."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class IRView(NamedTuple):
@@ -96,10 +102,22 @@ class IRView(NamedTuple):
         """Stretch to ``shape`` by NumPy's rule."""
         return self.spread(shape, range(len(shape) - len(self.shape), len(shape)))
 
+    def through(self, other: IRView) -> IRView:
+        """This view, of the array that ``other`` shows in place of its node."""
+        starts = list(other.starts)
+        for start, source in zip(self.starts, other.axes, strict=True):
+            if source:
+                starts[source[0]] += start * source[1]
+        axes = [
+            (source[0], source[1] * axis[1]) if axis and (source := other.axes[axis[0]]) else None
+            for axis in self.axes
+        ]
+        return IRView(other.node, self.shape, tuple(axes), tuple(starts))
+
     def cut(self, axis: int, pieces: int, length: int) -> IRView:
         """Consecutive pieces of ``axis``, stacked along a new first axis."""
         first, source = self.slice(axis, range(length)), self.axes[axis]
-        across = source and (source[0], source[1] * length)
+        across = (source[0], source[1] * length) if source and pieces > 1 else None
         return IRView(self.node, (pieces, *first.shape), (across, *first.axes), self.starts)
 
     def slice(self, axis: int, taken: range) -> IRView:
@@ -110,6 +128,16 @@ class IRView(NamedTuple):
             starts[source[0]] += taken.start * source[1]
             axes[axis] = (source[0], source[1] * taken.step) if len(taken) > 1 else None
         return IRView(self.node, tuple(shape), tuple(axes), tuple(starts))
+
+
+class Selection(NamedTuple):
+    """The elements of a C-ordered array that an index selects."""
+
+    shape: Shape
+    strides: Shape
+    start: int
+    #: The further offset of each element, where the index holds arrays.
+    offsets: IRView | None = None
 
 
 @functools.lru_cache(maxsize=256)
@@ -141,6 +169,32 @@ class IRGraph:
     def __init__(self) -> None:
         self.nodes: list[IRNode] = []
         self._made: dict[Any, IRNode] = {}
+
+    def restart(self, nodes: Iterable[IRNode] = ()) -> None:
+        """Hold just ``nodes``, in that order. New nodes will not be shared with them."""
+        self.nodes, self._made = list(nodes), {}
+        for index, node in enumerate(self.nodes):
+            node.index = index
+
+    def replace(self, node: IRNode, values: IRView) -> None:
+        """Add ``node`` again, as the same as ``values``. Its readers need not change."""
+        source = values.pick(long_axes(values.shape))
+        in_place = source.is_whole and source.node.kind == "result"
+        node.kind, node.op = ("result", "") if in_place else ("map", "copy")
+        node.args, node.data = source.node.args if in_place else (source,), None
+        node.index = len(self.nodes)
+        self.nodes.append(node)
+
+    def rewrite(self, rule: Callable[[IRGraph, IRNode], IRView | None]) -> None:
+        """Replace each node for which ``rule`` builds something else."""
+        nodes = self.nodes
+        self.restart()
+        for node in nodes:
+            if values := rule(self, node):
+                self.replace(node, values)
+            else:
+                node.index = len(self.nodes)
+                self.nodes.append(node)
 
     def new(
         self,
@@ -240,22 +294,7 @@ class IRGraph:
             return self.map("mul", a, b)
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         args = a.broadcast(stack + a.shape[-2:]), b.broadcast(stack + b.shape[-2:])
-        (m, depth), n = a.shape[-2:], b.shape[-1]
-        pieces = depth * (m + n) // _PIECE // 4 * 4
-        if pieces and depth // pieces >= max(128, 2 * m * n // (m + n)):
-            return self._in_pieces(*args, pieces)
-        return self.shared("product", "matmul", args, (*stack, m, n), a.dtype)
-
-    def _in_pieces(self, a: IRView, b: IRView, pieces: int) -> IRView:
-        """A long product as the sum of short ones, which stay in the cache and suit threads."""
-        depth, last = a.shape[-1], len(a.shape) - 1
-        length = depth // pieces // 16 * 16
-        stacked = self.product(a.cut(last, pieces, length), b.cut(last - 1, pieces, length))
-        total = self.reduce("add", stacked, [0]).pick(range(1, last + 2))
-        rest = range(pieces * length, depth)
-        if not rest:
-            return total
-        return self.map("add", total, self.product(a.slice(last, rest), b.slice(last - 1, rest)))
+        return self.shared("product", "matmul", args, (*stack, a.shape[-2], b.shape[-1]), a.dtype)
 
     def _untransposed(self, x: IRView) -> IRView:
         """(AB)ᵀ as BᵀAᵀ, which its consumers can fuse with."""
@@ -263,6 +302,20 @@ class IRGraph:
         if is_matrix and len(x.shape) == len(x.node.shape) == 2 and x.pick((1, 0)).is_whole:
             return self.product(*[arg.pick((1, 0)) for arg in reversed(x.node.args)])
         return x
+
+    def indexed(
+        self, kind: Any, op: str, array: IRView, values: IRView | None, selection: Selection
+    ) -> IRView:
+        """A node that reads ``selection`` from a C-ordered array, or writes ``values`` there."""
+        axes = long_axes(selection.shape)
+        if values is not None:
+            extra = len(values.shape) - len(selection.shape)  # NumPy lets leading 1s through
+            values = values.pick(range(max(extra, 0), len(values.shape))).broadcast(selection.shape)
+        args = [array, *[x.pick(axes) for x in (values, selection.offsets) if x is not None]]
+        where = selection.start, tuple(selection.strides[i] for i in axes)
+        if values is None:
+            return self.shared(kind, op, args, selection.shape, array.dtype, where)
+        return self.new(kind, op, args, array.shape, array.dtype, where)
 
     def copy(self, x: IRView) -> IRView:
         """The values of ``x`` in C-ordered memory of their own."""
@@ -273,7 +326,7 @@ class IRGraph:
 
     def dense(self, x: IRView) -> IRView:
         """The values of ``x`` in C-ordered memory, which others may share."""
-        if x.is_whole and x.node.kind != "iota":
+        if x.is_whole and x.node.kind != "iota" and x.node.op != "strided":
             x.node.pinned = True
             return x
         if ("dense", x) not in self._made:

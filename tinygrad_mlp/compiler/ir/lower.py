@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.compiler.codegen.elementwise import has_native_form
-from tinygrad_mlp.compiler.ir.graph import BOOL, INT64, IRGraph, IRView, Shape, c_strides, long_axes
+from tinygrad_mlp.compiler.ir.graph import BOOL, INT64, IRGraph, IRView, Selection, Shape, c_strides
 from tinygrad_mlp.ops.indexing import ARRAY, Index
 from tinygrad_mlp.trace.expansion import expanded
 from tinygrad_mlp.trace.replay import on_arrays
 from tinygrad_mlp.trace.steps import Step, Value
-
-_LONGEST_SUM, _PIECE = 1024, 128  # terms of float64 in a whole sum, and in a piece of a longer one
 
 
 class NumpyCall(NamedTuple):
@@ -24,16 +22,6 @@ class NumpyCall(NamedTuple):
 
     step: Step
     reason: str
-
-
-class Selection(NamedTuple):
-    """The elements of a C-ordered array that an index selects."""
-
-    shape: Shape
-    strides: Shape
-    start: int
-    #: The further offset of each element, where the index holds arrays.
-    offsets: IRView | None = None
 
 
 def lower(
@@ -115,27 +103,9 @@ def _reduction(op: str) -> Callable[..., IRView]:
     def lowering(graph: IRGraph, out: Value, x: IRView, axis: Any, keepdims: bool) -> IRView:
         widened = graph.map("astype", x, dtype=out.dtype)
         axes = [i % len(x.shape) for i in ([axis] if isinstance(axis, int) else axis)]
-        if op == "add" and out.dtype == np.float64:  # kernels add up float32 in float64
-            return graph.reshape(_sum_in_pieces(graph, widened, axes), out.shape)
         return graph.reshape(graph.reduce(op, widened, axes), out.shape)
 
     return lowering
-
-
-def _sum_in_pieces(graph: IRGraph, x: IRView, axes: list[int]) -> IRView:
-    """A long sum as the sum of short ones, so that its rounding errors do not pile up."""
-    if math.prod(x.shape[i] for i in axes) <= _LONGEST_SUM:
-        return graph.reduce("add", x, axes)
-    axis = max(axes, key=x.shape.__getitem__)
-    pieces = x.shape[axis] // _PIECE
-    if pieces < 2:
-        return _sum_in_pieces(graph, graph.reduce("add", x, [axis]), axes)
-    partial = graph.reduce("add", x.cut(axis, pieces, _PIECE), [axis + 1])
-    total = _sum_in_pieces(graph, partial, [0, *[i + 1 for i in axes]])
-    total = total.pick(range(1, len(total.shape)))
-    if rest := range(pieces * _PIECE, x.shape[axis]):
-        return graph.map("add", total, _sum_in_pieces(graph, x.slice(axis, rest), axes))
-    return total
 
 
 def _position(op: str) -> Callable[..., IRView]:
@@ -218,7 +188,7 @@ def _select(graph: IRGraph, shape: Shape, index: Index, arrays: Iterable[IRView]
 def _getitem(graph: IRGraph, out: Value, x: IRView, *arrays: IRView, index: Index) -> IRView:
     if arrays:
         selection = _select(graph, x.shape, index, arrays)
-        return _indexed(graph, "map", "take", graph.dense(x), None, selection)
+        return graph.indexed("map", "take", graph.dense(x), None, selection)
     kept = []
     parts = [part for part in _without_ellipsis(index, len(x.shape)) if part is not None]
     for axis, part in enumerate(parts):
@@ -228,27 +198,12 @@ def _getitem(graph: IRGraph, out: Value, x: IRView, *arrays: IRView, index: Inde
     return graph.reshape(x.pick(kept), out.shape)
 
 
-def _indexed(
-    graph: IRGraph, kind: Any, op: str, array: IRView, values: IRView | None, selection: Selection
-) -> IRView:
-    """A node that reads ``selection`` from a C-ordered array, or writes ``values`` there."""
-    axes = long_axes(selection.shape)
-    if values is not None:
-        extra = len(values.shape) - len(selection.shape)  # NumPy lets leading 1s through
-        values = values.pick(range(max(extra, 0), len(values.shape))).broadcast(selection.shape)
-    args = [array, *[x.pick(axes) for x in (values, selection.offsets) if x is not None]]
-    where = selection.start, tuple(selection.strides[i] for i in axes)
-    if values is None:
-        return graph.shared(kind, op, args, selection.shape, array.dtype, where)
-    return graph.new(kind, op, args, array.shape, array.dtype, where)
-
-
 def _scatter(
     graph: IRGraph, out: Value, values: IRView, *arrays: IRView, index: Index, shape: Shape
 ) -> IRView:
     zeros = graph.copy(graph.constant(0, out.dtype).broadcast(shape))
     selection = _select(graph, shape, index, arrays)
-    return _indexed(graph, "put", "accumulate" if arrays else "store", zeros, values, selection)
+    return graph.indexed("put", "accumulate" if arrays else "store", zeros, values, selection)
 
 
 def _setitem(
@@ -256,7 +211,7 @@ def _setitem(
 ) -> IRView:
     values = graph.map("astype", values, dtype=out.dtype)
     selection = _select(graph, x.shape, index, arrays)
-    return _indexed(graph, "put", "store", graph.copy(x), values, selection)
+    return graph.indexed("put", "store", graph.copy(x), values, selection)
 
 
 def _concatenate(graph: IRGraph, out: Value, *xs: IRView, axis: int) -> IRView:
@@ -264,7 +219,7 @@ def _concatenate(graph: IRGraph, out: Value, *xs: IRView, axis: int) -> IRView:
     strides, start = c_strides(out.shape), 0
     for x in xs:
         if math.prod(x.shape):
-            result = _indexed(graph, "put", "store", result, x, Selection(x.shape, strides, start))
+            result = graph.indexed("put", "store", result, x, Selection(x.shape, strides, start))
         start += x.shape[axis] * strides[axis]
     return result
 

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.compiler.codegen.jit import Library, Target, host
-from tinygrad_mlp.compiler.ir.graph import IRGraph, IRNode, Shape, live_nodes
+from tinygrad_mlp.compiler.ir.graph import IRGraph, IRNode, Shape
 from tinygrad_mlp.compiler.ir.lower import NumpyCall, lower
 from tinygrad_mlp.compiler.runtime import threads
-from tinygrad_mlp.compiler.schedule.fuse import fuse
-from tinygrad_mlp.compiler.schedule.kernels import plan_group
+from tinygrad_mlp.compiler.schedule.loops import plan_graph
 from tinygrad_mlp.compiler.schedule.memory import Uses
 from tinygrad_mlp.compiler.schedule.plan import Access, Buffer, Planner, Task
 from tinygrad_mlp.core.storage import aligned_empty
@@ -156,16 +155,8 @@ def _plan(
             if is_state:
                 overwrites[node] = sources[replaces].node if replaces else None
 
-    groups = fuse(live_nodes(graph, results), overwrites)
-    home = {node: group for group in groups for node in group.nodes}
-    stored = {
-        arg.node for node in home for arg in node.args if home.get(arg.node) is not home[node]
-    }
     planner = Planner(target, threads.get_num_threads())
-    for group in progress.counted("planning", groups):
-        plan_group(
-            planner, group, {node for node in group.nodes if node in stored or node in results}
-        )
+    plan_graph(planner, graph, results, overwrites)
 
     slots = {planner.home(view.node).buffer: slot for slot, view in enumerate(sources.values())}
     uses = Uses(planner.tasks)

@@ -28,16 +28,16 @@ CACHE_BYTES = 2**19  # what may be counted on to stay in a core's own cache
 
 
 def plan_group(planner: Planner, group: Group, stored: set[IRNode]) -> None:
-    """Add the tasks of a group. ``stored`` holds the nodes that are needed outside it."""
+    """Add the tasks of a group. ``stored`` holds the nodes that other groups need."""
     node = group.anchor
-    if node.kind in ("alias", "put"):
+    if node.kind in ("alias", "put", "result"):
         planner.share_home(node, node.args[0].node)
     if node.kind in ("check", "call"):
         arrays = [planner.access(arg) for arg in node.args]
         result = [planner.access(IRView.of(node, node.data.step.out.shape))] if node.data else []
         writes = [len(arrays)] * len(result)
         planner.tasks.append(Task(node.data, arrays + result, writes, node.shape, [node.op]))
-    elif node.kind not in ("alias", "blank"):
+    elif node.kind not in ("alias", "blank", "result"):
         (_ProductPlanner if node.kind == "product" else _KernelPlanner)(
             planner, group, stored
         ).finish()
@@ -99,7 +99,8 @@ class _KernelPlanner:
         """The body and its arrays, once the results are laid out to suit ``order``."""
         body, arrays = list(self.body), list(self.arrays)
         for node in self.results:
-            array = allocate(self.shape, self.result_axes(node, order), node.dtype)
+            array = self.planner.homes.get(node)  # a loop says where its body's results go
+            array = array or allocate(self.shape, self.result_axes(node, order), node.dtype)
             op, data = ("reduce", node.op) if node.kind == "reduce" else ("store", None)
             body.append(
                 Instr(op, node.dtype, (self.lines[node],), len(arrays), array.strides, data)

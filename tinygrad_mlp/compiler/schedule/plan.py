@@ -13,6 +13,7 @@ from tinygrad_mlp.compiler.codegen.body import Instr, cycles, restrided
 from tinygrad_mlp.compiler.codegen.jit import Target
 from tinygrad_mlp.compiler.codegen.loops import LoopKernel
 from tinygrad_mlp.compiler.codegen.products import ProductKernel
+from tinygrad_mlp.compiler.codegen.repeat import RepeatKernel
 from tinygrad_mlp.compiler.codegen.transpose import TransposeKernel
 from tinygrad_mlp.compiler.ir.graph import IRNode, IRView, Shape, c_strides, long_axes
 from tinygrad_mlp.compiler.ir.lower import NumpyCall
@@ -43,7 +44,7 @@ class Access(NamedTuple):
 class Task:
     """One step of a program: a kernel, a NumPy call or (with no ``work``) a check."""
 
-    work: LoopKernel | ProductKernel | TransposeKernel | NumpyCall | None
+    work: LoopKernel | ProductKernel | TransposeKernel | RepeatKernel | NumpyCall | None
     arrays: list[Access]
     #: The positions in ``arrays`` that are written to.
     writes: list[int]

@@ -143,17 +143,18 @@ def multi_head_attention_forward(
     batch, size = first[1] if batched else 1, first[-1] // num_heads
 
     def by_head(x: Tensor) -> Tensor:
-        return widened(x).reshape(len(x), batch, num_heads, size).permute(1, 2, 0, 3)
+        return widened(x).reshape(batch, x.shape[-2], num_heads, size).transpose(1, 2)
 
     def extended(x: Tensor, static: Any, bias: Any) -> Tensor:
         x = x if static is None else floating(static, x).reshape(batch, num_heads, -1, size)
         if bias is not None:
-            x = cat([x, by_head(floating(bias).expand(1, batch, first[-1]))], 2)
+            x = cat([x, by_head(floating(bias).expand(batch, 1, first[-1]))], 2)
         return padded(x, (0, 0, 0, int(add_zero_attn)))
 
     separate = q_proj_weight, k_proj_weight, v_proj_weight
     weights = separate if use_separate_proj_weight else floating(in_proj_weight).chunk(3)
     biases = [None] * 3 if in_proj_bias is None else floating(in_proj_bias).chunk(3)
+    inputs = [x.transpose(0, -2) for x in inputs]  # each sample's rows stay together
     q, k, v = map(by_head, map(linear, inputs, weights, biases))
     k, v = extended(k, static_k, bias_k), extended(v, static_v, bias_v)
 
@@ -163,7 +164,8 @@ def multi_head_attention_forward(
         attn_mask = constant(~np.tri(*shape[2:], dtype=bool))
     masks = _masks(attn_mask, key_padding_mask, shape, batched, extra)
     shares = _shares(q, k, masks, dropout_p if training else 0.0, False, None)
-    out = linear((shares @ v).permute(2, 0, 1, 3).reshape(first), out_proj_weight, out_proj_bias)
+    mixed = (shares @ v).transpose(1, 2).reshape(inputs[0].shape)
+    out = linear(mixed, out_proj_weight, out_proj_bias).transpose(0, -2)
     if not need_weights:
         return out, None
     shares = (shares.mean(1) if average_attn_weights else shares).astype(out.dtype)

@@ -1,0 +1,63 @@
+"""Long sums and products as sums of short ones."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tinygrad_mlp.compiler.ir.graph import IRGraph, IRNode, IRView
+
+_LONGEST_SUM, _TERMS = 1024, 128  # terms of float64 in a whole sum, and in a piece of a longer one
+_ELEMENTS = 40_000  # of both operands, in one piece of a long product
+
+
+def in_pieces(graph: IRGraph, node: IRNode) -> IRView | None:
+    """What to compute in place of ``node``, if it is long."""
+    if node.kind == "product" and _pieces(*node.args):
+        return _product(graph, *node.args)
+    if node.kind == "reduce" and node.op == "add" and node.dtype == np.float64:
+        x, axes = node.args[0], list(node.data)  # kernels add up float32 in float64
+        return _sum(graph, x, axes) if _is_long(x, axes) else None
+    return None
+
+
+def _pieces(a: IRView, b: IRView) -> int:
+    (m, depth), n = a.shape[-2:], b.shape[-1]
+    pieces = depth * (m + n) // _ELEMENTS // 4 * 4
+    return pieces if pieces and depth // pieces >= max(128, 2 * m * n // (m + n)) else 0
+
+
+def _product(graph: IRGraph, a: IRView, b: IRView) -> IRView:
+    """Short products stay in the cache, and suit threads."""
+    if not (pieces := _pieces(a, b)):
+        return graph.product(a, b)
+    depth, last = a.shape[-1], len(a.shape) - 1
+    length = depth // pieces // 16 * 16
+    stacked = _product(graph, a.cut(last, pieces, length), b.cut(last - 1, pieces, length))
+    total = graph.reduce("add", stacked, [0]).pick(range(1, last + 2))
+    if rest := range(pieces * length, depth):
+        return graph.map(
+            "add", total, _product(graph, a.slice(last, rest), b.slice(last - 1, rest))
+        )
+    return total
+
+
+def _is_long(x: IRView, axes: list[int]) -> bool:
+    return math.prod(x.shape[i] for i in axes) > _LONGEST_SUM
+
+
+def _sum(graph: IRGraph, x: IRView, axes: list[int]) -> IRView:
+    """In short sums, rounding errors do not pile up."""
+    if not _is_long(x, axes):
+        return graph.reduce("add", x, axes)
+    axis = max(axes, key=x.shape.__getitem__)
+    pieces = x.shape[axis] // _TERMS
+    if pieces < 2:
+        return _sum(graph, graph.reduce("add", x, [axis]), axes)
+    partial = graph.reduce("add", x.cut(axis, pieces, _TERMS), [axis + 1])
+    total = _sum(graph, partial, [0, *[i + 1 for i in axes]])
+    total = total.pick(range(1, len(total.shape)))
+    if rest := range(pieces * _TERMS, x.shape[axis]):
+        return graph.map("add", total, _sum(graph, x.slice(axis, rest), axes))
+    return total
