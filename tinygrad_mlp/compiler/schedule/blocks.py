@@ -56,7 +56,8 @@ def run_in_blocks(
             and node.nbytes >= LEAST_BLOCKS * BLOCK_BYTES
             and not (node in tried or node in last)
         ]
-        if not large:
+        # Searching takes time for each node, and a long loop of small steps has little to gain.
+        if LEAST_BLOCKS * sum(node.nbytes for node in large) <= BLOCK_BYTES * len(graph.nodes):
             return
         search = search or _Search(graph, outputs, last, chunks)
         seed = max(large, key=lambda node: node.nbytes)
