@@ -6,6 +6,7 @@ names of our own ever go into it.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ EXTERNAL = "c."  # starts the symbol of a C function
 _FLOATS = {2: "i16", 4: "float", 8: "double"}  # float16 is only ever moved
 
 
+@functools.cache
 def type_name(dtype: np.dtype, lanes: int = 1) -> str:
     """LLVM's name for a scalar or vector type."""
     special = {"b": "i1", "O": "ptr", "f": _FLOATS.get(dtype.itemsize)}

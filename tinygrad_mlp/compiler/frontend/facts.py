@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -74,7 +75,12 @@ class Fact(NamedTuple):
 
     def matches(self, value: Any) -> bool:
         """Whether no function could tell ``value`` from what the location held."""
-        return value is self.value or fingerprint(value) == fingerprint(self.value)
+        old = self.value
+        if value is old:
+            return True
+        is_pair = type(value) is type(old) is tuple and len(value) == len(old)  # such as of keys
+        same_items = is_pair and all(map(operator.is_, value, old))
+        return same_items or fingerprint(value) == fingerprint(old)
 
 
 class Contents(NamedTuple):
