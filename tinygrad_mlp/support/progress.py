@@ -27,6 +27,7 @@ class _Job:
         if time.monotonic() - self._start < DELAY_SECONDS:
             return
         if self._bar is not None and stage == self._stage:
+            self._bar.total = total  # a stage may come round again
             self._bar.update(done - self._bar.n)
             return
         self.close()

@@ -41,7 +41,7 @@ from tinygrad_mlp.interop.graph_array import GraphArray, as_array
 from tinygrad_mlp.ops.elementwise import detach
 from tinygrad_mlp.ops.indexing import getitem
 from tinygrad_mlp.support import progress, tree
-from tinygrad_mlp.support.callsite import Position, is_ours, user_position
+from tinygrad_mlp.support.callsite import Position, is_ours, user_position, user_site
 from tinygrad_mlp.support.collector import collector_paused
 from tinygrad_mlp.trace.journal import Journal
 from tinygrad_mlp.trace.steps import Escape, Event, GradUse, Pass, Step, Value, Write
@@ -71,7 +71,8 @@ class Setting(NamedTuple):
 class Recording(Policy):
     """One traced call of ``function``. If that is not provably pure, a Refusal comes first.
 
-    A call that passes ``MAX_OPS`` runs on with no log, or with ``may_stop`` is stopped and undone.
+    When the call passes ``MAX_OPS``, ``too_long`` is given the refusal. If it raises that, the call
+    is undone. Otherwise it runs on, with no log.
     """
 
     def __init__(
@@ -80,11 +81,11 @@ class Recording(Policy):
         name: str,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        may_stop: bool = False,
+        too_long: Callable[[TooLong], None],
     ) -> None:
         self.trace = trace = Trace(weakref.proxy(self))
         self.name = name
-        self._ops, self._may_stop = 0, may_stop
+        self._ops, self._too_long = 0, too_long
         self.settings: list[Setting] = []
         self.actions: list[Callable[[], object]] = []
         self._set_up: set[int] = set()  # the facts that setting up has changed
@@ -190,11 +191,10 @@ class Recording(Policy):
 
     def _count_op(self) -> None:
         self._ops += 1
-        if self._ops <= MAX_OPS:
-            progress.note("tracing", self._ops)
-        elif self._may_stop:
-            raise TooLong(MAX_OPS)
-        else:
+        progress.note("tracing", self._ops)
+        if self._ops == MAX_OPS + 1:
+            self._too_long(TooLong(MAX_OPS, user_site()))
+        if self._ops > MAX_OPS:
             self.trace.steps.clear()
 
     def setting(self, settings: Mapping[str, Any], key: str) -> Any:

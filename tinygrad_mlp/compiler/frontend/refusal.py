@@ -16,8 +16,9 @@ class Refusal(Exception):
 class TooLong(Refusal):
     """A call runs more ops than one program may hold."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, site: Site | None = None) -> None:
         super().__init__(
             f"it runs more than {limit:,} ops (write its long loop with tg.scan, or compile only "
-            "the loop's body)"
+            "the loop's body)",
+            site,
         )

@@ -44,12 +44,16 @@ class CompileError(RuntimeError):
     """A function that was compiled with ``strict`` cannot run in the way that it asks for."""
 
 
+def _warn(message: str) -> None:
+    """Unlike ``warnings.warn``, this adds nothing to the user's globals, which guards watch."""
+    site = user_site()
+    warnings.warn_explicit(message, CompileWarning, site.file, site.line)
+
+
 @functools.cache
 def say_once_that_numpy_runs(problem: str) -> None:
     """Warn that this process cannot run native code, whichever feature first finds that out."""
-    site = user_site()
-    message = f"Everything runs on NumPy, and so more slowly, as {problem}."
-    warnings.warn_explicit(message, CompileWarning, site.file, site.line)
+    _warn(f"Everything runs on NumPy, and so more slowly, as {problem}.")
 
 
 class Replayed(NamedTuple):
@@ -184,7 +188,7 @@ class Dispatcher:
             reason = f"{what} keeps changing (a number that changes can be held in a Tensor)"
             return self._give_up(Refusal(reason), backoff=True)
         try:
-            recording = Recording(self._function, self._name, args, kwargs, self._strict == "pure")
+            recording = Recording(self._function, self._name, args, kwargs, self._too_long)
         except Refusal as refusal:
             self._wasted_traces -= 1
             return self._give_up(refusal, key, backoff=True)
@@ -217,6 +221,14 @@ class Dispatcher:
             self._remember(program, key, args)
         return recording.result if result is MISS else result
 
+    def _too_long(self, refusal: TooLong) -> None:
+        """Give the advice at once, as the rest of the call may take long."""
+        if self._strict == "pure":
+            raise refusal
+        if self._warn:
+            self._warn = False
+            _warn(f"{self._name} will be replayed, and not compiled whole, as {refusal.reason}.")
+
     def _give_up(self, refusal: Refusal, key: Any = None, backoff: bool = False) -> Any:
         code = getattr(inspect.unwrap(self._function), "__code__", None)
         site = refusal.site or (
@@ -237,10 +249,6 @@ class Dispatcher:
             )
         if self._warn and unable:
             say_once_that_numpy_runs(unable)
-        elif self._warn and isinstance(refusal, TooLong):
-            self._warn = False
-            message = f"{self._name} is replayed, and not compiled whole: {reason}"
-            warnings.warn_explicit(message, CompileWarning, site.file, site.line)
         return MISS
 
     def repeat(self, leaves: tuple[Any, ...], count: int) -> tuple[int, list[np.ndarray]]:
