@@ -100,15 +100,15 @@ def test_a_failed_check_marks_its_culprit():
     assert tg.draw(tg.GradcheckError(failed_check())).source == picture.source
 
 
-@pytest.mark.parametrize("options", [{}, {"depth": 0}, {"max_nodes": 3}])
 @pytest.mark.parametrize(("cut", "line"), [(False, "return cube(x)"), (True, "scale = x.detach()")])
-def test_an_early_culprit_is_shown_with_its_element_and_line(cut, line, options):
+def test_an_early_culprit_is_shown_with_its_element_and_line(cut, line):
     report = early_culprit(cut)
-    seen = see(report, **options)
-    assert len(flagged(seen, "fails here")) == 1 and line in seen.all
-    assert f"argument {report.culprit.argument}, element {list(report.culprit.element)}" in seen.all
-    if not options:
-        assert report.culprit.op in flagged(seen, "fails here")[0]
+    culprit = report.culprit
+    for options in {}, {"depth": 0}, {"max_nodes": 3}:
+        seen = see(report, **options)
+        (box,) = flagged(seen, "fails here")
+        assert culprit.op in box and line in seen.all
+        assert f"argument {culprit.argument}, element {list(culprit.element)}" in seen.all
 
 
 def test_a_cut_that_leaves_no_trace_in_the_graph_gets_a_box():

@@ -194,3 +194,12 @@ def test_a_transforms_derivative_is_named_by_its_function():
         return q.sin().sum()
 
     assert "∂energy/∂q" in titles(tg.grad(energy)(leaf([1.0], None)))
+
+
+def test_an_input_that_a_layer_reads_both_as_a_view_and_as_it_is():
+    def run(w, layer):
+        x = tg.randn(2, 3)
+        return (w * x).sum() + layer(w, x.view(2, 3), x).sum()
+
+    seen = see(run(leaf(tg.randn(2, 3), "w"), nn.TripletMarginLoss()))
+    assert seen.titles["x"] == 1 and "input" not in seen.titles

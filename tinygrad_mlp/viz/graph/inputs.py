@@ -11,7 +11,7 @@ import functools
 import math
 import re
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -28,6 +28,9 @@ _TAKES_INDICES = re.compile("gather|scatter|index|take|put|embedding|loss|entrop
 _MOST_TRIED = 20  # inputs, for each leaf; a loop may have thousands of one size
 _MOST_SLICED = 1 << 22  # elements, of an input in which slices are looked for
 
+Sources: TypeAlias = dict[Vertex, tuple[Vertex, str | None] | None]
+"""For each leaf of data: the input that it comes from and its portion of that, if it has one."""
+
 
 def find_inputs(graph: Snapshot, variables: Variables) -> None:
     """Point the ops of ``graph`` at the user's inputs, and mark the data that is local."""
@@ -35,9 +38,8 @@ def find_inputs(graph: Snapshot, variables: Variables) -> None:
     for name, x in of_type(variables, Tensor):
         if not x.requires_grad:
             vertex = Vertex("input", x._node, computed(x._array), "input", x.name or name)
-            known.add(
-                vertex, is_copied=bool(x._alias and (x._alias.path or x._alias.storage.loans))
-            )
+            is_shared = x._alias and (x._alias.path or x._alias.storage.loans)  # see ``keep``
+            known.add(vertex, is_copied=bool(is_shared))
     for name, array in of_type(variables, np.ndarray):
         if type(array) is np.ndarray and array.dtype.kind in "biuf":
             known.add(Vertex("input", None, array, "input", name), is_copied=True)
@@ -50,7 +52,7 @@ def find_inputs(graph: Snapshot, variables: Variables) -> None:
     sources = {leaf: known.source_of(leaf, alike[leaf.value.shape] > 1) for leaf in data}
     for call, inputs in given.items():
         if inputs or call.kind == "function":
-            _settle(call, inputs, sources, known)
+            _settle_function(call, inputs, sources, known)
     for group in groups:
         if group.kind == "module" and data:
             _settle_module(group, sources, first=data[0])
@@ -61,13 +63,21 @@ def find_inputs(graph: Snapshot, variables: Variables) -> None:
                 vertex.inputs[position] = leaf
                 if portion:
                     vertex.portions = {**(vertex.portions or {}), position: portion}
-    graph.outputs = [(sources.get(x) or [x])[0] for x in graph.outputs]
+    graph.outputs = [_whole(x, sources) for x in graph.outputs]
     _mark_buffers(graph)
     for leaf in {found[0] for found in sources.values() if found}:
         leaf.value = np.array(leaf.value)  # the user may go on to write to it
 
 
-def _settle(call: Any, inputs: list[Vertex], sources: dict[Vertex, Any], known: Any) -> None:
+def _whole(leaf: Vertex, sources: Sources) -> Vertex:
+    while found := sources.get(leaf):
+        leaf = found[0]
+    return leaf
+
+
+def _settle_function(
+    call: Any, inputs: list[Vertex], sources: Sources, known: _KnownInputs
+) -> None:
     """Of the data in a function that is still unexplained, say what came from its arguments."""
     ops = members(call)
     read = [x for op in ops for x in op.inputs if x in sources]
@@ -75,14 +85,14 @@ def _settle(call: Any, inputs: list[Vertex], sources: dict[Vertex, Any], known: 
     if call.label in ("nll_loss", "cross_entropy") and all(x.value.dtype == bool for x in read):
         inputs = inputs + [known.labels_of(x) for x in loose if _is_one_hot(x.value)][:1]
     for whole in inputs:
-        if all((sources[leaf] or [leaf])[0] is not whole for leaf in read):
+        if all(_whole(leaf, sources) is not whole for leaf in read):
             for leaf in [x for x in loose if x.value.dtype != bool][:1] or loose[:1]:
                 is_copy = _has_same_values(leaf.value, whole.value)
                 sources[leaf] = whole, None if is_copy else MADE_FROM
                 loose.remove(leaf)
     if loose := [leaf for leaf in loose if leaf.name is None]:
         outside = {x for op in ops for x in op.inputs if x and x.index < ops[0].index}
-        given = {(sources.get(x) or [x])[0] for x in outside.difference(loose)}
+        given = {_whole(x, sources) for x in outside.difference(loose)}
         count = sum(x.kind != "constant" and not x.owned for x in given)
         for leaf in loose:
             is_index = leaf.value.dtype.kind == "i" and not _TAKES_INDICES.search(call.label)
@@ -90,7 +100,7 @@ def _settle(call: Any, inputs: list[Vertex], sources: dict[Vertex, Any], known: 
                 leaf.local, leaf.label = True, _LOCAL_LABELS.get(leaf.value.dtype.kind, "data")
 
 
-def _settle_module(call: Any, sources: dict[Vertex, Any], first: Vertex) -> None:
+def _settle_module(call: Any, sources: Sources, first: Vertex) -> None:
     """A module makes masks and zeros for itself, and one of ours may copy an argument often."""
     is_ours = is_library_module(call)
     ops = members(call) if is_ours else [op for op in call.children if op.kind == "op"]
@@ -102,7 +112,7 @@ def _settle_module(call: Any, sources: dict[Vertex, Any], first: Vertex) -> None
             leaf.local = not sources[leaf] and (leaf is not first or leaf.value.dtype == bool)
         elif is_ours and leaf.value.size <= _MOST_SLICED:
             original = copies.setdefault((leaf.value.dtype, leaf.value.tobytes()), leaf)
-            if not sources[leaf] and original is not leaf:
+            if not sources[leaf] and _whole(original, sources) is not leaf:
                 sources[leaf] = original, None
 
 
@@ -116,10 +126,9 @@ def _most_arguments(call: Any) -> float:
         base = ast.unparse(syntax.func.value).partition(".")[0]
         passed += [] if base in call.place.code.imports else [syntax.func.value]
     passed = [x for x in passed if any(isinstance(y, ast.Name | ast.List) for y in ast.walk(x))]
-    may_be_many = call.label.endswith(("cat", "stack", "einsum", "concatenate"))
-    return (
-        math.inf if may_be_many or any(isinstance(x, ast.Starred) for x in passed) else len(passed)
-    )
+    takes_a_list = call.label.endswith(("cat", "stack", "einsum", "concatenate"))
+    is_unpacked = any(isinstance(x, ast.Starred) for x in passed)
+    return math.inf if takes_a_list or is_unpacked else len(passed)
 
 
 def _mark_buffers(graph: Snapshot) -> None:
@@ -128,9 +137,8 @@ def _mark_buffers(graph: Snapshot) -> None:
     for group in groups_in(graph.root):
         if group.kind == "module":
             for name, x in group.owner.named_buffers(recurse=False):
-                buffers[id(_memory(computed(x._array)))] = ".".join(
-                    filter(None, [group.name, name])
-                )
+                path = f"{group.name}.{name}" if group.name else name
+                buffers[id(_memory(computed(x._array)))] = path
     for leaf in graph.leaves() if buffers else ():
         if leaf.kind == "input" and has_values(leaf.value) and id(_memory(leaf.value)) in buffers:
             leaf.local, leaf.name = True, leaf.name or buffers[id(_memory(leaf.value))]

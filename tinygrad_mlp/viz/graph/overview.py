@@ -126,12 +126,10 @@ class Overview:
     def _open_round(self, pinned: Collection[Vertex]) -> None:
         for vertex in pinned:
             for group in list(holders(vertex))[-2::-1]:
-                is_wanted = self._wants(group) or (
-                    group.kind in ("pass", "rule") and self.options.depth is None
-                )
-                if group not in self._opened and not (
-                    is_wanted and self._try([group], LARGE_SCREEN)
-                ):
+                if group in self._opened:
+                    continue
+                is_pass = group.kind in ("pass", "rule") and self.options.depth is None
+                if not ((is_pass or self._wants(group)) and self._try([group], LARGE_SCREEN)):
                     break
 
     def _open_the_rest(self) -> None:
@@ -147,8 +145,8 @@ class Overview:
             # A long list opens from its two ends.
             turn = {x: (_urgency(x), min(i, len(closed) - 1 - i)) for i, x in enumerate(closed)}
             first = min(closed, key=turn.__getitem__)
-            like = [first] if first.kind in ("stretch", "leaves") else self._like(first, closed)
             is_list = first.kind in ("stretch", "leaves")
+            like = [first] if is_list else self._like(first, closed)
             is_main = not is_list and len(boxes) < 16 and 2 * _op_count(boxes, first) > ops
             is_plain = first.kind == "expression" and not parameters_of(first)
             room = SMALL_SCREEN if is_plain else LARGE_SCREEN if is_main else SCREEN

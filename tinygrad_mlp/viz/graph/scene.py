@@ -69,7 +69,7 @@ class Scene:
         found: dict[Box | None, dict[str, str]] = {}
         for vertex, words in self.flags.items():
             box = self.box_of(vertex)
-            what = vertex.name if vertex.op is None and vertex.name else vertex.label
+            what = (vertex.label == vertex.kind and vertex.name) or vertex.label
             is_alone = box is not None and vertex in box.items
             found.setdefault(box, {}).setdefault(words, words if is_alone else f"{words}: {what}")
         return {box: list(flags.values()) for box, flags in found.items()}

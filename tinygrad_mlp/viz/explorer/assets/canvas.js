@@ -46,7 +46,7 @@ function arrange() {
     const box = view.boxOf[part.id];
     if (part.spoilt) view.spoilt.add(box);
     if (part.output) view.outputs.add(box);
-    if (part.flag && !view.flags.has(box)) view.flags.set(box, [box === part ? part.flag : `${part.flag}: ${part.name ?? part.label}`]);
+    if (part.flag && !view.flags.has(box)) view.flags.set(box, [box === part ? part.flag : `${part.flag}: ${(part.label === part.kind && part.name) || part.label}`]);
   }
   for (const frame of view.frames) frame.titleWidth = measure(frameTitle(frame), "flag") + 14;
   for (const box of view.boxes) {
