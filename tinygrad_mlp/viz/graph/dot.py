@@ -202,12 +202,14 @@ def _remark(remark: Remark) -> list[str]:
     lines = [text(title, ALARM if remark.is_fault else INK, bold=True), *map(text, details)]
     if remark.table:
         head, *body = (row for row, _ in remark.table)
-        rows = [[text(x, MUTED, 11) for x in head], *([text(x, size=11) for x in y] for y in body)]
-        lines.append(
-            table(("".join(cell(x, align="left") for x in y) for y in rows[:_MOST_ROWS]), 3)
-        )
-        if len(rows) > _MOST_ROWS:
-            lines.append(text(f"and {len(rows) - _MOST_ROWS} more in the HTML page", MUTED, 11))
+        wrong = next((i for i, row in enumerate(body) if "wrong" in row), 0)
+        start = max(min(wrong - _MOST_ROWS // 2, len(body) - _MOST_ROWS), 0)
+        rows = [(head, MUTED)]
+        rows += [(row, ALARM if "wrong" in row else INK) for row in body[start:][:_MOST_ROWS]]
+        cells = [[cell(text(x, color, 11), align="left") for x in row] for row, color in rows]
+        lines.append(table(map("".join, cells), padding=3))
+        if len(body) > _MOST_ROWS:
+            lines.append(text(f"and {len(body) - _MOST_ROWS} more in the HTML page", MUTED, 11))
     return lines
 
 

@@ -153,7 +153,9 @@ def arguments(call: Item) -> list[Vertex | None]:
         return [source for source in call.inputs if source is not None]
     if len(call.children) == 1 and (call.kind == "module" or call.children[0].kind == "function"):
         return arguments(call.children[0])
-    ops = members(call)
+    ops: list[Any] = members(call)
+    if len(ops) == 1 and ops[0].op.name == "matmul":  # as that of dot is
+        return arguments(ops[0])
 
     def is_inside(source: Vertex) -> bool:
         return source.index >= ops[0].index

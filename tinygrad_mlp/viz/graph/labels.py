@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 import os
 import textwrap
@@ -45,6 +46,8 @@ def title(items: Sequence[Any]) -> tuple[str | None, str | None, str | None]:
         if first.kind == "module":
             return None, span([_path(first), _path(last)]), label
         return span([item.children[0].result.name, items[-1].result.name]), None, label
+    if item.kind == "expression" and isinstance(item.place.syntax, ast.AugAssign):
+        return None, None, label
     if item.kind == "leaves":
         return None, span([members(item)[0].name, items[-1].result.name]), label
     if item.kind == "module":
