@@ -4,7 +4,7 @@
 
 Drawing is timed in CPU seconds, from ``tg.draw`` to the saved file, after ``backward()``. Each
 browser that is named opens each page, and takes 60 steps spread over both passes. A step is timed
-until the next frame has been drawn.
+until the next frame has been drawn. A browser's times are each the best of three.
 """
 
 import sys
@@ -79,10 +79,13 @@ def drawing(loss, path):
 
 
 def browsing(browser, path):
-    visit(browser, path)
-    opened = browser.execute_script("return performance.now()") / 1000
-    steps = browser.execute_async_script(STEPS)
-    return f"{opened:.2f} s, {np.median(steps):.0f} / {max(steps):.0f} ms"
+    openings, runs = [], []
+    for _ in range(3):
+        visit(browser, path)
+        openings.append(browser.execute_script("return performance.now()") / 1000)
+        runs.append(browser.execute_async_script(STEPS))
+    steps = np.min(runs, axis=0)
+    return f"{min(openings):.2f} s, {np.median(steps):.0f} / {max(steps):.0f} ms"
 
 
 def main(names):

@@ -202,3 +202,19 @@ def early_culprit(cut=False):
     layers = [x for _ in range(9) for x in (tg.nn.Linear(3, 3), tg.nn.Tanh())]
     model = tg.nn.Sequential(layers[0], Faulty(), *layers[2:])
     return tg.gradcheck(model, (tg.randn(2, 3),), raise_exception=False)
+
+
+def hand_written():
+    """A report on backpropagation in plain NumPy, in which one line lacks a square."""
+    X = np.random.default_rng(0).normal(size=(5, 3))
+
+    def loss_and_gradient(W):
+        z = X.dot(W)
+        a = np.tanh(z)
+        loss = np.sum(a * a)
+        da = 2 * a
+        dz = da * (1 - a)
+        dW = X.T @ dz
+        return loss, dW
+
+    return tg.gradcheck(loss_and_gradient, (X[:3, :2] / 2,), grad=True, raise_exception=False)

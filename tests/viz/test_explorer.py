@@ -22,6 +22,7 @@ from tests.viz.reading import (
     early_culprit,
     failed_check,
     gallery_models,
+    hand_written,
     irregular,
     leaf,
     named_states,
@@ -346,6 +347,15 @@ def test_a_report_opens_on_its_culprit(explore, cut, line):
     page.press("n")
     assert page.texts(".selected") == page.texts(".origin")
     assert cut or page.text(".source") == "g * 2 * x ** 2"
+
+
+@slow
+def test_the_variables_of_a_hand_written_pass_lead_to_their_nodes(explore):
+    page = explore(hand_written())
+    assert page.texts(".variables tr.alarm td")[1:] == ["dz", "gradient of z", "wrong"]
+    assert page.box(".variables table")["right"] <= page.box("#panel")["right"]
+    page.click(".variables button")
+    assert page.titles(".selected") == ["a = tanh"]
 
 
 @slow

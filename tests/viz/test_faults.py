@@ -11,6 +11,7 @@ from tests.viz.reading import (
     early_culprit,
     failed_check,
     gallery_models,
+    hand_written,
     leaf,
     see,
     twelve_blocks,
@@ -109,6 +110,14 @@ def test_an_early_culprit_is_shown_with_its_element_and_line(cut, line):
         (box,) = flagged(seen, "fails here")
         assert culprit.op in box and line in seen.all
         assert f"argument {culprit.argument}, element {list(culprit.element)}" in seen.all
+
+
+def test_a_hand_written_pass_has_its_table_of_variables():
+    picture = tg.draw(hand_written())
+    seen = Seen(picture)
+    assert flagged(seen, "fails here")[0].startswith("z = ") and "wrong, at dz" in seen.all
+    assert "da gradient of a right" in seen.all and "dz gradient of z wrong" in seen.all
+    assert "dz = da * (1 - a)" in seen.all and "gradient of z  " in picture.text()
 
 
 def test_a_cut_that_leaves_no_trace_in_the_graph_gets_a_box():

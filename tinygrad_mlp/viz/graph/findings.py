@@ -86,14 +86,14 @@ def from_report(report: Any, graph: Snapshot) -> Remark:
     """The verdict of a gradient check, with its culprit and its table of variables."""
     culprit = report.culprit
     remark = Remark(f"Gradient check: {report.verdict}", [report.reason], is_fault=not report)
-    if variables := getattr(report, "variables", ()):
+    if report.variables:
         table = report.variable_table
-        vertices = [None, *(graph.vertex_of(variable.node) for variable in variables)]
+        vertices = [None, *(graph.vertex_of(variable.node) for variable in report.variables)]
         rows = [list(map(str, row)) for row in (table.columns, *table.rows)]
         remark.table = list(zip(rows, vertices, strict=False))
     if culprit is None:
         return remark
-    remark.title += f", at {getattr(culprit, 'variable', None) or culprit.op}"
+    remark.title += f", at {culprit.variable or culprit.op}"
     where = [] if culprit.argument is None else [f"argument {culprit.argument}"]
     where += [f"element {list(culprit.element)}"] if culprit.element else []
     where += [f"in {culprit.module}"] if culprit.module else []

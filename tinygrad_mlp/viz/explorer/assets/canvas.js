@@ -5,10 +5,11 @@ const camera = { x: 0, y: 0, zoom: 1 };
 const READABLE = 0.7, LINE = 15;
 const FONTS = { title: "bold 14px", flag: "bold 12px" };
 
-const ruler = document.createElement("canvas").getContext("2d");
+const rulers = {}; // one for each font, as changing a ruler's font is slow
 function measure(text, role) {
-  ruler.font = `${FONTS[role] ?? "12px"} Helvetica, Arial, sans-serif`;
-  return ruler.measureText(text).width;
+  const font = `${FONTS[role] ?? "12px"} Helvetica, Arial, sans-serif`;
+  rulers[font] ??= Object.assign(document.createElement("canvas").getContext("2d"), { font });
+  return rulers[font].measureText(text).width;
 }
 
 /** The brief of an array, or for many turns how it goes from the first to the last. */
@@ -42,7 +43,7 @@ function arrange() {
   findBoxes();
   findEdges();
   Object.assign(view, { flags: new Map(), spoilt: new Set(), outputs: new Set() });
-  for (const part of parts) {
+  for (const part of data.marked) {
     const box = view.boxOf[part.id];
     if (part.spoilt) view.spoilt.add(box);
     if (part.output) view.outputs.add(box);

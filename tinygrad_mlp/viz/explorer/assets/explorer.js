@@ -21,6 +21,7 @@ function index() {
   data.readers = new Uint32Array(parts.length);
   for (const [, , shares] of data.steps) for (const [source] of shares) data.readers[source]++;
   data.loss = lossOf();
+  data.marked = parts.filter((part) => part.spoilt || part.output || part.flag);
 }
 
 const stepsOf = (call) => (stepOf.has(call.id) ? [stepOf.get(call.id)] : []);

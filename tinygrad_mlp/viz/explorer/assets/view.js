@@ -52,13 +52,13 @@ function findEdges() {
   const edges = new Map();
   for (const part of parts) {
     const to = view.boxOf[part.id];
-    part.inputs?.forEach((input, position) => {
-      const from = view.boxOf[input];
-      if (from === to || parts[input].parent.kind === "op") return; // a parameter is inside its readers
+    for (let position = 0; position < part.inputs?.length; position++) {
+      const input = part.inputs[position], from = view.boxOf[input];
+      if (from === to || parts[input].parent.kind === "op") continue; // a parameter is inside its readers
       const again = to === part && part.inputs.indexOf(input) < position; // x * x has two edges
       const key = (from.id * parts.length + to.id) * 2 + again;
       if (!edges.has(key)) edges.set(key, { from, to });
-    });
+    }
   }
   view.edges = [...edges.values()];
 }
