@@ -193,9 +193,7 @@ def main(folder, with_browser=True):
         screenshots(folder)
     for path in folder.glob("*.png"):  # a palette takes a third of the space
         if (image := Image.open(path)).mode != "P":
-            image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(
-                path, optimize=True
-            )
+            image.convert("RGB").quantize().save(path, optimize=True)
 
 
 if __name__ == "__main__":

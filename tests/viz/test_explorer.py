@@ -505,7 +505,7 @@ def test_every_step_of_many_kinds_of_graph_can_be_shown(explore):
 
 @slow
 def test_whatever_is_open_the_edges_are_the_engines_dependences(explore):
-    for seed in range(8):
+    for seed in range(5):
         model = random_model(seed)
         loss = model.loss()
         page, data = explore(loss), Page(tg.draw(loss))

@@ -127,16 +127,16 @@ def test_an_op_with_thousands_of_operands():
     assert Page(picture).find("p1500") and len(picture.html()) < 2e6
 
 
-@pytest.mark.slow
-def test_beyond_twenty_thousand_ops_the_named_and_the_faulty_keep_their_numbers():
+def test_beyond_the_limit_on_ops_the_named_and_the_faulty_keep_their_numbers(monkeypatch):
+    monkeypatch.setattr("tinygrad_mlp.viz.explorer.page.MOST_OPS", 200)
     y = x = leaf(0.5, "x")
-    for i in range(30_000):
-        y = y.sin() if i != 16_000 else y + (y - y.detach()).sqrt()
-        y.name = "middle" if i == 14_000 else None
+    for i in range(1000):
+        y = y.sin() if i != 600 else y + (y - y.detach()).sqrt()
+        y.name = "middle" if i == 400 else None
     y.backward()
     page = Page(tg.draw(y))
-    assert sum(part["kind"] == "op" for part in page.parts) == 30_002
-    assert sum(part.get("omitted", False) and part["kind"] == "op" for part in page.parts) > 9_000
+    assert sum(part["kind"] == "op" for part in page.parts) == 1002
+    assert sum(part.get("omitted", False) and part["kind"] == "op" for part in page.parts) > 790
     assert 0 < page.array(page.parts[page.find("middle")]["value"]) < 0.5
     assert page.array(page.parts[page.remarks[0]["part"]]["value"]) == 0
     np.testing.assert_equal(page.array(page.steps[-1][1]), x.grad.item())

@@ -69,7 +69,8 @@ def test_the_pieces_of_a_split_are_one_call():
         q, k, v = x.chunk(3)
         return q * k + v
 
-    assert "q, k, v = chunk" in titles(f(leaf([1.0, 2.0, 3.0], "x")))
+    x = leaf([1.0, 2.0, 3.0], "x")
+    assert "q, k, v = chunk" in titles(f(x)) and titles(x[1:]) == {"x[1:]", "x"}
 
 
 def test_several_models_go_by_their_variables():

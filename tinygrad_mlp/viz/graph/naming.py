@@ -21,6 +21,7 @@ from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.registry import FUNCTIONS
 from tinygrad_mlp.nn import Module, functional
 from tinygrad_mlp.support.callsite import is_ours
+from tinygrad_mlp.viz.formatting import printable
 from tinygrad_mlp.viz.graph.items import (
     Group,
     Item,
@@ -119,6 +120,12 @@ def name_values(graph: Snapshot, variables: Variables) -> None:
         is_attribute = isinstance(getattr(place.syntax, "func", None), ast.Attribute)
         if call.kind == "op" and is_attribute and place.callee in _FUNCTION_NAMES:
             call.label = place.callee  # view, and not reshape
+        elif (
+            call.kind == "op"
+            and call.label == "getitem"
+            and isinstance(place.syntax, ast.Subscript)
+        ):
+            call.label = printable(place.text, _LONGEST_EXPRESSION)
     for vertex in (*graph.ops, *graph.leaves()):
         holders, wish = held.get(vertex.node, ()), written.get(vertex)
         vertex.name = vertex.name or (holders[0] if holders and wish not in holders else wish)
