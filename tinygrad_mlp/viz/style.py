@@ -19,7 +19,13 @@ BLUE, ORANGE, ALARM = "#0b63a8", "#ad4700", "#c1121f"
 #: The fill and the outline of each kind of box. Their shapes differ too, for print in grey.
 NODES: dict[str, dict[str, str]] = {
     "op": {"fillcolor": "#ffffff", "color": LINE},
-    "closed": {"fillcolor": "#f1f4f8", "color": MUTED, "shape": "box3d", "style": "filled"},
+    "closed": {
+        "fillcolor": "#f1f4f8",
+        "color": MUTED,
+        "shape": "box3d",
+        "style": "filled",
+        "margin": "0.13,0.08",
+    },
     "gap": {"fillcolor": "#ffffff", "color": LINE, "style": "rounded,filled,dashed"},
     "parameter": {"fillcolor": "#e1eefb", "color": "#4f8fc9", "style": "filled"},
     "input": {"fillcolor": "#e3f5ea", "color": "#4da375", "shape": "note", "style": "filled"},

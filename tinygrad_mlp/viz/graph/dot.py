@@ -117,12 +117,16 @@ class GraphDot:
                 heading.append(cell(text(labels.facts(box), MUTED, 10)))
                 parts = [cell(table(heading, 0)), cell(table(self._numbers(box), 0))]
                 rows = [cell("  ").join(parts)] if self.layout == "beside" else parts
+        span = 3 if self.layout == "beside" else 1
         bands = [self._parameter(words, pair) for words, pair in labels.parameter_rows(box)]
         rows += [
-            cell(band, bgcolor=style.NODES["parameter"]["fillcolor"], colspan=3) for band in bands
+            cell(band, bgcolor=style.NODES["parameter"]["fillcolor"], colspan=span)
+            for band in bands
         ]
         for flag in self.flags.get(box, ()):
-            rows.append(cell(text(f" {flag} ", "#ffffff", 12, bold=True), bgcolor=ALARM, colspan=3))
+            rows.append(
+                cell(text(f" {flag} ", "#ffffff", 12, bold=True), bgcolor=ALARM, colspan=span)
+            )
         return f"<{table(rows)}>"
 
     def _numbers(self, box: Box) -> list[str]:
