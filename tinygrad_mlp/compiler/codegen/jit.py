@@ -8,10 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tinygrad_mlp import __version__
 from tinygrad_mlp.compiler.codegen import disk_cache
 from tinygrad_mlp.compiler.codegen.builder import EXTERNAL, FunctionBuilder
-from tinygrad_mlp.support.locks import fork_waits_for
+from tinygrad_mlp.support.locks import fork_waits_for, load
 
 _OLDEST_LLVMLITE = (0, 50)
 
@@ -121,7 +120,8 @@ class Library:
         self, functions: Mapping[str, FunctionBuilder], target: Target, optimise: bool = True
     ) -> None:
         text, machine = source(functions, target), target.machine(optimise)
-        key = __version__, llvmlite.__version__, llvm.llvm_version_info, target, optimise
+        versions = load("tinygrad_mlp").__version__, llvmlite.__version__, llvm.llvm_version_info
+        key = versions, target, optimise
         code = disk_cache.cached(f"{key}{text}", lambda: _object_code(text, machine))
         # An engine starts from a module. If it kept that, the collector might free the module's
         # context first, and the module would then be freed twice.
