@@ -100,7 +100,11 @@ class IRView(NamedTuple):
 
     def broadcast(self, shape: Shape) -> IRView:
         """Stretch to ``shape`` by NumPy's rule."""
-        return self.spread(shape, range(len(shape) - len(self.shape), len(shape)))
+        if shape == self.shape:
+            return self
+        return IRView(
+            self.node, shape, (None,) * (len(shape) - len(self.axes)) + self.axes, self.starts
+        )
 
     def through(self, other: IRView) -> IRView:
         """This view, of the array that ``other`` shows in place of its node."""
@@ -148,6 +152,10 @@ def _whole(shape: Shape) -> tuple[Shape, Any, Shape]:
     return squeezed(shape), axes, (0,) * next(counter)
 
 
+_broadcast = functools.lru_cache(maxsize=256)(np.broadcast_shapes)
+
+
+@functools.lru_cache(maxsize=256)
 def squeezed(shape: Shape) -> Shape:
     """The shape without its axes of size 1."""
     return tuple([n for n in shape if n != 1])
@@ -225,13 +233,17 @@ class IRGraph:
         args = tuple(args)
         identity = data.tobytes() if kind == "constant" else data
         key = (kind, op, args, squeezed(shape), np.dtype(dtype), identity)
-        if key not in self._made:
-            self._made[key] = self.new(kind, op, args, shape, dtype, data).node
-        return IRView.of(self._made[key], shape)
+        if node := self._made.get(key):
+            return IRView.of(node, shape)
+        view = self.new(kind, op, args, shape, dtype, data)
+        self._made[key] = view.node
+        return view
 
     def constant(self, values: Any, dtype: Any = None) -> IRView:
         """Fixed values. One number repeated, or a count, takes no memory."""
         array = np.asarray(values, dtype)
+        if not array.ndim:
+            return self.shared("constant", "", (), (), array.dtype, array.copy())
         bits = array.view(f"u{array.itemsize}")
         if array.size != 1 and (array.size == 0 or (bits == bits.flat[0]).all()):
             return self.constant(array.flat[0] if array.size else 0, array.dtype).broadcast(
@@ -249,17 +261,20 @@ class IRGraph:
 
     def map(self, op: str, *operands: Any, dtype: Any = None) -> IRView:
         """An elementwise op. Plain numbers take the dtype of the last view."""
-        like = [x.dtype for x in operands if isinstance(x, IRView)][-1]
-        views = [x if isinstance(x, IRView) else self.constant(x, like) for x in operands]
+        like = [x for x in operands if type(x) is IRView][-1].node.dtype
+        views = [x if type(x) is IRView else self.constant(x, like) for x in operands]
         dtype = like if dtype is None else np.dtype(dtype)
-        shape = np.broadcast_shapes(*[view.shape for view in views])
+        shape = _broadcast(*[view.shape for view in views])
         if (simpler := _simplified(op, views, dtype)) is not None:
             return simpler.broadcast(shape)
         if op == "where" and (zeros := self._zeros_kept(*views)):
             views[0] = zeros
         views = [self._untransposed(view).broadcast(shape) for view in views]
         # Along an axis on which no operand varies, the result is computed once and repeated.
-        varying = [i for i in range(len(shape)) if any(view.axes[i] for view in views)]
+        varies = list(map(any, zip(*[view.axes for view in views], strict=True)))
+        if all(varies):
+            return self.shared("map", op, views, shape, dtype)
+        varying = list(itertools.compress(itertools.count(), varies))
         args = [view.pick(varying) for view in views]
         return self.shared("map", op, args, args[0].shape, dtype).spread(shape, varying)
 
@@ -292,14 +307,14 @@ class IRGraph:
         """The matrix product of two stacks of matrices."""
         if a.shape[-1] == 1:
             return self.map("mul", a, b)
-        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        stack = _broadcast(a.shape[:-2], b.shape[:-2])
         args = a.broadcast(stack + a.shape[-2:]), b.broadcast(stack + b.shape[-2:])
         return self.shared("product", "matmul", args, (*stack, a.shape[-2], b.shape[-1]), a.dtype)
 
     def _untransposed(self, x: IRView) -> IRView:
         """(AB)ᵀ as BᵀAᵀ, which its consumers can fuse with."""
-        is_matrix = x.node.kind == "product" and len(x.node.args[0].shape) == 2
-        if is_matrix and len(x.shape) == len(x.node.shape) == 2 and x.pick((1, 0)).is_whole:
+        is_matrix = x.axes == ((1, 1), (0, 1)) and x.node.kind == "product"
+        if is_matrix and len(x.node.args[0].shape) == 2 and x.pick((1, 0)).is_whole:
             return self.product(*[arg.pick((1, 0)) for arg in reversed(x.node.args)])
         return x
 

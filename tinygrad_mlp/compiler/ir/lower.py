@@ -68,10 +68,11 @@ def _lower_step(graph: IRGraph, step: Step, args: list[IRView]) -> IRView | str:
         return "it is written in NumPy"
     if 0 in out.shape and step.op.family != "index":
         return graph.constant(np.zeros(out.shape, out.dtype))
-    if name != "concatenate" and any(0 in value.shape for value in (*step.args, out)):
-        return "it involves an empty array"
-    if name not in _MOVES and np.float16 in (out.dtype, *(arg.dtype for arg in args)):
-        return "float16 has no native arithmetic"
+    for value in (out, *step.args):
+        if 0 in value.shape and name != "concatenate":
+            return "it involves an empty array"
+        if value.dtype.char == "e" and name not in _MOVES:
+            return "float16 has no native arithmetic"
     if step.op.family == "index" and any(
         arg.dtype == BOOL for arg in args[1 + (name == "setitem") :]
     ):

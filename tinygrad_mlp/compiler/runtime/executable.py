@@ -21,6 +21,7 @@ from tinygrad_mlp.compiler.schedule.memory import Uses
 from tinygrad_mlp.compiler.schedule.plan import Access, Buffer, Planner, Task
 from tinygrad_mlp.core.storage import aligned_empty
 from tinygrad_mlp.support import progress
+from tinygrad_mlp.support.collector import collector_paused
 from tinygrad_mlp.trace.replay import on_arrays
 from tinygrad_mlp.trace.steps import Step, Value
 
@@ -57,6 +58,7 @@ class Executable:
     those arrays are in C order.
     """
 
+    @collector_paused()  # it would walk the growing graph again and again
     def __init__(
         self, steps: Iterable[Step], inputs: Sequence[Value], outputs: Sequence[Output]
     ) -> None:
@@ -86,14 +88,17 @@ class Executable:
                 self._pointers[i] = arena + self._offsets[buffer] + start * dtype.itemsize
         self._firsts = [0, *itertools.accumulate(len(task.arrays) for task in self.tasks)]
 
-        kernels = [task.work for task in self.tasks if not isinstance(task.work, NumpyCall | None)]
+        # A long loop repeats a few kernels, which are slow to hash.
+        works = {id(task.work): task.work for task in self.tasks}
+        kernels = [work for work in works.values() if not isinstance(work, NumpyCall | None)]
         self._code = _compiled(kernels, target)
+        addresses = {id(kernel): self._code[kernel].address for kernel in kernels}
         rows = []
         for task, first in zip(self.tasks, self._firsts, strict=False):
             if isinstance(task.work, NumpyCall | None):
                 rows.append((0, 0 if task.work else pointers + 8 * first, 0))
             else:
-                rows.append((self._code[task.work].address, pointers + 8 * first, task.work.parts))
+                rows.append((addresses[id(task.work)], pointers + 8 * first, task.work.parts))
         #: Rows of ``launcher.StepRow``.
         self.steps = np.array(rows, np.int64).reshape(-1, 3)
         self.threads = int(self.steps[:, 2].max(initial=1))

@@ -23,7 +23,10 @@ class Group:
     @property
     def anchor(self) -> IRNode:
         """The node that decides what sort of kernel this is."""
-        return next((node for node in self.nodes if node.kind != "map"), self.nodes[0])
+        for node in self.nodes:
+            if node.kind != "map":
+                return node
+        return self.nodes[0]
 
     @property
     def shape(self) -> Shape:
@@ -53,8 +56,9 @@ def fuse(nodes: list[IRNode], overwrites: dict[IRNode, IRNode | None]) -> list[G
     fail, so that it can be written in place.
     """
     readers: dict[IRNode, list[tuple[IRNode, bool]]] = defaultdict(list)
+    reads = {node: _reads(node) for node in nodes}
     for node in nodes:
-        for source, aligned in _reads(node):
+        for source, aligned in reads[node]:
             readers[source].append((node, aligned))
 
     # A value that only one group reads is computed there, and never stored.
@@ -72,7 +76,7 @@ def fuse(nodes: list[IRNode], overwrites: dict[IRNode, IRNode | None]) -> list[G
         group = group_of.get(node)
         if group is None or group.nodes[0] is not node:
             continue
-        waits = [read for member in group.nodes for read in _reads(member)]
+        waits = [read for member in group.nodes for read in reads[member]]
         if node in overwrites:
             old = overwrites[node]
             waits += [(fallible, False)] if fallible else []
@@ -86,10 +90,10 @@ def fuse(nodes: list[IRNode], overwrites: dict[IRNode, IRNode | None]) -> list[G
                 fusible = aligned and source.kind in ("map", "product")
                 group.after[other] = fusible and group.after.get(other, True)
         depth[group] = 1 + max((depth[other] for other in group.after), default=0)
-    return _merged(sorted(depth, key=depth.__getitem__))
+    return _merged(sorted(depth, key=depth.__getitem__), reads)
 
 
-def _merged(groups: list[Group]) -> list[Group]:
+def _merged(groups: list[Group], reads: dict[IRNode, list[tuple[IRNode, bool]]]) -> list[Group]:
     """Move each group into the last one that it waits for, or that reads the same array."""
     schedule: list[Group] = []
     merged_into: dict[Group, Group] = {}
@@ -101,7 +105,7 @@ def _merged(groups: list[Group]) -> list[Group]:
         sources = [
             source
             for node in group.nodes
-            for source, aligned in _reads(node)
+            for source, aligned in reads[node]
             if aligned and (source.shape or source.kind != "constant")
         ]
         siblings = [last_reader[source] for source in sources if source in last_reader]

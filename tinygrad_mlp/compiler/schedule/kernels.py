@@ -10,15 +10,19 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tinygrad_mlp.compiler.codegen.body import Instr, cycles, restrided
+import numpy as np
+
+from tinygrad_mlp.compiler.codegen.body import Body, Instr, cycles, restrided
 from tinygrad_mlp.compiler.codegen.loops import LoopKernel
 from tinygrad_mlp.compiler.codegen.products import ProductKernel, Tiling, best_tiling
-from tinygrad_mlp.compiler.ir.graph import IRNode, IRView, long_axes
+from tinygrad_mlp.compiler.ir.graph import IRNode, IRView, Shape, long_axes
 from tinygrad_mlp.compiler.schedule.fuse import Group, elementwise_args
 from tinygrad_mlp.compiler.schedule.plan import (
     PICKING,
     Access,
+    Buffer,
     Planner,
+    Recipe,
     Task,
     allocate,
     axis_to_split,
@@ -38,26 +42,66 @@ def plan_group(planner: Planner, group: Group, stored: set[IRNode]) -> None:
         writes = [len(arrays)] * len(result)
         planner.tasks.append(Task(node.data, arrays + result, writes, node.shape, [node.op]))
     elif node.kind not in ("alias", "blank", "result"):
-        (_ProductPlanner if node.kind == "product" else _KernelPlanner)(
-            planner, group, stored
-        ).finish()
+        reader = _Reader(planner, group, stored)
+        if (recipe := planner.recipes.get(reader.job)) is None:
+            kind = _ProductPlanner if node.kind == "product" else _KernelPlanner
+            scratch = Planner(planner.target, planner.threads)
+            recipe = planner.recipes[reader.job] = kind(scratch, reader.job).recipe()
+        homes = planner.follow(recipe, reader.arrays)
+        planner.homes.update(zip(reader.results, homes, strict=True))
 
 
-class _KernelPlanner:
-    """Writes the loop body of a group, and chooses the order of its axes."""
+class _Result(NamedTuple):
+    """A line of a body that has to be stored."""
+
+    line: int
+    #: The op that reduces it, if any.
+    reduction: str | None
+    pinned: bool
+    #: Which of the job's arrays it goes to, if a loop has said.
+    pointer: int | None
+
+
+class _Job(NamedTuple):
+    """All that the choice of a kernel depends on. It names no memory, so it recurs in a loop."""
+
+    shape: Shape
+    reduced: tuple[int, ...]
+    body: Body
+    results: tuple[_Result, ...]
+    #: The strides and dtype of each array. Those of a product's factors come last.
+    arrays: tuple[tuple[Shape, np.dtype], ...]
+    #: The shapes of those factors.
+    factors: tuple[Shape, ...]
+    #: With computed offsets a put may revisit an element, so its order is that of NumPy.
+    ordered: bool
+    ops: tuple[str, ...]
+
+
+class _Reader:
+    """Writes the loop body of a group, and collects the arrays that it uses."""
 
     def __init__(self, planner: Planner, group: Group, stored: set[IRNode]) -> None:
-        self.planner, self.group, self.shape = planner, group, group.shape
-        self.anchor = group.anchor
-        self.reduced = self.anchor.data if self.anchor.kind == "reduce" else ()
+        self.planner, anchor = planner, group.anchor
         self.body: list[Instr] = []
         self.arrays: list[Access] = []
-        #: The results that have to be transposed afterwards: from where, to where.
-        self.copies: list[tuple[Access, Access]] = []
         self.lines: dict[IRNode | IRView, int] = {}
         for node in group.nodes:
             self.lines[node] = self.compute(node, tuple(map(self.operand, elementwise_args(node))))
         self.results = [node for node in group.nodes if node in stored and node.kind != "put"]
+        results = tuple(map(self.result, self.results))
+        factors = anchor.args if anchor.kind == "product" else ()
+        self.arrays += map(planner.access, factors)
+        self.job = _Job(
+            group.shape,
+            anchor.data if anchor.kind == "reduce" else (),
+            tuple(self.body),
+            results,
+            tuple([array[2:] for array in self.arrays]),
+            tuple([factor.shape for factor in factors]),
+            anchor.kind == "put" and len(anchor.args) > 2,
+            tuple([_REDUCTIONS[n.op] if n.kind == "reduce" else n.op for n in group.nodes]),
+        )
 
     def line(self, instr: Instr) -> int:
         self.body.append(instr)
@@ -69,8 +113,7 @@ class _KernelPlanner:
 
     def compute(self, node: IRNode, args: tuple[int, ...]) -> int:
         if node.kind == "put" or node.op == "take":
-            start, strides = node.data
-            array = self.planner.home(node.args[0].node)._replace(start=start, strides=strides)
+            array = Access(self.planner.home(node.args[0].node).buffer, *node.data, node.dtype)
             return self.memory("load" if node.op == "take" else node.op, array, args)
         if node.kind == "reduce" or node.op == "copy":
             return args[0]
@@ -79,32 +122,52 @@ class _KernelPlanner:
     def operand(self, view: IRView) -> int:
         if view.node in self.lines:
             return self.lines[view.node]
-        if view not in self.lines:
-            array = self.planner.access(view)
+        if (line := self.lines.get(view)) is None:
             if view.literal is not None:
                 line = self.line(Instr("literal", view.dtype, data=view.literal.tobytes()))
             elif view.node.kind == "iota":
-                line = self.line(Instr("iota", view.dtype, strides=array.strides, data=array.start))
+                _, start, strides, dtype = self.planner.access(view)
+                line = self.line(Instr("iota", dtype, strides=strides, data=start))
             else:
-                line = self.memory("load", array)
+                line = self.memory("load", self.planner.access(view))
             self.lines[view] = line
-        return self.lines[view]
+        return line
 
-    def result_axes(self, node: IRNode, order: Sequence[int]) -> list[int]:
-        """The loop's axes that ``node`` has, in the order in which it should be stored."""
-        axes = sorted(order) if node.pinned else order
-        return [axis for axis in axes if node.kind != "reduce" or axis not in self.reduced]
+    def result(self, node: IRNode) -> _Result:
+        pointer = None
+        if node in self.planner.homes:
+            pointer = len(self.arrays)
+            self.arrays.append(self.planner.homes[node])
+        reduction = node.op if node.kind == "reduce" else None
+        return _Result(self.lines[node], reduction, node.pinned, pointer)
+
+
+class _KernelPlanner:
+    """Chooses the order of a job's axes. It plans on stand-ins for the arrays."""
+
+    def __init__(self, planner: Planner, job: _Job) -> None:
+        self.planner, self.job, self.shape, self.reduced = planner, job, job.shape, job.reduced
+        self.given = [Access(Buffer(0), 0, *array) for array in job.arrays]
+        self.body = list(job.body)
+        self.arrays = self.given[: sum(instr.pointer >= 0 for instr in job.body)]
+        #: The results that have to be transposed afterwards: from where, to where.
+        self.copies: list[tuple[Access, Access]] = []
+        self.homes: list[Access] = []
+
+    def result_axes(self, result: _Result, order: Sequence[int]) -> list[int]:
+        """The loop's axes that ``result`` has, in the order in which it should be stored."""
+        axes = sorted(order) if result.pinned else order
+        return [axis for axis in axes if not result.reduction or axis not in self.reduced]
 
     def with_results(self, order: Sequence[int]) -> tuple[list[Instr], list[Access]]:
         """The body and its arrays, once the results are laid out to suit ``order``."""
         body, arrays = list(self.body), list(self.arrays)
-        for node in self.results:
-            array = self.planner.homes.get(node)  # a loop says where its body's results go
-            array = array or allocate(self.shape, self.result_axes(node, order), node.dtype)
-            op, data = ("reduce", node.op) if node.kind == "reduce" else ("store", None)
-            body.append(
-                Instr(op, node.dtype, (self.lines[node],), len(arrays), array.strides, data)
-            )
+        for result in self.job.results:
+            line, reduction, _, pointer = result
+            op, dtype = "reduce" if reduction else "store", body[line].dtype
+            array = allocate(self.shape, self.result_axes(result, order), dtype)
+            array = array if pointer is None else self.given[pointer]
+            body.append(Instr(op, dtype, (line,), len(arrays), array.strides, reduction))
             arrays.append(array)
         return body, arrays
 
@@ -124,9 +187,9 @@ class _KernelPlanner:
         """Commit to ``order``, transposing the arrays that are worth it."""
         planner, shape, first_store = self.planner, self.shape, len(self.body)
         self.body, self.arrays = self.with_results(order)
-        for node, store in zip(self.results, self.body[first_store:], strict=True):
-            array, axes = self.arrays[store.pointer], sorted(self.result_axes(node, order))
-            planner.homes[node] = array._replace(strides=tuple(array.strides[i] for i in axes))
+        for result, store in zip(self.job.results, self.body[first_store:], strict=True):
+            array, axes = self.arrays[store.pointer], sorted(self.result_axes(result, order))
+            self.homes.append(array._replace(strides=tuple(array.strides[i] for i in axes)))
         for line, instr in enumerate(self.body if order else ()):
             reads = instr.op == "load" and not instr.args
             if not (reads or (instr.op == "store" and line >= first_store)):
@@ -141,20 +204,22 @@ class _KernelPlanner:
                 self.arrays[instr.pointer] = other
                 self.body[line] = instr._replace(strides=other.strides)
 
-    def finish(self) -> None:
+    def recipe(self) -> Recipe:
         kernel = self.kernel()
         memory = [instr for instr in kernel.body if instr.pointer >= 0]
         writes = [instr.pointer for instr in memory if instr.op != "load"]
         aligned = [instr.pointer for instr in memory if instr.op == "load" and not instr.args]
-        ops = [_REDUCTIONS[n.op] if n.kind == "reduce" else n.op for n in self.group.nodes]
+        ops = list(self.job.ops)
         self.planner.tasks.append(Task(kernel, self.arrays, writes, self.shape, ops, aligned))
+        preparing = len(self.planner.tasks) - 1
         for source, destination in self.copies:
             self.planner.copy(self.shape, source, destination)
+        return Recipe(
+            [array.buffer for array in self.given], self.planner.tasks, preparing, self.homes
+        )
 
     def kernel(self) -> Any:
-        # With computed offsets a put may revisit an element, so its order is that of NumPy.
-        ordered = self.anchor.kind == "put" and len(self.anchor.args) > 2
-        axes = list(range(len(self.shape)))
+        ordered, axes = self.job.ordered, list(range(len(self.shape)))
 
         def planned(order: list[int], body: Sequence[Instr]) -> tuple[float, LoopKernel]:
             body = restrided(body, lambda strides: [strides[i] for i in order])
@@ -179,6 +244,15 @@ _REDUCTIONS = {
 }
 
 
+class _Factor(NamedTuple):
+    shape: Shape
+    array: Access
+
+    def pick(self, axes: list[int]) -> _Factor:
+        strides = tuple(self.array.strides[i] for i in axes)
+        return _Factor(tuple(self.shape[i] for i in axes), self.array._replace(strides=strides))
+
+
 class _Strategy(NamedTuple):
     """One way of computing a product."""
 
@@ -187,14 +261,14 @@ class _Strategy(NamedTuple):
     axes: list[int]
     order: list[int]
     tiling: Tiling
-    #: Each operand, and the axis along which it has to be contiguous.
-    operands: list[tuple[IRView, int | None]]
+    #: Each factor, and the axis along which it has to be contiguous.
+    operands: list[tuple[_Factor, int | None]]
 
 
 class _ProductPlanner(_KernelPlanner):
     def kernel(self) -> ProductKernel:
-        planner, dtype = self.planner, self.anchor.dtype
-        a, b = self.anchor.args
+        a, b = map(_Factor, self.job.factors, self.given[-2:])
+        planner, dtype = self.planner, a.array.dtype
         self.full_shape, self.depth = (*a.shape[:-1], b.shape[-1]), a.shape[-1]
         self.lanes = planner.lanes(dtype)
         self.place = {axis: i for i, axis in enumerate(long_axes(self.full_shape))}
@@ -205,14 +279,15 @@ class _ProductPlanner(_KernelPlanner):
         )
         work, axes, order, tiling, operands = min(strategies, key=lambda strategy: strategy.cycles)
 
-        left, right = (self.contiguous(view, axis) for view, axis in operands)
+        left, right = (self.contiguous(*operand) for operand in operands)
         self.commit(order)
         place, shape = self.place, tuple(self.full_shape[axis] for axis in axes)
         body = restrided(self.body, lambda old: [old[place[i]] if i in place else 0 for i in axes])
         split = axis_to_split(shape, long_axes(shape))
         unit = {m: tiling.rows, n: max(tiling.columns, self.lanes)}.get(split, 1)
         parts = planner.parts(work, shape[split] // unit)
-        prefetch = sum(array.buffer.nbytes for array in self.arrays) > CACHE_BYTES * parts
+        full = [array for array in self.arrays if all(array.strides)]
+        prefetch = math.prod(shape) * sum(a.dtype.itemsize for a in full) > CACHE_BYTES * parts
         long_rows = right.strides[-2] * dtype.itemsize >= 512
         pack = not tiling.inner and long_rows and self.depth >= 32 and shape[m] >= 6 * tiling.rows
         self.arrays += left, right
@@ -222,7 +297,7 @@ class _ProductPlanner(_KernelPlanner):
         described = shape, self.depth, left.strides, right.strides, dtype
         return ProductKernel(*described, tiling, body, pack, prefetch, parts, split)
 
-    def strategies(self, left: IRView, right: IRView, axes: list[int]) -> list[_Strategy]:
+    def strategies(self, left: _Factor, right: _Factor, axes: list[int]) -> list[_Strategy]:
         *stack, m, n = (self.full_shape[axis] for axis in axes)
         order = [self.place[axis] for axis in axes if axis in self.place]
         repeats, last = math.prod(stack), len(axes) - 1
@@ -238,14 +313,13 @@ class _ProductPlanner(_KernelPlanner):
             strategies.append(_Strategy(work, axes, order, tiling, operands))  # type: ignore[arg-type]
         return strategies
 
-    def transpose_cost(self, view: IRView, axis: int | None) -> float:
-        array = self.planner.access(view)
-        if axis is None or array.strides[axis] == 1 or view.shape[axis] == 1:
+    def transpose_cost(self, factor: _Factor, axis: int | None) -> float:
+        shape, array = factor
+        if axis is None or array.strides[axis] == 1 or shape[axis] == 1:
             return 0
-        return self.planner.transpose_cost(view.shape, array, axis)[0] or math.prod(view.shape)
+        return self.planner.transpose_cost(shape, array, axis)[0] or math.prod(shape)
 
-    def contiguous(self, view: IRView, axis: int | None) -> Access:
-        array = self.planner.access(view)
-        if axis is None or not self.transpose_cost(view, axis):
-            return array
-        return self.planner.transposed(view.shape, array, axis)
+    def contiguous(self, factor: _Factor, axis: int | None) -> Access:
+        if axis is None or not self.transpose_cost(factor, axis):
+            return factor.array
+        return self.planner.transposed(*factor, axis)

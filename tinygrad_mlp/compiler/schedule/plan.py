@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,6 +55,18 @@ class Task:
     aligned: list[int] = field(default_factory=list)
 
 
+class Recipe(NamedTuple):
+    """The tasks of one kernel, on buffers that stand for any others."""
+
+    #: The stand-ins for the arrays that it is given. Its other buffers are new each time.
+    given: list[Buffer]
+    tasks: list[Task]
+    #: How many of the first tasks only copy what is given, which other kernels may have done.
+    preparing: int
+    #: Where its results are.
+    homes: list[Access]
+
+
 class Planner:
     """Collects ``tasks``. ``homes`` says where each stored node is."""
 
@@ -61,7 +74,30 @@ class Planner:
         self.target, self.threads = target, threads
         self.tasks: list[Task] = []
         self.homes: dict[IRNode, Access] = {}
-        self._transposed: dict[tuple[Access, Shape, int], Access] = {}
+        self.recipes: dict[Any, Recipe] = {}
+        self._copies: dict[Any, Buffer] = {}
+
+    def follow(self, recipe: Recipe, arrays: list[Access]) -> list[Access]:
+        """Add the tasks of a recipe, given its arrays. Return where the results are."""
+        real = {stand_in: array[:2] for stand_in, array in zip(recipe.given, arrays, strict=True)}
+
+        def actual(array: Access) -> Access:
+            if (place := real.get(array.buffer)) is None:
+                place = real[array.buffer] = Buffer(array.buffer.nbytes), 0
+            return Access(*place, array.strides, array.dtype)
+
+        for index, task in enumerate(recipe.tasks):
+            used = list(map(actual, task.arrays))
+            if index < recipe.preparing:
+                source, (copy, *_) = used
+                earlier = self._copies.setdefault((source[:2], task.work), copy)
+                if earlier is not copy:
+                    real[task.arrays[1].buffer] = earlier, 0
+                    continue
+            self.tasks.append(
+                Task(task.work, used, task.writes, task.shape, task.ops, task.aligned)
+            )
+        return list(map(actual, recipe.homes))
 
     def home(self, node: IRNode) -> Access:
         """Where a node is stored. Unless its kernel said otherwise, that is in C order."""
@@ -72,10 +108,10 @@ class Planner:
 
     def access(self, view: IRView) -> Access:
         """Where a view's elements are."""
-        home = self.home(view.node)
-        start = home.start + sum(map(math.prod, zip(view.starts, home.strides, strict=True)))
-        strides = tuple([home.strides[axis[0]] * axis[1] if axis else 0 for axis in view.axes])
-        return home._replace(start=start, strides=strides)
+        buffer, start, strides, dtype = self.homes.get(view.node) or self.home(view.node)
+        start += sum(map(operator.mul, view.starts, strides))
+        steps = tuple([strides[axis[0]] * axis[1] if axis else 0 for axis in view.axes])
+        return Access(buffer, start, steps, dtype)
 
     def share_home(self, node: IRNode, other: IRNode) -> None:
         """Put ``node`` in the C-ordered memory of ``other``."""
@@ -107,12 +143,10 @@ class Planner:
 
     def transposed(self, shape: Shape, array: Access, axis: int) -> Access:
         """A copy of ``array`` that is contiguous along ``axis``."""
-        key = array, shape, axis
-        if key not in self._transposed:
-            others = [i for i in range(len(shape)) if array.strides[i] and i != axis]
-            copy = self._transposed[key] = allocate(shape, [*others, axis], array.dtype)
-            self.copy(shape, array, copy)
-        return self._transposed[key]
+        others = [i for i in range(len(shape)) if array.strides[i] and i != axis]
+        copy = allocate(shape, [*others, axis], array.dtype)
+        self.copy(shape, array, copy)
+        return copy
 
     def copy(self, shape: Shape, source: Access, destination: Access) -> None:
         """Add a task that copies an array."""
