@@ -14,7 +14,7 @@ import numpy as np
 from tinygrad_mlp.core.modes import active_replayer, active_trace
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.tensor import Tensor, constant
-from tinygrad_mlp.ops.indexing import Patch
+from tinygrad_mlp.ops.indexing import Patch, getitem, setitem
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.ops.shape import concatenate
 
@@ -69,7 +69,14 @@ class Slices:
                 runs.append(run := [])
             run.append((span, patch))
         for run in runs:
-            self += run[0][1].dense() if len(run) == 1 else _joined(run)
+            (axis, _, _), first = run[0]
+            length = sum(stop - start for (_, start, stop), _ in run)
+            if self.whole is None or 4 * length > first.shape[axis]:
+                self += first.dense() if len(run) == 1 else _joined(run)
+                continue
+            for _, patch in run:  # compiled, each costs only its slice
+                part = getitem(self.whole, index=patch.index) + patch.values
+                self.whole = setitem(self.whole, part, index=patch.index)
         return self.whole
 
 

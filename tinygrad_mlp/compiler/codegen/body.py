@@ -93,7 +93,6 @@ class BodyWriter:
         self, indices: list[Any], lanes: int, count: int, product: Var | None = None
     ) -> list[Var]:
         """Do ``count`` elements from ``indices`` on, along the last axis. Return every line."""
-        mask = self.f.first_lanes(count, lanes) if count < lanes else None
         values: list[Any] = []
         for line, instr in enumerate(self.body):
             args = [values[i] for i in instr.args]
@@ -105,13 +104,13 @@ class BodyWriter:
             elif instr.op == "iota":
                 value = self._positions(instr, indices, lanes, instr.data).astype(instr.dtype)
             elif instr.op == "load":
-                value = self._load(instr, indices, lanes, mask, args)
+                value = self._load(instr, indices, lanes, count, args)
             elif instr.op in ("store", "accumulate"):
                 new = args.pop(0).splat(lanes)
                 if instr.op == "accumulate":
-                    old = self._load(instr, indices, lanes, mask, args)
+                    old = self._load(instr, indices, lanes, count, args)
                     new = compute("add", [old, new], instr.dtype)
-                self.address(instr, indices, lanes, args).store(new, mask)
+                store(self.address(instr, indices, lanes, args), new, count)
             else:
                 value = compute(instr.op, args, instr.dtype)
             values.append(value)
@@ -134,9 +133,35 @@ class BodyWriter:
         return self.pointers[instr.pointer].at(position, instr.dtype)
 
     def _load(
-        self, instr: Instr, indices: list[Any], lanes: int, mask: Var | None, extra: list[Var]
+        self, instr: Instr, indices: list[Any], lanes: int, count: int, extra: list[Var]
     ) -> Var:
+        stride, dtype = (instr.strides or (0,))[-1], instr.dtype
+        if stride == 2 and count > 1 and not extra:  # two loads are far quicker than a gather
+            first = self.address(instr, indices, 1)
+            halves = [load(first.at(at, dtype), dtype, lanes, count) for at in (0, count - 1)]
+            picks = [i if i < count else lanes + i - (count - 1) for i in range(0, 2 * count, 2)]
+            return halves[0].shuffle(halves[1], picks + [0] * (lanes - count))
         address = self.address(instr, indices, lanes, extra)
-        if address.lanes == 1 and (instr.strides or (0,))[-1] == 0:
-            return address.load(instr.dtype)
-        return address.load(instr.dtype, lanes, mask)
+        if address.lanes == 1 and stride == 0:
+            return address.load(dtype)
+        return load(address, dtype, lanes, count)
+
+
+def load(address: Var, dtype: np.dtype, lanes: int, count: int) -> Var:
+    """A vector of which only the first ``count`` lanes are read."""
+    mask = address.f.first_lanes(count, lanes) if count < lanes else None
+    return address.load(dtype, lanes, mask)
+
+
+def store(address: Var, values: Var, count: int) -> None:
+    """Write the first ``count`` lanes."""
+    if count >= values.lanes:
+        address.store(values)
+    elif address.lanes > 1 or values.lanes * values.dtype.itemsize >= 64:
+        address.store(values, address.f.first_lanes(count, values.lanes))
+    else:  # masked stores are slow, or missing, before AVX-512
+        start = 0
+        while start < count:
+            stop = start + (1 << (count - start).bit_length() - 1)
+            address.at(start, values.dtype).store(values.shuffle(values, range(start, stop)))
+            start = stop

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tinygrad_mlp.compiler.codegen.body import Body, BodyWriter, open_kernel, share
+from tinygrad_mlp.compiler.codegen.body import Body, BodyWriter, open_kernel, share, store
 from tinygrad_mlp.compiler.codegen.builder import F32, F64, FunctionBuilder, Var
 from tinygrad_mlp.compiler.codegen.elementwise import compute, neutral
 from tinygrad_mlp.compiler.codegen.jit import Target
@@ -90,8 +90,7 @@ class _LoopWriter:
             while across_lanes and total.lanes > 1:
                 halves = range(total.lanes // 2), range(total.lanes // 2, total.lanes)
                 total = compute(instr.data, [total.shuffle(total, h) for h in halves], total.dtype)
-            mask = self.f.first_lanes(count, total.lanes) if count < total.lanes else None
-            self.body.address(instr, indices, total.lanes).store(total.astype(instr.dtype), mask)
+            store(self.body.address(instr, indices, total.lanes), total.astype(instr.dtype), count)
         return []
 
     def one_vector(self, at: dict[int, Any], count: int, totals: list[Var]) -> list[Var]:

@@ -14,7 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.compiler.codegen.body import Body, BodyWriter, Strides, offset, open_kernel, share
+from tinygrad_mlp.compiler.codegen.body import (
+    Body,
+    BodyWriter,
+    Strides,
+    load,
+    offset,
+    open_kernel,
+    share,
+)
 from tinygrad_mlp.compiler.codegen.builder import I32, FunctionBuilder, Var
 from tinygrad_mlp.compiler.codegen.jit import Target
 
@@ -41,7 +49,7 @@ def best_tiling(m: int, n: int, k: int, inner: bool, lanes: int, registers: int)
     widths = [w for w in (1, 2, 4, 8) if w <= n] if inner else range(1, min(8, -(-n // lanes)) + 1)
     options = []
     for rows, across in itertools.product(range(1, min(m, 12) + 1), widths):
-        if rows * across + min(rows, across) < registers:
+        if rows * across + (min(rows, across) if inner else across) < registers:
             columns = across if inner else min(across * lanes, n)
             each_step = max(rows * across / 2, 4) + (rows + 2 * across) / 10
             each_tile = steps * each_step + finish * rows * across + 15
@@ -113,15 +121,9 @@ class _ProductWriter:
 
     def vectors(self, row: Var) -> list[Var]:
         """One row of a panel."""
-        f, lanes = self.f, self.lanes
-        return [
-            row.at(start, self.dtype).load(
-                self.dtype,
-                lanes,
-                f.first_lanes(used, lanes) if (used := self.panel - start) < lanes else None,
-            )
-            for start in range(0, self.panel, lanes)
-        ]
+        dtype, lanes = self.dtype, self.lanes
+        starts = range(0, self.panel, lanes)
+        return [load(row.at(start, dtype), dtype, lanes, self.panel - start) for start in starts]
 
     def packed(self, b: Var, space: Var) -> Var:
         with self.f.loop(0, self.kernel.depth) as k:

@@ -106,6 +106,11 @@ class IRView(NamedTuple):
             self.node, shape, (None,) * (len(shape) - len(self.axes)) + self.axes, self.starts
         )
 
+    def fitted(self, shape: Shape) -> IRView:
+        """As values to write to ``shape``. NumPy lets further leading axes of size 1 through."""
+        extra = max(len(self.shape) - len(shape), 0)
+        return self.pick(range(extra, len(self.shape))).broadcast(shape)
+
     def through(self, other: IRView) -> IRView:
         """This view, of the array that ``other`` shows in place of its node."""
         starts = list(other.starts)
@@ -323,9 +328,7 @@ class IRGraph:
     ) -> IRView:
         """A node that reads ``selection`` from a C-ordered array, or writes ``values`` there."""
         axes = long_axes(selection.shape)
-        if values is not None:
-            extra = len(values.shape) - len(selection.shape)  # NumPy lets leading 1s through
-            values = values.pick(range(max(extra, 0), len(values.shape))).broadcast(selection.shape)
+        values = values and values.fitted(selection.shape)
         args = [array, *[x.pick(axes) for x in (values, selection.offsets) if x is not None]]
         where = selection.start, tuple(selection.strides[i] for i in axes)
         if values is None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.codegen.elementwise import has_native_form
 from tinygrad_mlp.compiler.ir.graph import BOOL, INT64, IRGraph, IRView, Selection, Shape, c_strides
+from tinygrad_mlp.compiler.ir.tiles import Box, Tiles
 from tinygrad_mlp.ops.indexing import ARRAY, Index
 from tinygrad_mlp.trace.expansion import expanded
 from tinygrad_mlp.trace.replay import on_arrays
@@ -29,6 +32,7 @@ def lower(
 ) -> Callable[[Value], IRView]:
     """Add ``steps`` to the graph, given the views of the inputs. Return each value's view."""
     folded: dict[Value, Any] = {}
+    tiled: dict[Value, Tiles] = {}
 
     def data_of(value: Value) -> Any:
         return (
@@ -39,12 +43,32 @@ def lower(
 
     def view_of(value: Value) -> IRView:
         if value not in views:
-            views[value] = graph.constant(data_of(value))
+            tiles = tiled.pop(value, None)
+            views[value] = tiles.whole(graph) if tiles else graph.constant(data_of(value))
         return views[value]
+
+    def by_tiles(step: Step) -> bool:
+        """Do a step that only touches one tile of its operand, and say whether it is one."""
+        name, x, out = step.op.name, step.args[0], step.out
+        if name in _SAME and x in tiled:
+            tiled[out] = tiled[x]
+        elif name == "getitem" and x in tiled and (box := _box(step, 1)):
+            if part := tiled[x].read(box):
+                views[out] = graph.reshape(part, out.shape)
+        elif name == "setitem" and x.dtype.char in "fd" and (box := _box(step, 2)):
+            values = _filling(
+                graph, graph.map("astype", view_of(step.args[1]), dtype=x.dtype), step, box
+            )
+            after = tiled[x].written(box, values) if x in tiled else None
+            if after := after or Tiles(view_of(x), values.shape).written(box, values):
+                tiled[out] = after
+        return out in tiled or out in views
 
     for step in expanded(steps):
         if step.out in views or step.out in folded or step.out.data is not None:
             continue  # an expansion that had nothing to do
+        if step.op.name in _BY_TILES and step.op.family != "custom" and by_tiles(step):
+            continue
         data = [data_of(arg) for arg in step.args]
         if step.op.family != "custom" and all(array is not None for array in data):
             folded[step.out] = on_arrays(step, data)
@@ -156,6 +180,25 @@ def _without_ellipsis(index: Index, ndim: int) -> list[Any]:
     return [*index[:at], *[slice(None)] * skipped, *index[at + 1 :]]
 
 
+def _box(step: Step, arity: int) -> Box | None:
+    """What a step's index takes of its first operand, if that is a box with something in it."""
+    shape = step.args[0].shape
+    if len(step.args) != arity or step.args[-1].dtype == np.float16:
+        return None
+    parts = [
+        part for part in _without_ellipsis(step.params["index"], len(shape)) if part is not None
+    ]
+    taken = [range(n)[part] for n, part in zip(shape, parts, strict=True)]
+    box = [at if isinstance(at, range) else range(at, at + 1) for at in taken]
+    return box if all(box) else None
+
+
+def _filling(graph: IRGraph, values: IRView, step: Step, box: Box) -> IRView:
+    """What a write puts in each element of its box."""
+    shape = _select(graph, step.out.shape, step.params["index"], ()).shape
+    return graph.reshape(values.fitted(shape), tuple(map(len, box)))
+
+
 def _select(graph: IRGraph, shape: Shape, index: Index, arrays: Iterable[IRView]) -> Selection:
     dims: list[tuple[int, int]] = []  # the size and stride of each sliced or new axis
     start, offsets, first = 0, None, None
@@ -216,6 +259,8 @@ def _setitem(
 
 
 def _concatenate(graph: IRGraph, out: Value, *xs: IRView, axis: int) -> IRView:
+    if windows := _windows(xs, axis):
+        return windows
     result = graph.new("blank", "", (), out.shape, out.dtype)
     strides, start = c_strides(out.shape), 0
     for x in xs:
@@ -225,15 +270,29 @@ def _concatenate(graph: IRGraph, out: Value, *xs: IRView, axis: int) -> IRView:
     return result
 
 
+def _windows(xs: tuple[IRView, ...], axis: int) -> IRView | None:
+    """A stack of slices of one array, each a fixed step on from the last, is a view of it."""
+    first = xs[0]
+    if len(xs) < 2 or first.shape[axis] != 1 or any(x[:3] != first[:3] for x in xs):
+        return None
+    steps = {tuple(map(operator.sub, b.starts, a.starts)) for a, b in itertools.pairwise(xs)}
+    moving = [(i, n) for step in steps for i, n in enumerate(step) if n]
+    if len(steps) > 1 or len(moving) != 1:
+        return None
+    shape, axes = list(first.shape), list(first.axes)
+    shape[axis], axes[axis] = len(xs), moving[0]
+    return IRView(first.node, tuple(shape), tuple(axes), first.starts)
+
+
 def _diagonal(graph: IRGraph, out: Value, x: IRView) -> IRView:
     *stack, n = out.shape
     return graph.reshape(x, (*stack, n * n)).slice(len(stack), range(0, n * n, n + 1))
 
 
+_SAME = ("clone", "detach", "graft")
+_BY_TILES = {*_SAME, "getitem", "setitem"}
 _MOVES: dict[str, Callable[..., Any]] = {
-    "clone": lambda graph, out, x: x,
-    "detach": lambda graph, out, x: x,
-    "graft": lambda graph, out, x, history: x,
+    **dict.fromkeys(_SAME, lambda graph, out, x, *_: x),
     "reshape": lambda graph, out, x, shape: graph.reshape(x, out.shape),
     "transpose": lambda graph, out, x, axes: x.pick(axes),
     "broadcast_to": lambda graph, out, x, shape: x.broadcast(out.shape),

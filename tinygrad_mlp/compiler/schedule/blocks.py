@@ -186,7 +186,8 @@ class _Search:
             )
         ]
         # Each block reads these whole, or adds to them.
-        shared = {x for node in members for x, axis in cut[node].sources(node) if axis is None}
+        whole = [node for node in members if node.op != "take"]
+        shared = {x for node in whole for x, axis in cut[node].sources(node) if axis is None}
         shared |= {node for node in members if cut[node].axis is None}
         blocks = max(passed, default=0) // BLOCK_BYTES
         affordable = sum(passed) // (1 + 2 * sum(node.nbytes for node in shared))
