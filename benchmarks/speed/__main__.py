@@ -123,17 +123,17 @@ def fit(options):
 
 
 def random(options):
-    columns = "Sizes", "Batch", "Norm", "Dropout", "Type", "jax.jit", "Compiled", "Ratio"
+    columns = "Kind", "Sizes", "Batch", "torch", "jax.jit", "Compiled", "Best peer ÷ ours (target)"
     table(f"Random networks from seed {options.seed}, µs a step", *columns)
     ratios = []
     for work in random_workloads(options.seed):
         same_masks = dataclasses.replace(work, dropout=0.0) if work.dropout else None
-        jax, ours = contest.race(["jax.jit", COMPILED], work, same_masks, rounds=5, count=1)
-        ratios.append(jax / ours)
+        contenders = ["torch.eager", "jax.jit", COMPILED]
+        *peers, ours = contest.race(contenders, work, same_masks, rounds=5, count=1)
+        ratios.append(min(peers) / ours)
         sizes = "-".join(map(str, work.sizes))
-        settings = work.batch, work.norm or "none", work.dropout, work.dtype
-        row(sizes, *settings, *micro(jax, ours), against(jax / ours, 1))
-    row("Geometric mean", *[""] * 6, against(statistics.geometric_mean(ratios), 2))
+        row(work, sizes, work.batch, *micro(*peers, ours), against(ratios[-1], 1))
+    row("Geometric mean", *[""] * 5, against(statistics.geometric_mean(ratios), 3))
 
 
 def first(options):

@@ -21,6 +21,9 @@ class Workload:
     dropout: float = 0.0
     dtype: str = "float32"
 
+    def __str__(self):
+        return f"MLP, {self.norm or 'no'} norm, dropout {self.dropout}, {self.dtype}"
+
     def hidden(self):
         return list(itertools.islice(itertools.cycle(self.activations), len(self.sizes) - 2))
 
@@ -76,6 +79,10 @@ class Custom:
     loss: str = "cross_entropy"
     dropout = 0.0
 
+    def __str__(self):
+        settings = {"length": self.length, "depth": self.depth, "heads": self.heads}
+        return ", ".join([self.kind, *[f"{name} {n}" for name, n in settings.items() if n]])
+
     def edges(self):
         return np.random.default_rng(2).integers(0, self.batch, (2, self.length))
 
@@ -114,6 +121,21 @@ def random_workloads(seed, count=10):
         evenly = rng.random() < 0.5
         return round(rng.uniform(low, high) if evenly else low * (high / low) ** rng.random())
 
+    def conv():
+        channels = [spread(4, 48) for _ in range(rng.integers(1, 4))]
+        return (spread(1, 3), *channels, spread(2, 20)), spread(4, 128), spread(8, 32)
+
+    def transformer():
+        heads, depth = spread(1, 6), spread(1, 3)
+        sizes = spread(50, 5000), heads * spread(4, 24), spread(16, 256), spread(2, 20)
+        return sizes, spread(2, 32), spread(8, 160), depth, heads
+
+    def lstm():
+        return (spread(2, 64), spread(8, 128), spread(2, 20)), spread(1, 64), spread(5, 120)
+
+    def recommender():
+        return (spread(100, 50_000), spread(4, 64), spread(8, 200), spread(2, 5)), spread(8, 1024)
+
     for number in range(count):
         depth, batch = int(rng.integers(1, 13)), spread(1, 512)
         norm = [None, "layer", "batch" if batch > 3 else "layer"][rng.integers(3)]
@@ -127,3 +149,5 @@ def random_workloads(seed, count=10):
             float(rng.choice([0, 0.1])),
             str(rng.choice(["float32", "float64"])),
         )
+    for draw in (conv, transformer, lstm, recommender) * 2:
+        yield Custom(f"random {draw.__name__}", draw.__name__, *draw())
