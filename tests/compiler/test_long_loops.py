@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import tinygrad_mlp as tg
@@ -63,9 +64,39 @@ def test_each_version_keeps_its_own_values():
     agree(versions, (4, 3))
 
 
-@pytest.mark.parametrize("length", range(1, 36, 2))
-def test_every_other_element_is_read_up_to_the_very_end(target, length):
-    agree(lambda x: x[::2] * 2, (length,))
+@pytest.mark.parametrize("seed", range(6))
+def test_reads_and_writes_of_any_boxes(seed):
+    rng = np.random.default_rng(seed)
+
+    def box():
+        starts, sizes = rng.integers(0, 5, 2).tolist(), rng.integers(1, 4, 2).tolist()
+        steps = rng.choice([1, 1, 1, 2, -1], 2).tolist()
+        return tuple(
+            slice(at, at + n, step) if step > 0 else slice(at + n, at, step)
+            for at, n, step in zip(starts, sizes, steps, strict=True)
+        )
+
+    moves = [(box(), box()) for _ in range(12)]
+
+    def shuffled(x):
+        out = x.clone()
+        out[:2, 3:6] = 1.0
+        for source, destination in moves:
+            out[destination] = out[destination] * out[source].sin().mean() + 1
+        return out
+
+    agree(shuffled, (7, 7))
+
+
+def test_the_gradient_of_a_weight_is_not_stored_for_each_step():
+    assert executable_of(agree(filled, (30, 2, 64), (64, 64))).nbytes < 15 * 64 * 64 * 8
+
+
+def test_every_other_element_up_to_the_very_end(target):
+    def halves(*xs):
+        return tg.cat([x[::2].exp() for x in xs])
+
+    agree(halves, *[(length,) for length in range(1, 36, 2)])
 
 
 def test_a_stack_of_slices_is_a_view():

@@ -11,7 +11,7 @@ SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -103.0, 70
 def samples(dtype):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     every_scale = 2.0 ** rng.uniform(info.minexp - info.nmant, info.maxexp - 0.01, 20_000)
-    near_turns = np.pi / 2 * rng.integers(1, 600_000, 2000)
+    near_turns = np.pi / 2 * np.append(np.arange(4200), rng.integers(1, 600_000, 2000))
     ranges = [rng.uniform(-r, r, 20_000) for r in (1, 3, 30, 800, 2e6)]
     return np.concatenate([SPECIAL, every_scale, -every_scale, near_turns, *ranges]).astype(dtype)
 

@@ -30,8 +30,8 @@ def add_patch(
     total = gradients.get(parent)
     traced = active_trace.get() is not None
     replayed = isinstance(patch.values, Tensor) and active_replayer.get() is not None
-    if (traced or replayed) and (span := _span(patch)):
-        gradients[parent] = (total if type(total) is Slices else Slices(total)).with_(span, patch)
+    if (traced or replayed) and patch.base is None and not patch.arrays:
+        gradients[parent] = (total if type(total) is Slices else Slices(total)).with_(patch)
         return
     if patch.base is not None and not traced:
         part = patch.applied(patch.base if spare and patch.base.ndim else _copy(patch.base))
@@ -50,10 +50,15 @@ class Slices:
     def __init__(self, whole: Array | None) -> None:
         self.whole = whole
         self.patches: list[tuple[tuple[int, int, int], Patch]] = []
+        #: The patches that are not one unbroken slice.
+        self.others: list[Patch] = []
 
-    def with_(self, span: tuple[int, int, int], patch: Patch) -> Slices:
-        """Add the slice at ``span``, and return this."""
-        self.patches.append((span, patch))
+    def with_(self, patch: Patch) -> Slices:
+        """Add a slice, and return this."""
+        if span := _span(patch):
+            self.patches.append((span, patch))
+        else:
+            self.others.append(patch)
         return self
 
     def __add__(self, part: Array) -> Slices:
@@ -68,13 +73,19 @@ class Slices:
             if (run := next(fitting, None)) is None:
                 runs.append(run := [])
             run.append((span, patch))
+        singles = list(self.others)
         for run in runs:
-            (axis, _, _), first = run[0]
-            length = sum(stop - start for (_, start, stop), _ in run)
-            if self.whole is None or 4 * length > first.shape[axis]:
-                self += first.dense() if len(run) == 1 else _joined(run)
-                continue
-            for _, patch in run:  # compiled, each costs only its slice
+            size = sum(math.prod(patch.values.shape) for _, patch in run)
+            if len(run) == 1 or (
+                self.whole is not None and 4 * size <= math.prod(self.whole.shape)
+            ):
+                singles += [patch for _, patch in run]
+            else:
+                self += _joined(run)
+        for patch in singles:
+            if self.whole is None or 4 * math.prod(patch.values.shape) > math.prod(patch.shape):
+                self += patch.dense()
+            else:  # compiled, this costs only the slice
                 part = getitem(self.whole, index=patch.index) + patch.values
                 self.whole = setitem(self.whole, part, index=patch.index)
         return self.whole
@@ -82,7 +93,7 @@ class Slices:
 
 def _span(patch: Patch) -> tuple[int, int, int] | None:
     """The axis, start and stop of a patch that is one unbroken slice."""
-    if patch.base is not None or patch.arrays or patch.index[-1] is not ... or not patch.index[:-1]:
+    if patch.index[-1] is not ... or not patch.index[:-1]:
         return None
     *before, key, _ = patch.index
     if key is None or any(part != slice(None) for part in before):

@@ -52,6 +52,11 @@ def cycles(body: Sequence[Instr]) -> float:
     return sum(COSTS.get(instr.op, 0.5) for instr in body if instr.op != "literal")
 
 
+def has_long_waits(body: Sequence[Instr]) -> bool:
+    """Whether it is mostly a chain of dependent arithmetic, best done two vectors at a time."""
+    return len(body) < 64 and any(10 < COSTS.get(instr.op, 0) < 100 for instr in body)
+
+
 def open_kernel(count: int) -> tuple[FunctionBuilder, list[Var], Var]:
     """Start a kernel on ``count`` arrays. Return it, their addresses and its ``part``."""
     f = FunctionBuilder(POINTER, I64)
@@ -110,7 +115,7 @@ class BodyWriter:
                 if instr.op == "accumulate":
                     old = self._load(instr, indices, lanes, count, args)
                     new = compute("add", [old, new], instr.dtype)
-                store(self.address(instr, indices, lanes, args), new, count)
+                self._store(instr, indices, new, count, args)
             else:
                 value = compute(instr.op, args, instr.dtype)
             values.append(value)
@@ -145,6 +150,21 @@ class BodyWriter:
         if address.lanes == 1 and stride == 0:
             return address.load(dtype)
         return load(address, dtype, lanes, count)
+
+    def _store(
+        self, instr: Instr, indices: list[Any], new: Var, count: int, extra: list[Var]
+    ) -> None:
+        *outer, stride = instr.strides or (0,)
+        lanes, dtype = new.lanes, instr.dtype
+        if stride != 2 or count < 2 or extra or any(n % 2 for n in outer):
+            store(self.address(instr, indices, lanes, extra), new, count)
+            return
+        # No other pass writes the elements in between, so they can be read and put back.
+        places = {at: self.address(instr, indices, 1).at(at, dtype) for at in (0, count - 1)}
+        olds = [load(place, dtype, lanes, count) for place in places.values()]
+        for (at, place), old in zip(places.items(), olds, strict=True):
+            picks = [i if (at + i) % 2 else lanes + (at + i) // 2 for i in range(lanes)]
+            store(place, old.shuffle(new, picks), count)
 
 
 def load(address: Var, dtype: np.dtype, lanes: int, count: int) -> Var:

@@ -18,6 +18,7 @@ from tinygrad_mlp.compiler.codegen.body import (
     Body,
     BodyWriter,
     Strides,
+    has_long_waits,
     load,
     offset,
     open_kernel,
@@ -52,6 +53,7 @@ def best_tiling(m: int, n: int, k: int, inner: bool, lanes: int, registers: int)
         if rows * across + (min(rows, across) if inner else across) < registers:
             columns = across if inner else min(across * lanes, n)
             each_step = max(rows * across / 2, 4) + (rows + 2 * across) / 10
+            each_step *= 1.03 if across % 2 and registers < 32 else 1  # it straddles cache lines
             each_tile = steps * each_step + finish * rows * across + 15
             options.append(
                 Tiling(-(-m // rows) * -(-n // columns) * each_tile, inner, rows, columns)
@@ -201,6 +203,8 @@ class _ProductWriter:
     def finish(self, at: list[Var], row_from: Var, top: Var, column_from: Var, left: Var) -> None:
         """Run the body on the part of the tile that is new."""
         f, lanes, n = self.f, self.lanes, self.kernel.shape[-1]
+        if has_long_waits(self.kernel.body) and not (n % self.panel or self.panel % (2 * lanes)):
+            lanes *= 2
         tail = n % lanes
         skipped = 0 if row_from is top else row_from - top
         with f.loop(skipped, self.rows) as row:

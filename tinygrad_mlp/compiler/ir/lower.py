@@ -44,7 +44,7 @@ def lower(
     def view_of(value: Value) -> IRView:
         if value not in views:
             tiles = tiled.pop(value, None)
-            views[value] = tiles.whole(graph) if tiles else graph.constant(data_of(value))
+            views[value] = tiles.whole() if tiles else graph.constant(data_of(value))
         return views[value]
 
     def by_tiles(step: Step) -> bool:
@@ -60,7 +60,7 @@ def lower(
                 graph, graph.map("astype", view_of(step.args[1]), dtype=x.dtype), step, box
             )
             after = tiled[x].written(box, values) if x in tiled else None
-            if after := after or Tiles(view_of(x), values.shape).written(box, values):
+            if after := after or Tiles(graph, view_of(x), values.shape).written(box, values):
                 tiled[out] = after
         return out in tiled or out in views
 

@@ -66,6 +66,8 @@ def fuse(nodes: list[IRNode], overwrites: dict[IRNode, IRNode | None]) -> list[G
     for node in reversed(nodes):
         homes = {group_of[reader] if aligned else None for reader, aligned in readers[node]}
         home = homes.pop() if len(homes) == 1 and node.kind == "map" and not node.pinned else None
+        if home and _is_running_total(node) and _is_running_total(readers[node][0][0]):
+            home = None  # it goes with its product, or every term would have to be stored
         if node.kind not in SOURCES:
             group_of[node] = home if home and len(home.nodes) < MAX_NODES else Group([])
             group_of[node].nodes.append(node)
@@ -91,6 +93,11 @@ def fuse(nodes: list[IRNode], overwrites: dict[IRNode, IRNode | None]) -> list[G
                 group.after[other] = fusible and group.after.get(other, True)
         depth[group] = 1 + max((depth[other] for other in group.after), default=0)
     return _merged(sorted(depth, key=depth.__getitem__), reads)
+
+
+def _is_running_total(node: IRNode) -> bool:
+    """Whether it adds a product to a sum, as the gradient of a weight in a loop does."""
+    return node.op == "add" and {arg.node.op for arg in node.args} == {"add", "matmul"}
 
 
 def _merged(groups: list[Group], reads: dict[IRNode, list[tuple[IRNode, bool]]]) -> list[Group]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.compiler.codegen.body import Instr, cycles, restrided
+from tinygrad_mlp.compiler.codegen.body import Instr, cycles, has_long_waits, restrided
 from tinygrad_mlp.compiler.codegen.jit import Target
 from tinygrad_mlp.compiler.codegen.loops import LoopKernel
 from tinygrad_mlp.compiler.codegen.products import ProductKernel
@@ -192,8 +192,8 @@ class Planner:
         lanes = min(native, 1 << (shape[-1] - 1).bit_length())
         if ordered and not _distinct_lanes(body):
             lanes = 1
-        elif any(reduced) and len(body) < 8 and shape[-1] % (2 * lanes) == 0:
-            lanes *= 2  # two running totals hide the wait for each addition
+        elif (any(reduced) and len(body) < 8) or has_long_waits(body):
+            lanes *= 1 if shape[-1] % (2 * lanes) else 2  # each vector hides the other's waits
         steps = [*shape[:-1], -(-shape[-1] // lanes)]
         work = math.prod(steps) * (1 + cycles(body) * max(1, lanes // native))
         kept = [axis for axis in range(len(shape)) if not reduced[axis]]
