@@ -1,15 +1,12 @@
 """Running chains of row-wise nodes a block of rows at a time, so that they stay in the cache.
 
-A cut spreads from the largest node to all that it can reach. Wherever a node needs the whole of an
-array that is cut, a new stage begins. Each stage that is worth it becomes one loop. The sizes of
-blocks depend on the graph alone, so results do not depend on the number of threads.
+The largest nodes suggest cuts, and each stage of a cut that is worth it becomes one loop. The sizes
+of blocks depend on the graph alone, so results do not depend on the number of threads.
 """
 
 from __future__ import annotations
 
 import functools
-import heapq
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -20,15 +17,14 @@ import numpy as np
 from tinygrad_mlp.compiler.codegen.elementwise import neutral
 from tinygrad_mlp.compiler.ir.graph import IRGraph, IRNode, IRView
 from tinygrad_mlp.compiler.ir.loops import Loop
-from tinygrad_mlp.compiler.ir.rows import Split, rebuilt, resized, splits
+from tinygrad_mlp.compiler.ir.rows import rebuilt, resized
+from tinygrad_mlp.compiler.schedule.cuts import Cut, Cutter, is_aligned
 from tinygrad_mlp.compiler.schedule.fuse import SOURCES, fuse
 
 BLOCK_BYTES = 2**16  # of the largest array in a block
 LEAST_BLOCKS = 8  # with fewer than this, the arrays fit in the cache anyway
 RECOMPUTED_BLOCKS = 32  # an array of more blocks than this is better computed twice than stored
-_TRIES = 8
-
-Cut = dict[IRNode, Split]
+_TRIES = 32
 
 
 class _Stage(NamedTuple):
@@ -45,7 +41,7 @@ class _Stage(NamedTuple):
 def run_in_blocks(
     graph: IRGraph, outputs: Collection[IRNode], last: Collection[IRNode], chunks: int
 ) -> None:
-    """Put loops in the graph, each of ``chunks`` chunks. The nodes in ``last`` come after them."""
+    """Put in loops of at least ``chunks`` chunks. The nodes in ``last`` come after them."""
     tried: set[IRNode] = set()
     search = None
     for _ in range(_TRIES):
@@ -61,110 +57,25 @@ def run_in_blocks(
             return
         search = search or _Search(graph, outputs, last, chunks)
         seed = max(large, key=lambda node: node.nbytes)
-        cuts = [search.spread(seed, way) for way in search.splits(seed) if way.axis is not None]
-        tried.update([seed], *cuts)
-        options = [(cut, search.stages(cut)) for cut in cuts]
+        options = [(cut, search.stages(cut)) for cut in search.cuts(seed)]
         savings = [sum(stage.saved for stage in stages.values()) for _, stages in options]
         if any(savings):
             search.rewrite(*options[savings.index(max(savings))])
-            search, tried = None, set()
+            search = None
+        else:
+            tried.update([seed], *[cut for cut, _ in options])
 
 
-class _Search:
+class _Search(Cutter):
     def __init__(
         self, graph: IRGraph, outputs: Collection[IRNode], last: Collection[IRNode], chunks: int
     ) -> None:
-        self.graph, self.outputs, self.last, self.chunks = graph, outputs, last, chunks
-        self.splits = functools.cache(lambda node: [] if node in last else splits(node))
-        self.readers: dict[IRNode, list[IRNode]] = defaultdict(list)
-        for node in graph.nodes:
-            for arg in node.args:
-                self.readers[arg.node].append(node)
+        super().__init__(graph.nodes, last)
+        self.graph, self.outputs, self.chunks = graph, outputs, chunks
 
     @functools.cached_property
     def kernel_of(self) -> dict[IRNode, object]:
         return {node: group for group in fuse(self.graph.nodes, {}) for node in group.nodes}
-
-    def spread(self, seed: IRNode, way: Split) -> Cut:
-        """Cut operands as their readers need, and readers as their largest operands allow."""
-        cut, new = {seed: way}, [seed]
-        while new:
-            for node in new:  # which grows
-                for source, axis in cut[node].sources(node):
-                    for way in self.splits(source) if axis is not None else ():
-                        if way.axis == axis and source not in cut:
-                            cut[source] = way
-                            new.append(source)
-            waiting = sorted({reader.index for node in new for reader in self.readers[node]})
-            new = []
-            while waiting:
-                node = self.graph.nodes[heapq.heappop(waiting)]
-                if node not in cut and (following := self._following(node, cut)):
-                    cut[node] = following
-                    new.append(node)
-                    for reader in self.readers[node]:
-                        heapq.heappush(waiting, reader.index)
-        return cut
-
-    def _following(self, node: IRNode, cut: Cut) -> Split | None:
-        def matched(way: Split) -> int:
-            sources = way.sources(node)
-            size = sum(x.nbytes for x, axis in sources if _is_aligned(cut, x, axis))
-            # A large product follows its left operand, or else waits to hear from its readers.
-            return (
-                0
-                if node.kind == "product" and way.along[0] is None and 4 * size < node.nbytes
-                else size
-            )
-
-        best = max(self.splits(node), key=matched, default=None)
-        return best if best and matched(best) else None
-
-    def levels(self, cut: Cut) -> dict[IRNode, int]:
-        """When each node runs. Odd levels are stages; the nodes that are not cut lie between.
-
-        Chains start as late as they can, and go on at once, so that little has to be stored.
-        """
-        nodes, gaps = self.graph.nodes, {}
-        checks = [node for node in nodes if node.kind in ("check", "call")]
-        for node in nodes:  # the least number of levels from each operand to the node
-            if node in cut:
-                sources = cut[node].sources(node)
-                gaps[node] = [
-                    (x, 0 if _is_aligned(cut, x, i) else 1 + (x in cut)) for x, i in sources
-                ]
-            else:
-                gaps[node] = [(arg.node, int(arg.node in cut)) for arg in node.args]
-        for earlier, later in itertools.pairwise(checks):  # these keep their order
-            gaps[later].append((earlier, 0))
-
-        def earliest(floor: dict[IRNode, int]) -> dict[IRNode, int]:
-            level: dict[IRNode, int] = {}
-            for node in nodes:
-                level[node] = max([floor.get(node, 0), *[level[x] + gap for x, gap in gaps[node]]])
-                level[node] |= node in cut
-            return level
-
-        def latest(level: dict[IRNode, int], kinds: Collection[str]) -> dict[IRNode, int]:
-            """Move the nodes of these kinds up to their first readers."""
-            limit: dict[IRNode, int] = {}
-            end = max(level.values()) + 1
-            for node in reversed(nodes):
-                if not kinds or (node in cut and node.kind in kinds and node in limit):
-                    wanted = limit.get(node, end)
-                    if not kinds or self._is_read_at(node, wanted, level):
-                        level[node] = wanted - (wanted + (node in cut)) % 2
-                for x, gap in gaps[node]:
-                    limit[x] = min(limit.get(x, end), level[node] - gap)
-            return level
-
-        late = latest(earliest({}), ())
-        starts = {node: late[node] for node in cut if all(gap for _, gap in gaps[node])}
-        level = latest(earliest(starts), ("map", "blank", "put", "alias"))
-        return level | dict.fromkeys(self.last, max(level.values()) + 2 & ~1)
-
-    def _is_read_at(self, node: IRNode, at: int, level: dict[IRNode, int]) -> bool:
-        return any(level[reader] == at for reader in self.readers[node])
 
     def stages(self, cut: Cut) -> dict[int, _Stage]:
         """The stages that are worth a loop, by level."""
@@ -215,30 +126,18 @@ class _Search:
         graph.restart(ordered[::-1])
 
 
-def _is_aligned(cut: Cut, source: IRNode, axis: int | None) -> bool:
-    """Whether a block that reads ``source`` cut along ``axis`` reads just one block of it."""
-    return axis is not None and source in cut and cut[source].axis == axis
-
-
 def _cheap_and_large(nodes: list[IRNode], cut: Cut) -> set[IRNode]:
     """The large nodes that follow from far smaller ones, as the scores of attention do."""
     found: set[IRNode] = set()
     for node in nodes:
-        size = node.nbytes // node.dtype.itemsize
-        is_large = 4 * size >= RECOMPUTED_BLOCKS * BLOCK_BYTES
-        if (
-            is_large
-            and node in cut
-            and node.kind in ("map", "product")
-            and all(
-                4 * math.prod(x.shape) <= size
-                or (
-                    node.kind == "map"
-                    and (x.kind in SOURCES or (x in found and _is_aligned(cut, x, axis)))
-                )
-                for x, axis in cut[node].sources(node)
-            )
-        ):
+        size = math.prod(node.shape)
+        if 4 * size < RECOMPUTED_BLOCKS * BLOCK_BYTES or node not in cut:  # as float32
+            continue
+        large = [(x, i) for x, i in cut[node].sources(node) if 4 * math.prod(x.shape) > size]
+        are_free = all(
+            x.kind in SOURCES or (x in found and is_aligned(cut, x, i)) for x, i in large
+        )
+        if (node.kind == "map" and are_free) or (node.kind == "product" and not large):
             found.add(node)
     return found
 
@@ -260,21 +159,26 @@ class _Blocks:
         self.inside = set(results)
         for node in waiting:  # which grows
             for x, axis in cut[node].sources(node):
-                if x in allowed and x not in self.inside and _is_aligned(cut, x, axis):
+                if x in allowed and x not in self.inside and is_aligned(cut, x, axis):
                     self.inside.add(x)
                     waiting.append(x)
 
-    def build(self, chunks: int) -> None:
-        graph, rows, most = self.graph, self.stage.rows, self.stage.blocks // chunks
+    def build(self, least_chunks: int) -> None:
+        graph, rows, wanted = self.graph, self.stage.rows, self.stage.blocks
         # A number of blocks that leaves no rows over is best, as they need code of their own.
-        counts = sorted(range(most // 2 + 1, 2 * most + 1), key=lambda steps: abs(steps - most))
-        steps = next((n for n in counts if rows % (n * chunks) == 0), most)
-        block = rows // (steps * chunks)
-        done = block * steps * chunks
+        even = [
+            (abs(chunks * steps - wanted) + chunks % 2 * wanted / 4, chunks, steps)
+            for chunks in range(least_chunks, 2 * least_chunks)
+            for steps in range(wanted // (2 * chunks) + 1, 2 * wanted // chunks + 1)
+            if rows % (chunks * steps) == 0
+        ]
+        _, chunks, steps = min(even, default=(0, least_chunks, wanted // least_chunks))
+        block, left = divmod(rows, chunks * steps)
         arrays = {node: self._blank(node, chunks) for node in self.results}
         arrays = self._loop(Loop(chunks, steps), 0, block, arrays)
-        if done < rows:
-            arrays = self._loop(Loop(1, 1), done, rows - done, arrays)
+        if left:
+            count = left if block == 1 and left <= chunks else 1  # the same code, if it can be
+            arrays = self._loop(Loop(count, 1), rows - left, left // count, arrays)
         for node, array in arrays.items():
             if self.cut[node].axis is None:
                 total = graph.reduce(_combining(node), array, [0])
@@ -302,10 +206,8 @@ class _Blocks:
                 return x.broadcast((chunks, steps, *x.shape))
             unit = x.shape[axis] // rows
             rest = x.slice(axis, range(first * unit, x.shape[axis]))
-            by_chunk = rest.cut(axis, chunks, steps * block * unit)
-            return by_chunk.cut(axis + 1, steps, block * unit).pick(
-                [1, 0, *range(2, len(x.shape) + 2)]
-            )
+            both = rest.cut(axis, chunks, steps * block * unit).cut(axis + 1, steps, block * unit)
+            return both.pick([1, 0, *range(2, len(both.shape))])
 
         @functools.cache
         def read(source: IRNode, axis: int | None) -> IRView:
@@ -326,12 +228,11 @@ class _Blocks:
         def operands(node: IRNode) -> Iterator[IRView]:
             way = cut[node]
             for arg, i, (x, axis) in zip(node.args, way.along, way.sources(node), strict=True):
-                is_inside = x in self.inside and _is_aligned(cut, x, axis)
+                is_inside = x in self.inside and is_aligned(cut, x, axis)
                 source = values[x] if is_inside else read(x, axis)
-                if arg is node.args[0] and node.kind == "put":
-                    source = (
-                        source if is_inside and x.kind in ("blank", "put") else body.copy(source)
-                    )
+                is_written = node.kind == "put" and arg is node.args[0]
+                if is_written and not (is_inside and x.kind in ("blank", "put")):
+                    source = body.copy(source)
                 yield arg._replace(shape=resized(arg.shape, i, block, rows)).through(source)
 
         values: dict[IRNode, IRView] = {}
@@ -340,10 +241,8 @@ class _Blocks:
             values[node] = rebuilt(body, node, list(operands(node)), shape)
         for node, array in arrays.items():
             if cut[node].axis is None:
-                totals = array.slice(0, range(chunks))
-                totals = totals.spread(
-                    (chunks, steps, *node.shape), [0, *range(2, len(node.shape) + 2)]
-                )
+                first_chunks, others = array.slice(0, range(chunks)), range(2, len(node.shape) + 2)
+                totals = first_chunks.spread((chunks, steps, *node.shape), [0, *others])
                 term = body.map("astype", values[node], dtype=array.dtype)
                 loop.write(totals, body.map(_combining(node), loop.read(totals), term))
             else:

@@ -19,7 +19,7 @@ from tinygrad_mlp.compiler.schedule.memory import ALIGNMENT, Uses
 from tinygrad_mlp.compiler.schedule.plan import Access, Buffer, Planner, Task
 from tinygrad_mlp.support import progress
 
-CHUNKS = 8  # the most threads that share a loop. Each chunk adds up its own part of a sum.
+CHUNKS = 8  # or a few more, for threads to share. Each chunk adds up its own part of a sum.
 
 
 def plan_graph(
