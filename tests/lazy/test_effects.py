@@ -483,3 +483,14 @@ def test_the_same_ops_with_other_histories():
         return seen
 
     both_ways(story)
+
+
+def test_a_large_stretch_that_runs_only_a_few_times_is_not_compiled(own_replayer, monkeypatch):
+    monkeypatch.setattr("tinygrad_mlp.lazy.entries.PER_ELEMENT", 1000.0)
+    x, made = tg.ones(1000), []
+    own_replayer._asleep = -1000
+    with tg.accelerate():
+        for _ in range(15):
+            x.sin().sum().item()
+            made.append(own_replayer._programs)
+    assert made[8] == 0 < made[-1]

@@ -8,7 +8,8 @@ from __future__ import annotations
 from tinygrad_mlp.lazy.entries import Entry, Tally
 
 _COMPILING, _COMPILING_AN_OP = 40_000.0, 300.0
-_ENOUGH_RUNS = 500  # even for the smallest stretch
+_FEWEST_RUNS = 10  # even for the largest stretch, as tracing it costs about two runs
+_ENOUGH_RUNS = 500  # even for the smallest
 _COUNTING_AN_OP, _ADDING_AN_OP = 1.5, 5.0
 _MOST_CREDIT, _CREDIT_ON_WAKING, _OPS_ASLEEP = 30_000.0, 10_000.0, 40_000
 _RECENT = 32  # a stretch that comes back within this many others is on its way to being compiled
@@ -40,7 +41,7 @@ class Budget:
         if self.patience is not None and tally.runs > self.patience and self._spare > 0:
             self._spare -= 1
             return True
-        spent = tally.runs * end.cost
+        spent = (tally.runs - _FEWEST_RUNS) * end.cost
         return spent > _COMPILING + end.length * _COMPILING_AN_OP or tally.runs > _ENOUGH_RUNS
 
     def note_new(self, ops: int) -> None:
