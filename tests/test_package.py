@@ -51,3 +51,15 @@ def test_importing_loads_nothing_heavy_and_drawing_prints_nothing():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "still heard")
+
+
+def test_no_package_hides_a_function_once_it_is_loaded():
+    code = """
+import importlib, pkgutil, tinygrad_mlp as tg
+functions = {name: x for name, x in vars(tg).items() if callable(x)}
+for module in pkgutil.iter_modules(tg.__path__):
+    if module.name in functions:
+        importlib.import_module(f"tinygrad_mlp.{module.name}")
+assert "trace" in functions and all(getattr(tg, name) is x for name, x in functions.items())
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -289,6 +289,7 @@ __all__ = [
 __all__.extend([*_functions.FUNCTIONS, *_NAMED_DTYPES])
 
 _keep_freed_memory()
+_load(f"{__name__}.trace")  # now, as loading it later would hide the function of that name
 globals().update(_functions.FUNCTIONS | _NAMED_DTYPES)  # tg.sum, tg.float32 and so on
 for _path in __name__, linalg.__name__, return_types.__name__, special.__name__:
     _publish(_path)
