@@ -21,6 +21,7 @@ jobs:
       matrix:
         include:
           - {os: ubuntu-latest, python: "3.14"}
+          - {os: ubuntu-24.04-arm, python: "3.13"}
           - {os: macos-latest, python: "3.13"}
           - {os: windows-latest, python: "3.13"}
     runs-on: ${{ matrix.os }}

@@ -16,7 +16,8 @@ from contextlib import suppress
 import platformdirs
 
 MAX_BYTES = 64 * 2**20
-_SHARD_DIGITS = 1  # of a name pick its folder, whose share of the limit a write keeps to
+# A name's first digits pick its folder. Each has a share of the limit, so a write lists few files.
+_SHARD_DIGITS = 1
 _BLOCK = 4096  # what the smallest file takes on disk
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
