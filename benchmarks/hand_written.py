@@ -57,8 +57,12 @@ def moved(program, where):
         x = np.zeros_like(subject.x)
         if where == "minimum":
             f, gradient = for_scipy(subject)
-            limits = {"maxiter": 300, "ftol": 0, "gtol": 1e-10}
-            x = scipy.optimize.minimize(f, subject.x, (), "L-BFGS-B", gradient, options=limits).x
+            # Where the data can be fitted exactly, the loss falls until it overflows.
+            steps, limits = [subject.x], {"maxiter": 300, "ftol": 0, "gtol": 1e-10}
+            scipy.optimize.minimize(
+                f, subject.x, (), "L-BFGS-B", gradient, callback=steps.append, options=limits
+            )
+            x = next(x for x in steps[::-1] if np.isfinite(f(x)))
     for i, variable in zip(subject.chosen, subject.variables, strict=True):
         if variable.name != "x":
             subject.program.inputs[i].value[...] = variable.of(x)

@@ -20,7 +20,7 @@ class _Progress:
     def advance(self, stage: str) -> None:
         self.calls += 1
         if self.bar is not None:
-            self.bar.set_description(f"gradcheck: {stage}", refresh=False)
+            self.bar.desc = f"gradcheck: {stage}"
             self.bar.update()
         elif time.monotonic() - self.start >= PATIENCE:
             from tqdm import tqdm

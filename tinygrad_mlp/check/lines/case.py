@@ -133,7 +133,16 @@ class Case:
         return found
 
     def repeats_forward(self, event: Event) -> bool:
-        """Whether an event has the code or the value of one in the forward pass."""
+        """Whether an event has the code or the value of one in the forward pass, or a part of it."""
+        arrays = [e for e in event.inputs if e.value is not None or e.whole is not None]
+        if (
+            event.passed_on
+            and arrays
+            and all(
+                e in self.of_forward or (e.passed_on and self.repeats_forward(e)) for e in arrays
+            )
+        ):
+            return True
         return not self._forward_marks.isdisjoint(_marks(event))
 
     @functools.cached_property

@@ -67,12 +67,17 @@ def _is_step(repair: Repair) -> bool:
     slot, event = repair.slot, repair.event
     if not event.passed_on:
         return True
+    is_argument = not any(e.frame is event.frame for e in _sources(event))
     if slot.kind == "returned":  # a function that returns its argument does nothing
-        return not any(e.frame is event.frame for e in _sources(event))
+        return is_argument
     if slot.kind == "argument":
         return isinstance(slot.source, ast.Subscript)
-    is_plain = slot.kind == "assigned" and isinstance(slot.source, ast.Name | ast.Subscript)
-    return is_plain and slot.label.isidentifier()
+    if slot.kind != "assigned" or not isinstance(
+        slot.source, ast.Name | ast.Subscript | ast.Attribute
+    ):
+        return False
+    is_stored = not slot.label.isidentifier() and isinstance(slot.source, ast.Name)
+    return is_argument or not is_stored
 
 
 def _is_stage(repair: Repair, later: list[Repair]) -> bool:

@@ -30,6 +30,8 @@ class Frame:
     variables: dict[str, Event] = field(default_factory=dict)
     #: All that the code could refer to: from when, by what text, and its value.
     scope: list[tuple[int, str, Any]] = field(default_factory=list)
+    #: Its loops and branches, also those whose bodies never ran.
+    headers: dict[Statement, None] = field(default_factory=dict)
     statement: Statement | None = None
     #: What the present statement has read.
     reads: list[Read] = field(default_factory=list)
@@ -119,6 +121,8 @@ class Recorder(Hooks):
         """Forget the reads of the statement before."""
         frame = self._frames[-1]
         frame.statement, frame.reads = self.things[statement], []
+        if hasattr(frame.statement.node, "body"):
+            frame.headers[frame.statement] = None
 
     def iterate(self, statement: int, items: Iterable[Any]) -> Iterator[Any]:
         """Each turn of a loop depends on what its header has read."""
@@ -196,11 +200,15 @@ class Recorder(Hooks):
         """A value that was only passed on depends on no other arrays that were read."""
         is_array = isinstance(value, np.ndarray | np.floating | float)
         same = [read for read in reads if is_array and read.value is value]
+        if is_array and not same and (known := self.origins(value)) and id(value) in self._latest:
+            same = [Read(value, known)]  # it has come out of a container, as through ``zip``
         if same or isinstance(value, tree.CONTAINERS):
             reads = same + [
                 r for r in reads if not isinstance(r.value, np.ndarray | np.floating | float)
             ]
         is_view = is_array and any(_memory(read.value) is _memory(value) for read in reads)
+        if is_array and not is_view and (known := self.origins(value)):
+            reads, is_view = [*reads, Read(value, known)], True
         event = self._add(slot, [e for read in reads for e in read.events], value, is_view)
         if not isinstance(value, int | str | None):
             self._latest[id(value)] = value, event

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -88,14 +89,15 @@ class Search:
         found: list[Repair] = []
         tried: set[Slot] = set()
         for event in self.events:
-            if any(
-                each.event.time < event.time and not is_excusable(self.case, each) for each in found
-            ):
+            before = [each for each in found if each.event.time < event.time]
+            plain = [each for each in before if not is_excusable(self.case, each)]
+            if plain and not (_is_centred(plain[0].wanted) and event.frame is plain[0].event.frame):
                 break
             if event.slot and event.slot in self.shared and event.slot not in tried:
                 tried.add(event.slot)
                 found += filter(None, [repair(self.case, event, self.goal)])
-        return sorted(found, key=lambda each: each.event.time)
+        found.sort(key=lambda each: each.event.time)
+        return [each for i, each in enumerate(found) if not _is_premature(each, found[i + 1 :])]
 
     def _judge(self) -> Blame:
         """Weigh the likeliest repair against the statements that lead to it."""
@@ -124,6 +126,8 @@ class Search:
             return found._replace(repair=next(iter(own), None))
         if edit := self.from_our_rules(chosen):
             return Blame(first, chosen, edit)
+        if chosen.event.passed_on and not is_excusable(self.case, chosen):
+            raise CannotTell(f"{chosen.slot.label} is wrong by the time of line {first.site.line}")
         doubtful += self._unfinished(chosen)
         if len(set(doubtful)) > 1 or self.case.runs_left <= 0:
             raise CannotTell(_one_of(doubtful + plausible + unlikely * (len(doubtful) == 1)))
@@ -153,7 +157,7 @@ class Search:
         if chosen.found is not chosen.event.value:  # all that was written into the array counts
             for event in starts:
                 starts += [e for e in event.earlier if e not in starts]
-        found = Suspects([], [], [])
+        found = Suspects([], [], [*chosen.event.frame.headers])
         for event in case.trail(starts):
             meaning = case.meaning(event)
             if not event.slot or (meaning.is_whole and not event.passed_on):
@@ -199,7 +203,10 @@ class Search:
                 e.whole is not None for e in case.events_of[slot]
             )
         is_copy = any(e.value is not None and np.array_equal(e.value, value) for e in event.inputs)
-        return not is_copy and (bool(value.any()) or event.whole is not None)
+        is_blank = not value.any() and re.search(
+            "zeros|empty|^0", ast.unparse(slot.source or ast.Pass())
+        )
+        return not (is_copy or is_blank)
 
     @functools.cached_property
     def _proven(self) -> set[Event]:
@@ -240,12 +247,16 @@ class Search:
     def _edit(self, statement: Statement, adding: bool) -> Edit | None:
         """An edit of a statement that mends the goal."""
         case = self.case
-        event = self.statements.get(statement) or next(
-            (e for e in case.events if statement in e.statements), None
-        )
-        if event is None or (adding and event.passed_on and self.case.repeats_forward(event)):
+        events = [e for e in case.events if e.slot and e.slot.statement is statement]
+        if adding and events and all(e.passed_on and not case.meaning(e).gradients for e in events):
             return None  # no factor is missing where a value of the forward pass is only picked
-        editor = Editor({text: x for _, text, x in event.frame.scope}, case.sources.helpers())
+        own = filter(None, [self.statements.get(statement), *events])
+        frames = [e.frame for e in own] or [
+            e.frame for e in case.events if statement in e.frame.headers
+        ]
+        if not frames:
+            return None
+        editor = Editor({text: x for _, text, x in frames[0].scope}, case.sources.helpers())
         seen = {ast.unparse(statement.node)}
         for edit in (editor.additions if adding else editor.corrections)(statement.node):
             if case.runs_left <= 0:
@@ -271,6 +282,21 @@ class Search:
         sources = self.case.sources
         hooks = Hooks(sources, {statement: sources.version(statement, False, edit.node)})
         return self.case.is_mended(self.case.rerun(hooks), self.goal)
+
+
+def _is_centred(array: np.ndarray) -> bool:
+    """Whether an array sums to zero along some axis."""
+    limit = 1e-5 * abs(array).max(initial=0)
+    return any(abs(array.sum(axis)).max() < limit for axis in range(array.ndim))
+
+
+def _is_premature(repair: Repair, later: list[Repair]) -> bool:
+    """Whether a repair works only by leaving later lines with nothing to do.
+
+    The backward pass of a softmax or a norm subtracts a mean. That of the true result is zero.
+    """
+    computed = [each.wanted for each in later if not each.event.passed_on]
+    return _is_centred(repair.wanted) and any(np.array_equal(x, repair.wanted) for x in computed)
 
 
 def _one_of(statements: Iterable[Statement]) -> str:

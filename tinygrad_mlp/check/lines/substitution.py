@@ -202,11 +202,15 @@ def _guesses(case: Case, event: Event, goal: set[int]) -> Iterator[Guess]:
     ]
     ranked = sorted([*meaning.gradients, *nearby, *outputs], key=rank)
     # Many facts have the same array. Each array gets a turn before any gets another.
-    same: dict[bytes, list[Fact]] = defaultdict(list)
+    by_size: dict[int, dict[bytes, list[Fact]]] = {size: defaultdict(list) for size in sizes}
+    misshapen = []
     for fact in dict.fromkeys(fact for fact in ranked if rank(fact) < 9):
-        if fact.array.size in sizes or rank(fact) == 1 or fact in outputs:
-            same[fact.array.tobytes()].append(fact)
-    groups = [*same.values()][:_ARRAYS] + [[fact] for fact in outputs]
+        if fact.array.size in by_size:
+            by_size[fact.array.size][fact.array.tobytes()].append(fact)
+        elif rank(fact) == 1 and not last:
+            misshapen.append(fact)
+    groups = [group for same in by_size.values() for group in [*same.values()][:_ARRAYS]]
+    groups += [[fact] for fact in outputs + misshapen[:_ARRAYS]]
     for fact in filter(None, itertools.chain(*itertools.zip_longest(*groups))):
         for whole, array in [(False, event.value)] + [(True, x) for x in last[:1]]:
             if array is not None and array.size == fact.array.size:

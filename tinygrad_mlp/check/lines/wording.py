@@ -35,9 +35,12 @@ def name_the_line(report: Report, subject: HandWritten, point: Point, u: np.ndar
     culprit, case, blame = report.culprit, None, None
     assert culprit
     try:
-        if culprit.mistake == "unused in forward":
-            raise CannotTell("the mistake may be in either pass")
         case = Case(subject, point, u)
+        if any(case.forward.leaves[i] not in case.forward.gradients for i in case.wrong):
+            raise CannotTell("the mistake may be in either pass")
+        if culprit.mistake == "unused in forward":
+            explanation = "The true gradient is zero, though the forward pass uses this input."
+            culprit = dataclasses.replace(culprit, mistake=None, explanation=explanation)
         search, blame = _search(case)
         report.culprit = _blamed(culprit, search, blame)
     except Exception as error:  # the verdict stands, whatever the user's code does to the search
@@ -62,7 +65,7 @@ def _search(case: Case) -> tuple[Search, Blame]:
     by_time = sorted(case.wrong, key=lambda i: max((e.time for e in case.results[i]), default=0))
     for goal in [case.wrong] + [{i} for i in by_time[:4] if len(by_time) > 1]:
         search = Search(case, goal)
-        if blame := search.blame():
+        if (blame := search.blame()) and (blame.edit or goal == case.wrong):
             return search, blame
     raise CannotTell("no change to any one line makes them right")
 
