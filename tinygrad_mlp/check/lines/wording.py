@@ -12,22 +12,14 @@ from tinygrad_mlp.check.by_hand.subject import HandWritten
 from tinygrad_mlp.check.diagnose.mistakes import diagnose_shape, fraction, named
 from tinygrad_mlp.check.lines.case import Case
 from tinygrad_mlp.check.lines.edits import Edit, is_at
-from tinygrad_mlp.check.lines.facts import Fact
 from tinygrad_mlp.check.lines.forward import CannotTell
-from tinygrad_mlp.check.lines.recording import Event, ancestors
-from tinygrad_mlp.check.lines.rewriting import Slot
 from tinygrad_mlp.check.lines.search import Blame, Search
 from tinygrad_mlp.check.lines.substitution import Repair
+from tinygrad_mlp.check.lines.variables import backward_variables, phrase
 from tinygrad_mlp.check.numeric.flat_function import Point
-from tinygrad_mlp.check.report import BackwardVariable, Culprit, Report
+from tinygrad_mlp.check.report import Culprit, Report
 from tinygrad_mlp.check.tables import some_of
-
-_PHRASES = {
-    "gradient": "gradient of {}",
-    "share": "share in the gradient of {}",
-    "value": "value of {}",
-    "slope": "local derivative at {}",
-}
+from tinygrad_mlp.core.node import Node
 
 
 def name_the_line(report: Report, subject: HandWritten, point: Point, u: np.ndarray) -> Report:
@@ -45,14 +37,13 @@ def name_the_line(report: Report, subject: HandWritten, point: Point, u: np.ndar
         report.culprit = _blamed(culprit, search, blame)
     except Exception as error:  # the verdict stands, whatever the user's code does to the search
         reason = str(error) if isinstance(error, CannotTell) else f"the search failed ({error!r})"
-        names = [row.name for row in report.rows if row.verdict == "wrong"] or [
-            str(culprit.argument)
-        ]
+        names = [row.name for row in report.rows if row.verdict == "wrong"]
         names = [subject.variables[i].name for i in sorted(case.wrong)] if case else names
+        names = names or [str(culprit.argument)]
         more = f" The wrong gradients are those of {some_of(names)}. No line is named: {reason}."
         report.culprit = dataclasses.replace(culprit, explanation=culprit.explanation + more)
     if case:
-        report.variables = _variables(case, blame)
+        report.variables = backward_variables(case, blame)
         outputs = case.forward.outputs
         report.output = outputs[0] if len(outputs) == 1 else outputs
         for node in case.forward.nodes:
@@ -71,65 +62,63 @@ def _search(case: Case) -> tuple[Search, Blame]:
 
 
 def _blamed(culprit: Culprit, search: Search, blame: Blame) -> Culprit:
-    case, (statement, repair, edit) = search.case, blame
-    site, changes, sentences = statement.site, {}, []
-    mistake, advice = edit.mistake if edit else culprit.mistake, ""
+    statement, repair, edit = blame
+    line, clauses = repair.slot.line if repair else statement.site.line, []
     if repair:
-        options = filter(None, [edit, search.from_our_rules(repair)])
-        edit = min(
-            options,
-            key=lambda edit: len(ast.unparse(edit.node)) - 10 * (edit is blame.edit),
-            default=None,
+        name, node = _target(search.case, repair)
+        culprit = dataclasses.replace(
+            culprit, variable=repair.slot.label, gradient_of=name, node=node
         )
-        mistake, advice = _mistake(case, repair, blame.edit)
+        clauses.append(_should_be(search.case, repair, name))
+        edit = _plainest(edit, search.from_our_rules(repair))
+        mistake, advice = _mistake(search.case, repair, blame.edit)
         if culprit.mistake == "upstream gradient ignored":
             mistake, advice = named(culprit.mistake)
-        site = site._replace(line=repair.slot.line)
-        facts = [repair.fact, *case.facts.meaning(repair.fact.array).gradients]
-        facts = [fact for fact in facts if fact.kind == repair.fact.kind]
-        name, node = case.facts.name(facts, repair.slot.label)
-        factor = case.facts.factor(repair.wanted, repair.fact.array) or 1.0
-        article = "a" if repair.fact.kind == "share" else "the"
-        times = "" if factor == 1 else f"{fraction(factor)} times "
-        sentences.append(
-            f"{_called(repair.slot)} should be {times}{article} {_phrase(repair.fact, name)}"
-        )
-        changes = {"variable": repair.slot.label, "gradient_of": name, "node": node}
-    expression = edit and _new_code(statement.node, edit.node, repair)
-    if edit and (lines := _changed_lines(statement.node, edit.node)):
-        site = site._replace(line=lines)
-    if expression and repair and not isinstance(expression, ast.stmt):
-        sentences[0] += f", which is `{ast.unparse(expression)}`"
-    elif expression:
-        sentences.append(f"the gradients are right with `{ast.unparse(expression).rstrip(':')}`")
-    if search.goal != case.wrong:
+    else:
+        assert edit
+        mistake, advice = edit.mistake, f"{edit.mistake.capitalize()}."
+    expression = None
+    if edit:
+        line = _changed_line(statement.node, edit.node) or line
+        code = _new_code(statement.node, edit.node, repair)
+        expression = ast.unparse(code).removesuffix(":")
+        start = "which is" if isinstance(code, ast.expr) else "and the gradients are right with"
+        clauses.append(f"{start} `{expression}`".removeprefix("" if repair else "and "))
+    if search.goal != search.case.wrong:
         advice += " Other gradients are wrong for another reason: mend this, and check again."
-    advice = advice if repair else f"{str(mistake).capitalize()}.{advice}"
-    explanation = f"Line {site.line}: {', and '.join(sentences)}. {advice}".strip()
-    code = expression and ast.unparse(expression)
     return dataclasses.replace(
         culprit,
-        op=site.function,
-        site=site,
+        op=statement.site.function,
+        site=statement.site._replace(line=line),
         mistake=mistake,
-        explanation=explanation,
-        expression=code,
-        **changes,  # type: ignore[arg-type]
+        explanation=f"Line {line}: {', '.join(clauses)}. {advice}",
+        expression=expression,
     )
 
 
-def _called(slot: Slot) -> str:
+def _target(case: Case, repair: Repair) -> tuple[str | None, Node]:
+    """The forward variable that a slot should be the gradient of, and its node."""
+    facts = [repair.fact, *case.facts.meaning(repair.fact.array).gradients]
+    return case.facts.name([f for f in facts if f.kind == repair.fact.kind], repair.slot.label)
+
+
+def _should_be(case: Case, repair: Repair, name: str | None) -> str:
+    slot, called = repair.slot, repair.slot.label
     if slot.kind == "increment":
-        return f"what is added to {slot.label}"
-    is_short = slot.kind in ("assigned", "in place", "item") or slot.label.isidentifier()
-    return (
-        slot.label if is_short else "the result" if slot.kind == "returned" else f"`{slot.label}`"
-    )
+        called = f"what is added to {called}"
+    elif slot.kind in ("returned", "argument") and not called.isidentifier():
+        called = "the result" if slot.kind == "returned" else f"`{called}`"
+    factor = case.facts.factor(repair.wanted, repair.fact.array) or 1.0
+    times = "" if factor == 1 else f"{fraction(factor)} times "
+    article = "a" if repair.fact.kind == "share" else "the"
+    return f"{called} should be {times}{article} {phrase(repair.fact, name)}"
 
 
-def _phrase(fact: Fact, name: str | None) -> str:
-    op, site = fact.node.op, fact.node.site
-    return _PHRASES[fact.kind].format(name or f"the {op and op.name} in line {site and site.line}")
+def _plainest(own: Edit | None, ours: Edit | None) -> Edit | None:
+    """An edit of the user's own code is preferred, unless our rules give much shorter code."""
+    if own and ours:
+        return ours if len(ast.unparse(ours.node)) + 10 < len(ast.unparse(own.node)) else own
+    return own or ours
 
 
 def _mistake(case: Case, repair: Repair, edit: Edit | None) -> tuple[str | None, str]:
@@ -153,7 +142,7 @@ def _mistake(case: Case, repair: Repair, edit: Edit | None) -> tuple[str | None,
         is_part = any(fact.node is repair.fact.node for fact in held.gradients)
         if is_part:
             return "missing term", "Missing term: it has the gradient of only some of the uses."
-        return "missing step", f"Missing step: it is the {_phrase(held.gradients[0], name)}."
+        return "missing step", f"Missing step: it is the {phrase(held.gradients[0], name)}."
     mistake = edit.mistake if edit else "wrong formula"
     return mistake, f"{mistake.capitalize()}."
 
@@ -166,7 +155,7 @@ def _differing(old: Any, new: Any) -> list[tuple[Any, Any]]:
     return [(old, new), *(_differing(*changed[0]) if is_alike else [])]
 
 
-def _changed_lines(old: Any, new: Any) -> int | None:
+def _changed_line(old: Any, new: Any) -> int | None:
     """In a statement of several lines, the one that an edit changes."""
     node = _differing(old, new)[-1][0]
     return node.lineno if node.lineno == node.end_lineno else None
@@ -176,47 +165,3 @@ def _new_code(old: Any, new: Any, repair: Repair | None) -> Any:
     """The new expression of the repaired slot if the edit is within that, or the new statement."""
     source = repair and repair.slot.source
     return next((b for a, b in _differing(old, new) if source and is_at(a, source)), new)
-
-
-def _variables(case: Case, blame: Blame | None) -> list[BackwardVariable]:
-    """A row for each slot of the backward pass that has a name and holds or leads to a gradient."""
-    at_fault = {e for e in case.events if blame and e.slot and e.slot.statement is blame.statement}
-    affected: set[Event] = set()
-    for event in case.events:
-        if not case.meaning(event).is_gradient and any(
-            e in affected or e in at_fault for e in event.inputs
-        ):
-            affected.add(event)
-    used, rows = set(ancestors(e for events in case.results for e in events)), []
-    for slot, all_events in case.events_of.items():
-        events = [e for e in all_events if e in used and e not in case.of_forward]
-        events = [e for e in events if e.value is not None or e.whole is not None]
-        is_wrong = bool(
-            blame and (slot is blame.repair.slot if blame.repair else at_fault & set(events))
-        )
-        is_plumbing = slot.kind in ("argument", "increment") or all(e.passed_on for e in events)
-        if is_plumbing and not is_wrong:
-            continue
-        known = [m for m in map(case.meaning, events[::-1]) if m.gradients or m.others]
-        facts = known[0].gradients or known[0].others if known else []
-        if not facts and not is_wrong and not any(e.inputs for e in events):
-            continue  # an array of zeros, say
-        facts = [blame.repair.fact] if is_wrong and blame and blame.repair else facts
-        meaning, node = "", None
-        if facts:
-            name, node = case.facts.name([f for f in facts if f.kind == facts[0].kind], slot.label)
-            factor = 1 if is_wrong else known[0].factor
-            meaning = ("" if factor == 1 else f"{fraction(factor)} times the ") + _phrase(
-                facts[0], name
-            )
-        status: Any = "right" if known else "unknown"
-        status = "wrong" if is_wrong else "affected" if affected & set(events) else status
-        label = (
-            slot.label if slot.kind != "returned" else f"result of {slot.statement.site.function}"
-        )
-        rows.append(
-            BackwardVariable(
-                label, slot.statement.site._replace(line=slot.line), meaning, status, node
-            )
-        )
-    return rows
