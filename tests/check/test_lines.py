@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
+import tinygrad_mlp as tg
 from tests.check import programs
 from tests.check.bugs import BUGS, as_cell, check
 from tests.check.cases import verdict
@@ -126,6 +127,58 @@ def test_trying_edits_leaves_the_users_data_alone():
 
     assert verdict(lambda w: np.sum(np.sin(data @ w)), W, grad=gradient).verdict == "wrong"
     assert np.array_equal(data, X)
+
+
+def test_gradients_are_followed_through_lists_and_into_buffers():
+    def forward(x, w):
+        y = np.zeros((2, 3))
+        for t in range(2):
+            y[t, :2] = np.tanh(x[t] @ w)[:2]
+        return y, (x, w, y)
+
+    def backward(dy, cache):
+        x, w, y = cache
+        dz, parts, totals = np.zeros((2, 3)), [np.zeros((2, 3)), np.zeros((3, 3))], [0, 0]
+        for t in range(2):
+            dz[t, :2] = dy[t, :2] * (1 + y[t, :2] ** 2)
+        parts[0][...], parts[1][...] = dz @ w.T, x.T @ dz
+        for i, part in enumerate(parts):
+            totals[i] += part
+        return totals
+
+    assert verdict(forward, X[:2], W, backward=backward).culprit.line.startswith("dz[t, :2] =")
+
+
+def test_a_line_is_not_blamed_because_the_next_would_have_nothing_to_do():
+    def backward(g, p):
+        dx = p * g
+        total = dx.sum(axis=1, keepdims=True)
+        dx -= 2 * p * total
+        return dx
+
+    culprit = verdict(lambda x: (programs.softmax(x),) * 2, X, backward=backward).culprit
+    assert culprit.line == "dx -= 2 * p * total"
+
+
+def test_a_mask_of_nothing_and_a_branch_that_is_not_taken():
+    def masked(g, x):
+        mask = x > 100
+        return g * mask
+
+    def skipped(w, decay=0.1):
+        g = np.cos(w)
+        if decay < 0:
+            g += 2 * decay * w
+        return g
+
+    assert verdict(lambda x: np.maximum(x, 0), X, backward=masked).culprit.line == "mask = x > 100"
+    culprit = verdict(lambda w: np.sum(np.sin(w) + 0.1 * w**2), W, grad=skipped).culprit
+    assert culprit.line == "if decay < 0:"
+
+
+def test_under_replay():
+    with tg.accelerate():
+        assert check(bug("two_layers", "(1 - a1)").load()).culprit.gradient_of == "z1"
 
 
 @pytest.mark.slow

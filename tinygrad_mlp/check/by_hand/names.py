@@ -41,12 +41,8 @@ def likeness(gradient: Path, variable: Path, marked: bool) -> int:
     given, own = _telling(gradient), _telling(variable)
     if not given or len(given) > len(own):
         return 0
-    is_same = given == own[-len(given) :]
-    if (
-        marked
-        and is_same
-        and not any(_GRADIENTS.fullmatch(str(key)) for key in gradient if key not in variable)
-    ):
+    is_in_gradients = any(_GRADIENTS.fullmatch(str(key)) for key in gradient if key not in variable)
+    if marked and given == own[-len(given) :] and not is_in_gradients:
         return 0
     score = 1 + (len(given) == len(own))
     for key, name in zip(given[::-1], own[::-1], strict=False):

@@ -50,35 +50,27 @@ class Case:
 
     def _confirm_graph(self) -> None:
         """If part of the forward pass has left the graph, that is no measure of anything."""
-        subject, x, rng = self.subject, self.point.x, np.random.default_rng(0)
+        x, rng = self.point.x, np.random.default_rng(0)
         expected = flatten(self.forward.expected)
         if not np.isfinite(expected).all():
             raise CannotTell("the true gradient is not finite")
-        is_single = self.point.eps > EPS
-        for variable in subject.variables:
-            direction = np.zeros_like(x)
-            direction[variable.span] = scales(x[variable.span]) * weights(
-                rng, np.prod(variable.shape, dtype=int)
-            )
-            claim, size = expected @ direction, norm(expected * direction)
+        for variable in self.subject.variables:
+            own, direction = x[variable.span], np.zeros_like(x)
+            direction[variable.span] = scales(own) * weights(rng, own.size)
+            if not self._has_slope(direction, expected * direction):
+                raise CannotTell(f"part of the way from {variable.name} does not stay on Tensors")
 
-            def agrees(
-                h: float,
-                direction: np.ndarray = direction,
-                claim: float = claim,
-                size: float = size,
-            ) -> bool:
-                ends = [subject.try_at(x + t * direction) for t in (h, -h)]
-                if not all(end and end.y.shape == self.point.y.shape for end in ends):
-                    return False
-                slope = self.u @ np.nan_to_num(ends[0].y - ends[1].y) / (2 * h)  # type: ignore[union-attr]
-                noise = 10 * self.point.eps * (norm(self.point.y) + self.point.size) / h
-                return bool(abs(slope - claim) <= (2e-2 if is_single else 1e-4) * size + noise)
-
-            if not any(map(agrees, (1e-3, 1e-2, 1e-4) if is_single else (1e-6, 1e-4, 1e-8))):
-                raise CannotTell(
-                    f"on Tensors, the forward pass does not give the slope for {variable.name}"
-                )
+    def _has_slope(self, direction: np.ndarray, terms: np.ndarray) -> bool:
+        """Whether at any of a few steps the function's slope is the sum of ``terms``."""
+        point, is_single = self.point, self.point.eps > EPS
+        for h in (1e-3, 1e-2, 1e-4) if is_single else (1e-6, 1e-4, 1e-8):
+            ahead, behind = (self.subject.try_at(point.x + t * direction) for t in (h, -h))
+            if ahead and behind and ahead.y.shape == behind.y.shape == point.y.shape:
+                slope = self.u @ np.nan_to_num(ahead.y - behind.y) / (2 * h)
+                noise = 10 * point.eps * (norm(point.y) + point.size) / h
+                if abs(slope - terms.sum()) <= (2e-2 if is_single else 1e-4) * norm(terms) + noise:
+                    return True
+        return False
 
     def _record(self) -> None:
         subject, recorder = self.subject, Recorder(self.sources)
@@ -121,11 +113,8 @@ class Case:
         found: list[Event] = []
         level, seen = [event], {event}
         for _ in range(8):
-            level = [
-                e
-                for e in dict.fromkeys(e for later in level for e in later.inputs)
-                if e not in seen
-            ][:40]
+            inputs = dict.fromkeys(e for later in level for e in later.inputs)
+            level = [e for e in inputs if e not in seen][:40]
             seen.update(level)
             known = [e for e in level if self.meaning(e).gradients or self.meaning(e).others]
             found += sorted(known, key=lambda e: not self.meaning(e).gradients)
@@ -133,15 +122,10 @@ class Case:
         return found
 
     def repeats_forward(self, event: Event) -> bool:
-        """Whether an event has the code or the value of one in the forward pass, or a part of it."""
+        """Whether an event has the code, the value or part of the value of a forward one."""
         arrays = [e for e in event.inputs if e.value is not None or e.whole is not None]
-        if (
-            event.passed_on
-            and arrays
-            and all(
-                e in self.of_forward or (e.passed_on and self.repeats_forward(e)) for e in arrays
-            )
-        ):
+        picked = (e in self.of_forward or (e.passed_on and self.repeats_forward(e)) for e in arrays)
+        if event.passed_on and arrays and all(picked):
             return True
         return not self._forward_marks.isdisjoint(_marks(event))
 

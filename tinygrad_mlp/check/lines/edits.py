@@ -15,7 +15,7 @@ from tinygrad_mlp.export.syntax import substitute
 _OPERATORS: dict[type, tuple[type, ...]] = {
     ast.Add: (ast.Sub, ast.Mult),
     ast.Sub: (ast.Add, ast.Mult),
-    ast.Mult: (ast.Div, ast.Add, ast.Sub, ast.MatMult, ast.Pow),
+    ast.Mult: (ast.Div, ast.Add, ast.Sub, ast.MatMult),
     ast.Div: (ast.Mult, ast.FloorDiv),
     ast.FloorDiv: (ast.Div, ast.Mod, ast.Mult),
     ast.Mod: (ast.FloorDiv,),
@@ -32,6 +32,8 @@ _ALIKE = [
     "sin cos tanh exp log sqrt square",
 ]
 _ALIKE += ["dot multiply outer", "zeros ones", "zeros_like ones_like", "reshape transpose"]
+_OF_SHAPES = ("reshape", "transpose")
+_PARTS = (ast.expr, ast.keyword, ast.comprehension)
 _REFERENCES = (ast.Name, ast.Attribute, ast.Subscript)
 
 
@@ -105,9 +107,8 @@ class Editor:
                 yield Edit(_with(node, slice=ast.Constant(index)), "wrong index")
         elif isinstance(node, ast.Slice):
             for part in ("lower", "upper", "step"):
-                yield from [Edit(_with(node, **{part: None}), "wrong index")] * bool(
-                    getattr(node, part)
-                )
+                if getattr(node, part):
+                    yield Edit(_with(node, **{part: None}), "wrong index")
         if isinstance(node, _REFERENCES) and isinstance(node.ctx, ast.Load):
             yield from self._of_reference(node)
 
@@ -136,10 +137,9 @@ class Editor:
         name = node.func.attr if is_method else getattr(node.func, "id", "")
         for other in (x for group in map(str.split, _ALIKE) if name in group for x in group):
             function = _with(node.func, **{"attr" if is_method else "id": other})
-            mistake = (
-                "mean and sum mixed up" if {name, other} == {"sum", "mean"} else "wrong function"
-            )
-            yield from [Edit(_with(node, func=function), mistake)] * (other != name)
+            is_mean = {name, other} == {"sum", "mean"}
+            mistake = "mean and sum mixed up" if is_mean else "wrong function"
+            yield Edit(_with(node, func=function), mistake)
         for other in self.functions if name in self.functions and not is_method else ():
             yield Edit(_with(node, func=ast.Name(other, ast.Load())), "wrong function")
         for inner in [*node.args[:1], *([node.func.value] if is_method else [])]:
@@ -155,33 +155,22 @@ class Editor:
                 yield Edit(_with(node, keywords=[*node.keywords, extra]), "wrong axis")
 
     def _extended(self, node: Any) -> Iterator[Edit]:
-        if isinstance(node, ast.Assign | ast.AugAssign | ast.Return) and node.value:
-            whole = [] if isinstance(node.value, ast.Tuple | ast.Dict) else [node.value]
-            yield from (
-                Edit(_with(node, value=e.node), e.mistake) for x in whole for e in self._joined(x)
-            )
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.Return):
+            if node.value and not isinstance(node.value, ast.Tuple | ast.Dict):
+                for edit in self._joined(node.value):
+                    yield Edit(_with(node, value=edit.node), edit.mistake)
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
             for side in ("left", "right"):
                 for edit in self._joined(getattr(node, side), terms=side == "left"):
                     yield Edit(_with(node, **{side: edit.node}), edit.mistake)
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") not in (
-            "reshape",
-            "transpose",
-        ):
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") not in _OF_SHAPES:
             for i, arg in enumerate(node.args):
                 for edit in self._joined(arg) if isinstance(arg, (*_REFERENCES, ast.BinOp)) else ():
-                    yield Edit(
-                        _with(node, args=[*node.args[:i], edit.node, *node.args[i + 1 :]]),
-                        edit.mistake,
-                    )
-        elif (
-            isinstance(node, ast.Name)
-            and isinstance(self.scope.get(node.id), np.ndarray)
-            and isinstance(node.ctx, ast.Load)
-        ):
-            yield from _filled(
-                node, "missing step", "1 - x", "x.sum(axis=0)", "x.sum(axis=-1, keepdims=True)"
-            )
+                    args = [*node.args[:i], edit.node, *node.args[i + 1 :]]
+                    yield Edit(_with(node, args=args), edit.mistake)
+        elif isinstance(node, ast.Name) and isinstance(self.scope.get(node.id), np.ndarray):
+            steps = "1 - x", "x.sum(axis=0)", "x.sum(axis=-1, keepdims=True)"
+            yield from _filled(node, "missing step", *steps if type(node.ctx) is ast.Load else ())
 
     def _joined(self, node: Any, terms: bool = True) -> Iterator[Edit]:
         for other in ["2", *self.numbers]:
@@ -201,24 +190,15 @@ def _within(node: Any, edits_of: Any) -> Iterator[Edit]:
                 yield Edit(_with(node, **{name: edit.node}), _in_context(node, name, edit))
         elif isinstance(child, list):
             for i, item in enumerate(child):
-                for edit in (
-                    _within(item, edits_of)
-                    if isinstance(item, ast.expr | ast.keyword | ast.comprehension)
-                    else ()
-                ):
+                for edit in _within(item, edits_of) if isinstance(item, _PARTS) else ():
                     changed = [*child[:i], edit.node, *child[i + 1 :]]
                     yield Edit(_with(node, **{name: changed}), edit.mistake)
 
 
 def _in_context(node: Any, field: str, edit: Edit) -> str:
-    is_index = field in ("slice", "iter")
-    return (
-        "wrong index"
-        if is_index
-        else "wrong axis"
-        if getattr(node, "arg", "") == "axis"
-        else edit.mistake
-    )
+    if field in ("slice", "iter"):
+        return "wrong index"
+    return "wrong axis" if getattr(node, "arg", "") == "axis" else edit.mistake
 
 
 def _of_assignment(node: Any) -> Iterator[Edit]:

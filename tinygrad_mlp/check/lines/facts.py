@@ -103,15 +103,9 @@ class Facts:
                 part.is_partial = len(parts) > 1
                 yield part
             for some in _groupings(parts):
-                role = tuple(dict.fromkeys(part.role for part in some))
-                yield Fact(
-                    "share",
-                    node,
-                    np.sum([part.array for part in some], axis=0),
-                    (len(some), role),
-                    some[0].place,
-                    True,
-                )  # type: ignore[arg-type]
+                role = (len(some), *dict.fromkeys(part.role for part in some))
+                total = np.sum([part.array for part in some], axis=0)
+                yield Fact("share", node, total, role, some[0].place, is_partial=True)
 
     def _values(self) -> Iterator[Fact]:
         for node in self.forward.nodes:
@@ -129,17 +123,8 @@ class Facts:
                 node = max(pending, key=lambda node: node.order)
                 slope = pending.pop(node)
                 if node is not top and node in names:
-                    yield Fact(
-                        "slope",
-                        node,
-                        slope,
-                        (
-                            "slope",
-                            _role(top),
-                            node.order - top.order if node.op and _is_elementwise(node) else 0,
-                        ),
-                        node,
-                    )
+                    distance = top.order - node.order if _is_elementwise(node) else 0
+                    yield Fact("slope", node, slope, ("slope", _role(top), distance), node)
                 if _is_elementwise(node):
                     wanted = {
                         p

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import math
 import warnings
@@ -22,7 +23,7 @@ from tinygrad_mlp.core.backward import reverse_order
 from tinygrad_mlp.core.modes import enable_grad
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.passes import run_pass
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot, wrap
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, snapshot, wrap
 from tinygrad_mlp.interop.graph_array import GraphArray, as_buffer
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.trace.tracer import Trace
@@ -34,7 +35,6 @@ _STAND_INS |= {
     for name, theirs in vars(module).items()
     if name[0] != "_" and (callable(theirs) or name in ("r_", "c_")) and hasattr(ours, name)
 }
-_ARRAY_METHOD = type(np.zeros(0).dot)
 
 
 class CannotTell(Exception):
@@ -90,12 +90,11 @@ class _OnTensors(Hooks):
             return lambda x=0.0: x.reshape(()) if type(x) is GraphArray else float(x)
         if name == "item" and isinstance(owner, Tensor):
             return lambda: GraphArray(owner.reshape(()))
-        if type(function) is _ARRAY_METHOD and type(owner) is np.ndarray:
-            return _on_either(
-                function, getattr(GraphArray(constant(owner)), name) if name == "dot" else function
-            )
+        if name == "dot" and type(owner) is np.ndarray:
+            return functools.partial(np.dot, owner)
         if owner is math:
-            return _on_either(function, getattr(np, name, function))
+            on_graph = getattr(np, name, function)
+            return lambda *args: (on_graph if GraphArray in map(type, args) else function)(*args)
         return super().callee(function)
 
     def assigned(self, slot: int, value: Any) -> Any:
@@ -115,12 +114,6 @@ class _OnTensors(Hooks):
             self._name(self.things[slot].label.rpartition("[")[0], holder)
 
 
-def _on_either(plain: Any, on_graph: Any) -> Any:
-    return lambda *args, **kwargs: (on_graph if GraphArray in map(type, args) else plain)(
-        *args, **kwargs
-    )
-
-
 class _Leaning(Sandbox):
     """Breaks every tie, at a kink or in a comparison, in one direction and one order."""
 
@@ -136,9 +129,8 @@ class _Leaning(Sandbox):
             side = int(len(args) == 2 and not isinstance(operands[0], Tensor))
             x, self.ties = args[side], True
             ramp = np.linspace(1, 2, x.size)[:: self.order].reshape(x.shape)
-            args[side] = x + 1e-11 * self.sign * ramp * max(
-                1.0, abs(x[np.isfinite(x)]).max(initial=0)
-            )
+            size = abs(x[np.isfinite(x)]).max(initial=1.0)
+            args[side] = x + 1e-11 * self.sign * ramp * size
         return super().evaluate(op, operands, args, params)
 
 

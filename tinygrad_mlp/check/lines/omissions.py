@@ -10,8 +10,6 @@ from __future__ import annotations
 import ast
 import math
 
-import numpy as np
-
 from tinygrad_mlp.check.by_hand.names import last_name
 from tinygrad_mlp.check.lines.case import Case
 from tinygrad_mlp.check.lines.recording import Event
@@ -50,7 +48,7 @@ def likeliest(case: Case, repairs: list[Repair]) -> tuple[Repair, list[Repair]]:
     chain = [each for i, each in enumerate(chain) if not _is_stage(each, chain[i + 1 :])]
     chain = [each for each in chain if each is plain or not _is_as_named(case, each)] or chain[-1:]
     holders = [each for each in chain if each is not plain]
-    idle = [each for each in holders if _is_idle(each)]
+    idle = [each for each in holders if each.is_idle]
     named = [each for each in holders if _is_named_for_its_goal(case, each)]
     chosen = idle[-1] if idle else (named or chain)[0]
     is_clear = len(idle) == 1 or (not idle and bool(named))
@@ -84,12 +82,6 @@ def _is_stage(repair: Repair, later: list[Repair]) -> bool:
     """Whether the same variable is changed again, so that this value was not meant to be final."""
     name, frame = last_name(repair.slot.label), repair.event.frame
     return any(last_name(each.slot.label) == name and each.event.frame is frame for each in later)
-
-
-def _is_idle(repair: Repair) -> bool:
-    """Whether a slot gives nothing but what it has read."""
-    given = [e.value.ravel() for e in repair.event.inputs if e.value is not None]
-    return any(np.array_equal(value, repair.found.ravel()) for value in given)
 
 
 def _is_named_for_its_goal(case: Case, repair: Repair) -> bool:

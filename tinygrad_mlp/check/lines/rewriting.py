@@ -76,9 +76,8 @@ class Rewriter(ast.NodeTransformer):
         if not self.reports:
             node = self.generic_visit(node)
         else:
-            before = [ast.Expr(self.hook("begin", self.statement))]
-            node, more, after = self._reporting(node)
-            before += more
+            before, after = self._reporting(node)
+            before.insert(0, ast.Expr(self.hook("begin", self.statement)))
         if isinstance(node, ast.While):
             node.test = self.hook("looping", node.test)
         if hasattr(node, "body"):
@@ -93,49 +92,47 @@ class Rewriter(ast.NodeTransformer):
         located = next((x for x in args[::-1] if hasattr(x, "lineno")), self.statement.node)
         return ast.copy_location(call, located)
 
-    def _reporting(self, node: Any) -> tuple[Any, list[Any], list[Any]]:
-        """The statement, and what goes before and after it."""
-        before: list[Any] = []
+    def _reporting(self, node: Any) -> tuple[list[Any], list[Any]]:
+        """Change a statement, and return what goes before and after it."""
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            source = copy.deepcopy(node.value)
-            after = [line for target in targets for line in self._written(target, source)]
-            for target in targets:
-                self._visit_target(target)
-            is_display = isinstance(node.value, ast.Tuple | ast.List | ast.Dict)
-            label = ast.unparse(
-                source if isinstance(targets[0], ast.Tuple) else self.statement.node
-            ).partition(" =")[0]
-            node.value = (
-                self._made(node.value, label, "item") if is_display else self.visit(node.value)
-            )
-        elif isinstance(node, ast.AugAssign):
-            label, after = ast.unparse(node.target), self._written(node.target, None, "in place")
-            old = self._reference(_loading(node.target), True, written=True)
-            before = [
-                ast.Expr(old)
-                if isinstance(node.target, ast.Subscript)
-                else ast.Assign([copy.deepcopy(node.target)], old)
-            ]
-            self._visit_target(node.target)
-            adds = isinstance(node.op, ast.Add | ast.Sub)
-            node.value = (
-                self._made(node.value, label, "increment") if adds else self.visit(node.value)
-            )
-        elif isinstance(node, ast.Return) and node.value:
-            node.value, after = self._made(node.value, "", "returned"), []
-        elif isinstance(node, ast.For):
-            after = self._written(node.target, None)
+            return [], self._assignment(node)
+        if isinstance(node, ast.AugAssign):
+            return self._update(node)
+        if isinstance(node, ast.Return) and node.value:
+            node.value = self._made(node.value, "", "returned")
+            return [], []
+        if isinstance(node, ast.For):
             node.iter = self.hook("iterate", self.statement, self.visit(node.iter))
+            return [], self._written(node.target, None)
+        target = copy.deepcopy(_target_of_call(node))
+        self.generic_visit(node)
+        if target is None:
+            return [], []
+        slot = Slot(self.statement, ast.unparse(target), "in place", node.lineno)
+        after = ast.Expr(self.hook("assigned", slot, copy.deepcopy(target)))
+        return [ast.Expr(self._reference(target, True, written=True))], [after]
+
+    def _assignment(self, node: Any) -> list[Any]:
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        source, label = copy.deepcopy(node.value), ast.unparse(targets[0])
+        after = [line for target in targets for line in self._written(target, source)]
+        for target in targets:
+            self._visit_target(target)
+        is_display = isinstance(source, ast.Tuple | ast.List | ast.Dict)
+        node.value = self._made(node.value, label, "item") if is_display else self.visit(node.value)
+        return after
+
+    def _update(self, node: ast.AugAssign) -> tuple[list[Any], list[Any]]:
+        label, after = ast.unparse(node.target), self._written(node.target, None, "in place")
+        old = self._reference(_loading(node.target), True, written=True)
+        is_part = isinstance(node.target, ast.Subscript)
+        before = ast.Expr(old) if is_part else ast.Assign([copy.deepcopy(node.target)], old)
+        self._visit_target(node.target)
+        if isinstance(node.op, ast.Add | ast.Sub):
+            node.value = self._made(node.value, label, "increment")
         else:
-            target = _target_of_call(node)
-            slot = target and Slot(self.statement, ast.unparse(target), "in place", node.lineno)
-            after = [ast.Expr(self.hook("assigned", slot, copy.deepcopy(target)))] if target else []
-            before = (
-                [ast.Expr(self._reference(copy.deepcopy(target), True, True))] if target else []
-            )
-            node = self.generic_visit(node)
-        return node, before, after
+            node.value = self.visit(node.value)
+        return [before], after
 
     def _written(self, target: Any, source: Any, kind: Any = "assigned") -> list[Any]:
         """Statements that report what was stored in ``target``."""

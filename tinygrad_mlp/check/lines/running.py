@@ -182,17 +182,12 @@ class Hooks:
             return functools.partial(
                 self.callee(function.func), *function.args, **function.keywords
             )
-        if kind is not FunctionType:
-            method = (
-                inspect.getattr_static(kind, "__call__", None)
-                if kind.__module__ != "builtins" and kind is not np.ufunc
-                else None
+        if kind is not FunctionType:  # an object may have a ``__call__`` of the user's
+            method = next(
+                (vars(c)["__call__"] for c in kind.__mro__ if "__call__" in vars(c)), None
             )
-            return (
-                MethodType(self.callee(method), function)
-                if type(method) is FunctionType
-                else function
-            )
+            is_python = type(method) is FunctionType
+            return MethodType(self.callee(method), function) if is_python else function
         if (source := self.sources.of(function)) is None:
             return function
         code = self._code(source)
