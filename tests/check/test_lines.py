@@ -176,6 +176,28 @@ def test_a_mask_of_nothing_and_a_branch_that_is_not_taken():
     assert culprit.line == "if decay < 0:"
 
 
+def test_a_line_is_not_blamed_for_a_later_factor_or_an_earlier_bound():
+    mask = np.array([1.0, 0, 1, 1, 0])[:, None]
+
+    def masked(x):
+        dx = np.cos(x)
+        dx /= 10
+        dx *= mask
+        return dx
+
+    def looped(x, rows=5):
+        dx = np.zeros_like(x)
+        count = len(x) - 5
+        for i in range(count):
+            dx[i] = np.cos(x[i])
+        return dx
+
+    culprit = verdict(lambda x: np.sum(np.sin(x) * mask) / 5, X, grad=masked).culprit
+    assert culprit.line in (None, "dx /= 10")
+    culprit = verdict(lambda x: np.sum(np.sin(x)), X, grad=looped).culprit
+    assert culprit.line in (None, "count = len(x) - 5")
+
+
 def test_under_replay():
     with tg.accelerate():
         assert check(bug("two_layers", "(1 - a1)").load()).culprit.gradient_of == "z1"

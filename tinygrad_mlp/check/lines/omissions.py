@@ -28,7 +28,8 @@ def is_count(case: Case, factor: float) -> bool:
 def is_excusable(case: Case, repair: Repair) -> bool:
     """Whether a slot holds something that is right as far as it goes.
 
-    That is another gradient or a share of one, such a multiple of it, or a forward value.
+    That is another gradient or a share of one, such a multiple of it, or a forward value. A slot
+    is also excused if it would have to make up for an odd factor, or to apply a mask.
     """
     if repair.fact.kind in ("slope", "value"):
         return repair.fact.kind == "slope" and repair.slot.kind != "returned"
@@ -36,8 +37,23 @@ def is_excusable(case: Case, repair: Repair) -> bool:
     if not repair.found.any() or any(fact.kind == "value" for fact in meaning.others):
         return True
     carried = case.facts.factor(repair.wanted, repair.fact.array) or 1.0
+    is_odd = not (math.isclose(abs(carried), 1, rel_tol=1e-3) or is_count(case, abs(carried)))
+    if is_odd or _lacks_a_mask(case, repair):
+        return True
     is_usual = math.isclose(meaning.factor, carried, rel_tol=1e-3) or is_count(case, meaning.factor)
     return bool(meaning.gradients) and is_usual
+
+
+def _lacks_a_mask(case: Case, repair: Repair) -> bool:
+    kept = repair.wanted != 0
+    if (
+        kept.all()
+        or not kept.any()
+        or repair.found.shape != kept.shape
+        or not repair.found[~kept].all()
+    ):
+        return False
+    return case.facts.factor(repair.found[kept], repair.wanted[kept]) is not None
 
 
 def likeliest(case: Case, repairs: list[Repair]) -> tuple[Repair, list[Repair]]:
@@ -63,7 +79,7 @@ def _sources(event: Event) -> list[Event]:
 def _is_step(repair: Repair) -> bool:
     """Whether a slot is where a step is or might be, rather than one that hands a value on."""
     slot, event = repair.slot, repair.event
-    if not event.passed_on:
+    if not (event.passed_on or (slot.kind == "returned" and repair.is_idle)):
         return True
     is_argument = not any(e.frame is event.frame for e in _sources(event))
     if slot.kind == "returned":  # a function that returns its argument does nothing

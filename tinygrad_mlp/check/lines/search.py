@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from tinygrad_mlp.check.lines.edits import Edit, Editor, replaced
 from tinygrad_mlp.check.lines.expressions import right_expression
 from tinygrad_mlp.check.lines.forward import CannotTell
 from tinygrad_mlp.check.lines.omissions import is_excusable, likeliest
-from tinygrad_mlp.check.lines.recording import Event, ancestors
+from tinygrad_mlp.check.lines.recording import Event, Frame, ancestors
 from tinygrad_mlp.check.lines.rewriting import Slot, Statement
 from tinygrad_mlp.check.lines.running import Hooks
 from tinygrad_mlp.check.lines.substitution import Repair, repair
@@ -130,7 +129,28 @@ class Search:
         if not edits or self.case.runs_left <= 0:
             return None
         statement = next(iter(edits))
+        if bypassed := self._bypassed(statement, edits[statement]):
+            raise CannotTell(_one_of([statement, *bypassed]))
         return Blame(statement, None, edits[statement])
+
+    def _bypassed(self, statement: Statement, edit: Edit) -> list[Statement]:
+        """The statements whose unconfirmed results an edit stops using, and which it may hide."""
+        case, frame, found = self.case, self._frame(statement), []
+        for name in _names(statement.node) - _names(edit.node):
+            event = frame and frame.variables.get(name)
+            if event and event.slot and not (event.passed_on or event in case.of_forward):
+                meaning = case.meaning(event)
+                is_computed = event.value is not None or isinstance(event.slot.source, ast.BinOp)
+                if is_computed and not (meaning.gradients or meaning.others):
+                    found.append(event.slot.statement)
+        return [other for other in found if other is not statement]
+
+    def _frame(self, statement: Statement) -> Frame | None:
+        """A call in which a statement ran."""
+        if statement in self.statements:
+            return self.statements[statement].frame
+        ran = (e for e in self.case.events if statement in (*e.statements, *e.frame.headers))
+        return next((event.frame for event in ran), None)
 
     def _edit(self, statement: Statement, adding: bool) -> Edit | None:
         """An edit of a statement that mends the goal."""
@@ -138,13 +158,9 @@ class Search:
         events = [e for e in case.events if e.slot and e.slot.statement is statement]
         if adding and events and all(e.passed_on and not case.meaning(e).gradients for e in events):
             return None  # no factor is missing where a value of the forward pass is only picked
-        known = itertools.chain(
-            filter(None, [self.statements.get(statement), *events]),
-            (e for e in case.events if statement in e.frame.headers),
-        )
-        if (event := next(known, None)) is None:
+        if (frame := self._frame(statement)) is None:
             return None
-        editor = Editor({text: x for _, text, x in event.frame.scope}, case.sources.helpers())
+        editor = Editor({text: x for _, text, x in frame.scope}, case.sources.helpers())
         seen = {ast.unparse(statement.node)}
         for edit in (editor.additions if adding else editor.corrections)(statement.node):
             if case.runs_left <= 0:
@@ -172,6 +188,10 @@ class Search:
         return self.case.is_mended(self.case.rerun(hooks), self.goal)
 
 
+def _names(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
 def _picks(case: Case, variable: int) -> list[Event]:
     """The events behind a variable's gradient that give an index, or only pass a value on."""
     behind = [e for e in ancestors(case.results[variable]) if e not in case.of_forward]
@@ -189,7 +209,7 @@ def _is_premature(repair: Repair, later: list[Repair]) -> bool:
 
     The backward pass of a softmax or a norm subtracts a mean. That of the true result is zero.
     """
-    computed = [each.wanted for each in later if not each.event.passed_on]
+    computed = [each.wanted for each in later if not (each.event.passed_on or each.is_idle)]
     return _is_centred(repair.wanted) and any(np.array_equal(x, repair.wanted) for x in computed)
 
 

@@ -42,7 +42,8 @@ class Repair:
     def is_idle(self) -> bool:
         """Whether the slot gives nothing but what it has read."""
         given = [e.value.ravel() for e in self.event.inputs if e.value is not None]
-        return any(np.array_equal(value, self.found.ravel()) for value in given)
+        found = self.found.ravel()
+        return any(x.size == found.size and np.allclose(x, found, 1e-6, 0) for x in given)
 
 
 class _Substituting(Hooks):
