@@ -141,12 +141,13 @@ def test_a_bad_label_in_a_late_block_changes_nothing():
     assert [p.tolist() for p in model.parameters()] == before
 
 
-def test_the_memory_of_attention_grows_with_the_length(monkeypatch):
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_memory_of_attention_grows_with_the_length(monkeypatch, is_causal):
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 1024)
     tg.set_num_threads(1)
-    short, long = (
-        executable_of(agree(F.scaled_dot_product_attention, *[(n, 2)] * 3)).nbytes
-        for n in (128, 512)
-    )
+    short, long = (executable_of(agree(attention, *[(n, 2)] * 3)).nbytes for n in (160, 640))
     assert long < 5 * short
-    assert long < 512 * 512 * 8 / 4
+    assert long < 640 * 640 * 8 / 4

@@ -72,7 +72,7 @@ def share(count: int, part: Var, parts: int, unit: int = 1) -> tuple[Any, Any]:
     return part * units // parts * unit, stop.intrinsic("smin", count) if count % unit else stop
 
 
-def offset(indices: Sequence[Any], strides: Sequence[int]) -> Any:
+def offset(indices: Sequence[Any], strides: Sequence[Any]) -> Any:
     """The sum of each index times its stride, with no needless instructions."""
     total: Any = 0
     for index, stride in zip(indices, strides, strict=True):

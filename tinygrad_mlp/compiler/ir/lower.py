@@ -70,7 +70,7 @@ def lower(
         if step.op.name in _BY_TILES and step.op.family != "custom" and by_tiles(step):
             continue
         data = [data_of(arg) for arg in step.args]
-        if step.op.family != "custom" and all(array is not None for array in data):
+        if all(array is not None for array in data) and _is_worth_folding(step):
             folded[step.out] = on_arrays(step, data)
             continue
         args = [view_of(arg) for arg in step.args]
@@ -83,6 +83,13 @@ def lower(
         if 0 not in step.out.shape:
             views[step.out] = result
     return view_of
+
+
+def _is_worth_folding(step: Step) -> bool:
+    """A large table of comparisons, such as a causal mask, is better computed where it is used."""
+    if step.op.name not in ("lt", "le", "gt", "ge"):
+        return step.op.family != "custom"
+    return math.prod(step.out.shape) <= 64 * sum(math.prod(arg.shape) for arg in step.args)
 
 
 def _lower_step(graph: IRGraph, step: Step, args: list[IRView]) -> IRView | str:

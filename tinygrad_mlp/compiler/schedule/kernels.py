@@ -113,7 +113,8 @@ class _Reader:
 
     def compute(self, node: IRNode, args: tuple[int, ...]) -> int:
         if node.kind == "put" or node.op == "take":
-            array = Access(self.planner.home(node.args[0].node).buffer, *node.data, node.dtype)
+            start, strides = node.data
+            array = Access(self.planner.home(node.args[0].node).buffer, start, strides, node.dtype)
             return self.memory("load" if node.op == "take" else node.op, array, args)
         if node.kind == "reduce" or node.op == "copy":
             return args[0]

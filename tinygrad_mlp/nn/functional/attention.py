@@ -24,6 +24,12 @@ from tinygrad_mlp.ops.reductions import widened
 __all__ = ["multi_head_attention_forward", "scaled_dot_product_attention"]
 
 
+def _not_later(queries: int, keys: int) -> Tensor:
+    """The causal mask: True where a key comes no later than the query."""
+    rows, columns = (np.arange(n, dtype=np.int32) for n in (queries, keys))
+    return constant(rows[:, None]) >= constant(columns)
+
+
 def _shares(
     q: Tensor,
     k: Tensor,
@@ -35,7 +41,7 @@ def _shares(
     """How much each query takes of each value. A boolean mask is True where it may take any."""
     scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if is_causal:
-        scores = where(constant(np.tri(*scores.shape[-2:], dtype=bool)), scores, -math.inf)
+        scores = where(_not_later(*scores.shape[-2:]), scores, -math.inf)
     for mask in masks:
         if mask.dtype.kind not in "bf":
             raise TypeError(
@@ -161,7 +167,7 @@ def multi_head_attention_forward(
     extra = (bias_k is not None) + add_zero_attn
     shape = (batch, num_heads, first[0], k.shape[2] - extra)
     if is_causal and attn_mask is None:
-        attn_mask = constant(~np.tri(*shape[2:], dtype=bool))
+        attn_mask = ~_not_later(*shape[2:])
     masks = _masks(attn_mask, key_padding_mask, shape, batched, extra)
     shares = _shares(q, k, masks, dropout_p if training else 0.0, False, None)
     mixed = (shares @ v).transpose(1, 2).reshape(inputs[0].shape)
