@@ -56,7 +56,16 @@ EVEN = [160, 162, 165]
 UNEVEN = [161, 178, 163, 164, 173, 166, 167]  # from one to seven rows are left over
 
 
-@pytest.mark.parametrize("rows", [0, 1, 7, *EVEN, *UNEVEN])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        0,
+        1,
+        160,
+        161,
+        *[pytest.param(n, marks=pytest.mark.slow) for n in [7, *EVEN[1:], *UNEVEN[1:]]],
+    ],
+)
 def test_every_remainder(target, small_blocks, monkeypatch, rows):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 400)
     loops = loops_of(agree(two_layers, (rows, 2), (2, 3), (3, 2)))
@@ -84,7 +93,7 @@ CHAINS = {
         lambda x, w: tg.cat([(x @ w)[:, ::-2], (x @ w)[:, 1:2].tanh()], 1) @ w,
         [(203, 3), (3, 3)],
     ),
-    "shifted rows": (lambda x, w: ((x @ w)[1:] * (x @ w)[:-1]).tanh() @ w, [(203, 3), (3, 3)]),
+    "shifted rows": (lambda x, w: two_layers((x @ w)[1:] * (x @ w)[:-1], w, w), [(204, 3), (3, 3)]),
     "a NumPy call between": (
         lambda x, w: (((x @ w).tanh() @ w).cumsum(0) @ w).tanh() @ w,
         [(203, 3), (3, 3)],

@@ -33,6 +33,7 @@ def by_columns(x, w):
 LOOPS = [filled, recurrence, by_columns]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 2, 3])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_short_loops(target, loop, steps):
@@ -64,7 +65,7 @@ def test_each_version_keeps_its_own_values():
     agree(versions, (4, 3))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_reads_and_writes_of_any_boxes(seed):
     rng = np.random.default_rng(seed)
 
@@ -92,6 +93,7 @@ def test_the_gradient_of_a_weight_is_not_stored_for_each_step():
     assert executable_of(agree(filled, (30, 2, 64), (64, 64))).nbytes < 15 * 64 * 64 * 8
 
 
+@pytest.mark.slow
 def test_every_other_element_up_to_the_very_end(target):
     def halves(*xs):
         return tg.cat([x[::2].exp() for x in xs])

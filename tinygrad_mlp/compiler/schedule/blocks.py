@@ -34,7 +34,7 @@ class _Stage(NamedTuple):
     #: Each cut axis is a multiple of this long.
     rows: int
     blocks: int
-    #: The bytes that pass from kernel to kernel within the loop.
+    #: The bytes that never leave the loop, less those that do.
     saved: int
 
 
@@ -82,28 +82,29 @@ class _Search(Cutter):
         level, members = self.levels(cut), defaultdict(list)
         for node in sorted(cut, key=lambda node: node.index):
             members[level[node]].append(node)
-        found = {at: self._stage(nodes, cut) for at, nodes in members.items()}
+        recomputed = _cheap_and_large(self.nodes, cut)
+        found = {at: self._stage(nodes, cut, recomputed) for at, nodes in members.items()}
         return {at: stage for at, stage in found.items() if stage.blocks >= max(2, self.chunks)}
 
-    def _stage(self, members: list[IRNode], cut: Cut) -> _Stage:
+    def _stage(self, members: list[IRNode], cut: Cut, recomputed: set[IRNode]) -> _Stage:
         rows, inside = math.gcd(*[cut[node].length for node in members]), set(members)
-        passed = [
-            node.nbytes
-            for node in members
-            if node.kind in ("map", "product", "reduce", "blank")
-            and any(
-                reader in inside and self.kernel_of[reader] is not self.kernel_of[node]
-                for reader in self.readers[node]
+        passed, saved = [], 0
+        for node in members:
+            readers, kernel = self.readers[node], self.kernel_of[node]
+            is_passed = node.kind in ("map", "product", "reduce", "blank") and any(
+                reader in inside and self.kernel_of[reader] is not kernel for reader in readers
             )
-        ]
+            passed += [node.nbytes] * is_passed
+            is_private = node in recomputed or (bool(readers) and inside.issuperset(readers))
+            saved += node.nbytes * (is_passed if is_private else -(cut[node].axis is not None))
         # Each block reads these whole, or adds to them.
         whole = [node for node in members if node.op != "take"]
         shared = {x for node in whole for x, axis in cut[node].sources(node) if axis is None}
         shared |= {node for node in members if cut[node].axis is None}
         blocks = max(passed, default=0) // BLOCK_BYTES
         affordable = sum(passed) // (1 + 2 * sum(node.nbytes for node in shared))
-        blocks = min(blocks, affordable, rows) if blocks >= LEAST_BLOCKS else 0
-        return _Stage(members, rows, blocks, sum(passed))
+        blocks = min(blocks, affordable, rows) if blocks >= LEAST_BLOCKS and saved > 0 else 0
+        return _Stage(members, rows, blocks, saved)
 
     def rewrite(self, cut: Cut, stages: dict[int, _Stage]) -> None:
         """Turn the stages into loops. The last goes first, as it says what the others must keep."""
