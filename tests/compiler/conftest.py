@@ -16,7 +16,19 @@ TARGETS = {
 }
 
 
-@pytest.fixture(params=[name for name, target in TARGETS.items() if target])
+class Wide(jit.Target):
+    """The kernels of AVX-512, which LLVM fits to narrower registers."""
+
+    vector_bytes, registers = 64, 32
+
+
+NAMES = [name for name, target in TARGETS.items() if target]
+if TARGETS["avx2"] and jit.host().vector_bytes < 64:
+    TARGETS["wide"] = Wide(jit.host().triple, "haswell", "+avx,+avx2,+fma")
+    NAMES.append(pytest.param("wide", marks=pytest.mark.slow))
+
+
+@pytest.fixture(params=NAMES)
 def target(request, monkeypatch):
     monkeypatch.setattr(executable.options, "target", TARGETS[request.param])
     if request.param != "baseline":  # share out even the smallest kernels
