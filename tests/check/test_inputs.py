@@ -8,6 +8,7 @@ import pytest
 
 import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
+import tinygrad_mlp.numpy as tg_numpy
 from tests.check.cases import leaf, verdict
 from tinygrad_mlp import nn, optim
 
@@ -192,3 +193,20 @@ def test_hand_written_mistakes(key, spoil, mistake):
     culprit = verdict(loss, PARAMS, X, grad=backward).culprit
     assert culprit.argument == f"params[{key!r}]"
     assert culprit.mistake == mistake
+
+
+def test_pytorchs_arguments_are_accepted():
+    assert tg.autograd.gradcheck(tg.sin, (leaf(X),), eps=1e-6, atol=1e-4, fast_mode=True)
+    assert tg.autograd.gradgradcheck(tg.sin, (leaf(X[0]),), rtol=1e-3).order == 2
+    assert not tg.autograd.gradcheck(lambda x: x * x.detach(), leaf(X), raise_exception=False)
+    with pytest.raises(TypeError, match="epsilon"):
+        tg.autograd.gradcheck(tg.sin, leaf(X), epsilon=1e-6)
+
+
+def test_a_function_that_fills_a_numpy_buffer():
+    def fn(x):
+        buffer = tg_numpy.zeros(3)
+        buffer[0] = x[0] ** 2
+        return buffer.sum()
+
+    assert tg.gradcheck(fn, X[0]).rows[0].largest == pytest.approx(2 * abs(X[0, 0]))

@@ -11,6 +11,7 @@ import tinygrad_mlp as tg
 from tests.check import programs
 from tests.check.bugs import BUGS, as_cell, check
 from tests.check.cases import verdict
+from tinygrad_mlp.check.lines.running import Hooks, Sources
 
 RNG = np.random.default_rng(0)
 X, W = RNG.normal(size=(5, 3)), RNG.normal(size=(3, 3))
@@ -20,6 +21,7 @@ def bug(program, text):
     return next(each for each in BUGS if each.program == program and text in each.text + " ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "text", "mistake", "expression"),
     [
@@ -196,6 +198,16 @@ def test_a_line_is_not_blamed_for_a_later_factor_or_an_earlier_bound():
     assert culprit.line in (None, "dx /= 10")
     culprit = verdict(lambda x: np.sum(np.sin(x)), X, grad=looped).culprit
     assert culprit.line in (None, "count = len(x) - 5")
+
+
+def test_an_edit_cannot_ask_for_all_the_memory():
+    def gradient(x):
+        counts = np.arange(20, 35)
+        return np.tile(counts, 1).reshape(x.shape) * np.sin(x) ** 3
+
+    assert verdict(lambda x: np.sum(np.sin(x)), X, grad=gradient).verdict == "wrong"
+    with pytest.raises(MemoryError, match="too large"):
+        Hooks(Sources(), {}).call(np.tile, 1, [1000, 1000, 200])
 
 
 def test_under_replay():

@@ -28,10 +28,11 @@ __all__ = [
 _publish(__name__)
 
 if TYPE_CHECKING:
-    from tinygrad_mlp.check import gradcheck as gradcheck
+    from tinygrad_mlp.check.torch_names import gradcheck as gradcheck
+    from tinygrad_mlp.check.torch_names import gradgradcheck as gradgradcheck
 else:  # to a type checker, this would make every name valid
 
     def __getattr__(name: str) -> Any:
-        if name != "gradcheck":
+        if name not in ("gradcheck", "gradgradcheck"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return load("tinygrad_mlp.check").gradcheck  # which loads on first use
+        return getattr(load("tinygrad_mlp.check.torch_names"), name)  # which loads on first use

@@ -62,8 +62,9 @@ def check(subject: Subject) -> Report:
             "backward=lambda dout, *inputs: ..., or return the whole Jacobian."
         )
         report = Report("inconclusive", f"nothing to compare: {advice}") if report else report
-        if report.culprit and report.culprit.mistake == "unused in forward":
-            report.culprit = replace(report.culprit, mistake=None, explanation=advice)
+        if report.culprit:
+            explanation = f"{report.culprit.explanation} Note that {advice}"
+            report.culprit = replace(report.culprit, explanation=explanation)
     report.output = _output(point) if report.output is None else report.output
     report.backward, report.unchecked = subject.backward, list(subject.unchecked)
     if rules := subject.custom_rules():

@@ -8,8 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tinygrad_mlp.check.by_hand.matching import fits
 from tinygrad_mlp.check.by_hand.names import last_name
 from tinygrad_mlp.check.lines.case import Case
@@ -67,7 +65,7 @@ def guesses(case: Case, event: Event, goal: set[int]) -> Iterator[Guess]:
             yield from (Guess(fact, is_whole, layout) for layout in range(count))
         is_expected = fact.kind != "slope" and (ranks[fact] == _NAMED or fact in outputs)
         is_plain = event.value is not None and event.whole is None
-        if is_expected and is_plain and not fits(np.shape(event.value), fact.array.shape):
+        if is_expected and is_plain and not fits(arrays[False].shape, fact.array.shape):
             yield Guess(fact, False, None)
 
 

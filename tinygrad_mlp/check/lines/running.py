@@ -28,6 +28,17 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _DERIVATIVE = re.compile("backward|prime|deriv|_grad$|^d_?(sigm|tanh|relu)")
 #: An edit may make a ``while`` loop endless.
 _MOST_TURNS = 100_000
+#: Or it may turn a size into a huge one. These tell how many elements a call would make.
+_MOST_ELEMENTS = 10**8
+_SIZES: dict[int, Callable[..., Any]] = {
+    id(np.tile): lambda A, reps: np.size(A) * np.prod(reps, dtype=float),
+    id(np.repeat): lambda a, repeats, axis=None: np.size(a) * float(np.max(repeats, initial=0)),
+    id(np.eye): lambda N, M=None, *_, **__: float(N) * (M or N),
+    **dict.fromkeys(
+        map(id, (np.zeros, np.ones, np.empty, np.full)),
+        lambda shape, *_, **__: np.prod(shape, dtype=float),
+    ),
+}
 
 Versions = Callable[[Statement], list[Any]]
 """Gives the code that is to take a statement's place."""
@@ -93,6 +104,12 @@ class Source:
         for name in ("outer", outer.body[0].body[0].name, "_function"):
             code = next(x for x in code.co_consts if isinstance(x, CodeType) and x.co_name == name)
         return code.replace(co_name=self.code.co_name)
+
+
+def _within_memory(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _SIZES[id(function)](*args, **kwargs) > _MOST_ELEMENTS:
+        raise MemoryError("an array is too large")
+    return function(*args, **kwargs)
 
 
 def _blocks(node: Any) -> dict[str, list[Any]]:
@@ -182,6 +199,8 @@ class Hooks:
             return functools.partial(
                 self.callee(function.func), *function.args, **function.keywords
             )
+        if id(function) in _SIZES:
+            return functools.partial(_within_memory, function)
         if kind is not FunctionType:  # an object may have a ``__call__`` of the user's
             method = next(
                 (vars(c)["__call__"] for c in kind.__mro__ if "__call__" in vars(c)), None

@@ -156,6 +156,9 @@ class Search:
         """An edit of a statement that mends the goal."""
         case = self.case
         events = [e for e in case.events if e.slot and e.slot.statement is statement]
+        is_forward = any(e in case.of_forward for e in events)
+        if is_forward and not isinstance(statement.node, ast.Return):  # that may hold the cache
+            return None
         if adding and events and all(e.passed_on and not case.meaning(e).gradients for e in events):
             return None  # no factor is missing where a value of the forward pass is only picked
         if (frame := self._frame(statement)) is None:
