@@ -494,3 +494,11 @@ def test_a_large_stretch_that_runs_only_a_few_times_is_not_compiled(own_replayer
             x.sin().sum().item()
             made.append(own_replayer._programs)
     assert made[8] == 0 < made[-1]
+
+
+def test_a_view_has_the_bits_of_its_base_at_first_sight():
+    with replaying():
+        x = tg.linspace(0, 9, 1000).exp().log()
+        view = x.view(10, 100)
+        (view * 2).sum().item()
+        assert view.flatten().tolist() == x.tolist()

@@ -331,6 +331,8 @@ class Replayer:
             if tally.stale or not (tally.program or tally.refusal):
                 self._consider(stretch, tally, slot, update)
             if tally.program and stretch.deferred:
+                if stretch.rehearsed:
+                    stretch.forget_rehearsal()
                 results = tally.program.run(stretch)
             if results is not None:
                 stretch.leaves = ()

@@ -33,6 +33,7 @@ class Stretch:
         "nodes",
         "pendings",
         "replayer",
+        "rehearsed",
         "slots",
         "tip",
         "values",
@@ -51,6 +52,8 @@ class Stretch:
         self.nodes: dict[int, ref[Node]] = {}
         #: Whether the arithmetic is being put off. If not, the stretch is only being counted.
         self.deferred = True
+        #: Whether NumPy has computed some of it all the same, to learn the shapes of new ops.
+        self.rehearsed = False
         #: The user's line of each op that may fail.
         self.fallible: dict[Entry, Position] = {}
         #: The leaves that a backward pass has reached since then.
@@ -94,6 +97,7 @@ class Stretch:
     def arguments(self, entry: Entry) -> list[Array]:
         """The operands of an entry, as arrays."""
         if self.deferred:
+            self.rehearsed = True
             return [self.value(at) if type(at) is int else at[0] for at in entry.operands]  # type: ignore[index]
         found = entry.arguments(self.values)
         for i, x in enumerate(found):
@@ -149,6 +153,11 @@ class Stretch:
         for slot, result in enumerate(results, entry.first):
             if values[slot] is None:
                 values[slot] = result
+
+    def forget_rehearsal(self) -> None:
+        """Native code rounds in its own way, and a view of its result must show just that."""
+        makers = self.tip.makers()
+        self.values = [None if slot in makers else x for slot, x in enumerate(self.values)]
 
     def catch_up(self) -> None:
         """Compute on NumPy all that has been put off, and put off nothing more."""
