@@ -35,7 +35,7 @@ _SIZES: dict[int, Callable[..., Any]] = {
     id(np.repeat): lambda a, repeats, axis=None: np.size(a) * float(np.max(repeats, initial=0)),
     id(np.eye): lambda N, M=None, *_, **__: float(N) * (M or N),
     **dict.fromkeys(
-        map(id, (np.zeros, np.ones, np.empty, np.full)),
+        (id(np.zeros), id(np.ones), id(np.empty), id(np.full)),
         lambda shape, *_, **__: np.prod(shape, dtype=float),
     ),
 }
