@@ -17,7 +17,7 @@ from tinygrad_mlp.ops.elementwise import abs_, astype
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.support.signatures import name_of
 from tinygrad_mlp.trace.expansion import expanded
-from tinygrad_mlp.trace.replay import Script, on_arrays
+from tinygrad_mlp.trace.script import Script, on_arrays
 from tinygrad_mlp.trace.steps import Step
 from tinygrad_mlp.transforms.custom import Attached
 

@@ -73,13 +73,13 @@ def make(entry, previous, op, settings, layout, depth, code, {constants}):
         if len(operands) != {count} or params != settings or active_trace.get() is not None:
             return None
         [{operands}] = operands
-        values = stretch.values{checks}
+        values, pendings = stretch.values, stretch.pendings{checks}
         y = new(Pending)
-        y.stretch = stretch; y.slot = slot; y.array = None
+        y.slot = slot; y.array = None
         y.shape = shape; y.dtype = dtype; y.flags = layout
         added, held = ({added}None,), ref(y)
         if stretch.tip is not previous or replayer.stretch is not stretch: return None
-        stretch.tip = entry; values += added; stretch.pendings[slot] = held{addresses}
+        y.stretch = stretch; stretch.tip = entry; values += added; pendings[slot] = held{addresses}
         if ({recorded}) and grad_enabled.get():
             try:
                 frame = getframe(depth)

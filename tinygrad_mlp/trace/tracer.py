@@ -31,7 +31,7 @@ from tinygrad_mlp.ops.elementwise import detach
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import user_position
 from tinygrad_mlp.trace.journal import Journal
-from tinygrad_mlp.trace.replay import Script
+from tinygrad_mlp.trace.script import Script
 from tinygrad_mlp.trace.steps import Escape, Event, GradUse, Pass, Step, Value, Write, graft, needed
 
 Views = dict[int, tuple[Path, Value]]

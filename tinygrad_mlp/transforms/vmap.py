@@ -25,7 +25,7 @@ from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.support.callsite import user_site
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, matching, rebuild
 from tinygrad_mlp.trace.hooks import untraced
-from tinygrad_mlp.trace.replay import Hook, Script
+from tinygrad_mlp.trace.script import Hook, Script
 from tinygrad_mlp.trace.steps import Escape, Event, GradUse, Step, Value, Write
 from tinygrad_mlp.trace.tracer import Replayable, Trace
 from tinygrad_mlp.transforms.arrays import passed_as, returned

@@ -12,7 +12,7 @@ from tinygrad_mlp.check.lines.forward import ForwardPass
 from tinygrad_mlp.core.modes import enable_grad
 from tinygrad_mlp.export.expressions import expression_for
 from tinygrad_mlp.export.standalone import ExportError, Namespace
-from tinygrad_mlp.trace.replay import Script, on_arrays
+from tinygrad_mlp.trace.script import Script, on_arrays
 from tinygrad_mlp.trace.steps import Value
 
 _LONGEST = 100  # characters

@@ -16,7 +16,7 @@ from tinygrad_mlp.compiler.ir.graph import BOOL, INT64, IRGraph, IRView, Selecti
 from tinygrad_mlp.compiler.ir.tiles import Box, Tiles
 from tinygrad_mlp.ops.indexing import ARRAY, Index
 from tinygrad_mlp.trace.expansion import expanded
-from tinygrad_mlp.trace.replay import on_arrays
+from tinygrad_mlp.trace.script import on_arrays
 from tinygrad_mlp.trace.steps import Step, Value
 
 

@@ -16,7 +16,7 @@ from tinygrad_mlp.core.node import Node, spec_of
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.ops.op import Array, Op
-from tinygrad_mlp.trace.replay import Script
+from tinygrad_mlp.trace.script import Script
 from tinygrad_mlp.trace.steps import Value, needed
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -22,7 +22,7 @@ from tinygrad_mlp.compiler.schedule.plan import Access, Buffer, Planner, Task
 from tinygrad_mlp.core.storage import aligned_empty
 from tinygrad_mlp.support import progress
 from tinygrad_mlp.support.collector import collector_paused
-from tinygrad_mlp.trace.replay import on_arrays
+from tinygrad_mlp.trace.script import on_arrays
 from tinygrad_mlp.trace.steps import Step, Value
 
 CANARY = 0xA5

@@ -1,4 +1,4 @@
-"""Replay: running the steps of a trace again, on other inputs or in another way."""
+"""Scripts: running the steps of a trace again, on other inputs or in another way."""
 
 from __future__ import annotations
 
