@@ -17,7 +17,7 @@ test-accelerated: .venv/with-test
 	$(BIN)/python -m pytest -n auto -m "not slow" --accelerate tests/core tests/nn tests/optim $(ARGS)
 
 test-torch: .venv/with-test .venv/with-torch .venv/with-jax
-	$(BIN)/python -m pytest tests/against_torch $(ARGS)
+	$(BIN)/python -m pytest -n auto tests/against_torch $(ARGS)
 
 test-oldest: .venv/with-test
 	$(PYTHON) -m venv --clear $(OLDEST)

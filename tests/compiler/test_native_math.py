@@ -59,3 +59,10 @@ def test_integer_arithmetic_and_powers():
     n, x = tg.arange(-35, 35), tg.rand(70) + 0.5
     for got, expected in zip(tg.compile(mixed, strict="pure")(n, x), mixed(n, x), strict=True):
         np.testing.assert_allclose(got.numpy(), expected.numpy(), 1e-5 * (got.dtype.kind == "f"))
+
+
+@pytest.mark.parametrize("dtype", [tg.float32, tg.float64])
+def test_whole_and_half_turns_give_exactly_one(dtype):
+    x = tg.tensor([0, np.pi, 2 * np.pi], dtype=dtype)
+    cosines, sines = tg.compile(lambda x: (x.cos(), (x + np.pi / 2).sin()), strict="pure")(x)
+    assert cosines.tolist() == sines.tolist() == [1, -1, 1]

@@ -30,7 +30,17 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
-def with_gradients(op, params):
+def weighted_sum(function):
+    """Unlike ``oracle.scalar``, this does not blow up the last bit of a huge result."""
+
+    def loss(*tensors):
+        out = function(*tensors).double()
+        return (out * oracle.weights(out.shape)).sum()
+
+    return loss
+
+
+def with_gradients(op, params, scalar=oracle.scalar):
     """A function that gives the op's result and its gradients."""
 
     def run(*tensors):
@@ -38,7 +48,7 @@ def with_gradients(op, params):
         floats = tuple(i for i, x in enumerate(tensors) if x.dtype.kind == "f")
         if not (op.rules or op.joint):
             return [function(*tensors)]
-        return [function(*tensors), *tg.grad(oracle.scalar(function), floats)(*tensors)]
+        return [function(*tensors), *tg.grad(scalar(function), floats)(*tensors)]
 
     return run
 
@@ -156,7 +166,7 @@ def test_vmap_equals_a_loop(op, data, dtype):
 def test_compiled_equals_eager(op, data, dtype):
     args, params = data.draw(calls(op, dtype))
     assume(not (op.family == "index" and any(x.dtype == bool for x in args)))
-    run = with_gradients(op, params)
+    run = with_gradients(op, params, weighted_sum)
     compiled = tg.compile(run, strict="pure")
     for scale in (1, 0.999, 0.998, 0.997):  # the later calls are replays, on values not yet seen
         tensors = [tg.tensor(x * dtype(scale) if x.dtype.kind == "f" else x) for x in args]

@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from tinygrad_mlp.compiler.codegen.builder import F32, I32, I64, Var
+from tinygrad_mlp.compiler.codegen.builder import F32, F64, I32, I64, Var
 
 _LN2 = 2 * sum(Fraction(1, (2 * k + 1) * 3 ** (2 * k + 1)) for k in range(40))  # 2 atanh(1/3)
 _PI = sum(
@@ -117,19 +117,15 @@ def log1p(x: Var) -> Var:
 
 def _sine(x: Var, quarter_turns: int, name: str) -> Var:
     f, single = x.f, x.dtype == F32
-    magic = f.number(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)  # adding it rounds
-    shifted = (x.fma(1 / math.pi, 0.5) + magic) if quarter_turns else x.fma(1 / math.pi, magic)
-    quarters, r = (shifted - magic).fma(2, -quarter_turns), x
-    for piece in _pieces(Fraction(_PI) / 2, *((11, 5) if single else (32, 4))):
-        r = quarters.fma(-piece, r)
-    series = [(-1) ** (k // 2) / math.factorial(k) for k in range(3, 14 if single else 22, 2)]
-    square = r * r
-    sine = _clamp((square * r).fma(_polynomial(square, series), r), -1, 1)
-    sign = shifted.view(_integers(x)) << 8 * x.dtype.itemsize - 1  # each half turn changes it
+    n, r = _remainder(x.astype(F64), _pieces(Fraction(_PI) / 2, 32, 2 if single else 4))
+    n, r = n.astype(_integers(x)) + quarter_turns, r.astype(x.dtype)
+    series = [(-1) ** (k // 2) / math.factorial(k) for k in range(11 if single else 19)]
+    sine = (r * r * r).fma(_polynomial(r * r, series[3::2]), r)
+    result = (n & 1).eq(0).select(sine, _polynomial(r * r, series[::2]))
     memory = f.scratch(x.dtype, x.lanes)
-    memory.store((sine.view(_integers(x)) ^ sign).view(x.dtype))
+    memory.store((n & 2).eq(0).select(result, -result))
     # The reduction above is exact only for moderate arguments. The C library takes the rest.
-    far = x.intrinsic("fabs") > (6400 if single else 1e6)
+    far = x.intrinsic("fabs") > 1e6
     if x.lanes > 1:
         far = f.call(f"llvm.vector.reduce.or.{far.suffix}", [far], far.dtype)
     with f.when(far):
