@@ -30,9 +30,13 @@ def test_files_that_cannot_be_read_say_what_to_do(tmp_path):
     torch.save({"w": torch.ones(1)}, tmp_path / "pickled")
     with pytest.raises(ValueError, match="save_file"):
         tg.load(tmp_path / "pickled")
-    files.save_file({"w": torch.ones(1, dtype=torch.bfloat16)}, tmp_path / "narrow")
-    with pytest.raises(ValueError, match=r"BF16.*float\(\)"):
-        tg.load(tmp_path / "narrow")
+
+
+def test_bfloat16_comes_as_the_same_numbers_in_float32(tmp_path):
+    theirs = torch.linspace(-3, 3, 50).bfloat16()
+    files.save_file({"w": theirs}, tmp_path / "narrow")
+    ours = tg.load(tmp_path / "narrow")["w"]
+    assert (ours.dtype, ours.tolist()) == (tg.float32, theirs.tolist())
 
 
 def test_fit_takes_a_torch_data_loader():

@@ -252,3 +252,18 @@ def test_exported_source_follows_an_index_and_a_diagonal():
         value, (gradient, _) = namespace["total"](x, i)
         expected = tg.value_and_grad(total)(x, tg.tensor(i))
         assert (value, gradient.tolist()) == (expected[0].item(), expected[1].tolist())
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, tg.compile, tg.checkpoint])
+def test_a_write_to_a_window_reaches_the_whole(prepare):
+    @prepare
+    def scaled(x):
+        y = x * 1
+        y.unfold(0, 2, 3).mul_(10)
+        return y
+
+    for _ in range(3):
+        x = tg.ones(5, requires_grad=True)
+        y = scaled(x)
+        y.sum().backward()
+        assert y.tolist() == x.grad.tolist() == [10, 10, 1, 10, 10]

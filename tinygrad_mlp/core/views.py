@@ -45,7 +45,7 @@ def _shares_memory(view: Array, viewed: Array) -> bool:
 
 
 def apply_view(op: Op, source: Tensor, *indices: Tensor, **params: Any) -> Tensor:
-    """Apply a view op. Even a reshape that has to copy stays tied to its source."""
+    """Apply a view op. Even a result that has to be a copy stays tied to its source."""
     result = op(source, *indices, **params)
     if result._alias is None:
         storage, path, base = alias_of(source)
@@ -54,7 +54,8 @@ def apply_view(op: Op, source: Tensor, *indices: Tensor, **params: Any) -> Tenso
                 f"view of {source.shape} as {result.shape}: the layout allows no such view of "
                 "memory that is shared with a NumPy array. Use reshape, which may copy."
             )
-        storage.join(result, (path, (op, (), params)), source if base is None else base)
+        link = op, tuple(map(snapshot, indices)), params
+        storage.join(result, (path, link), source if base is None else base)
         storage.has_copies = storage.held = True
     return result
 

@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
+from tinygrad_mlp.core.views import apply_view
 from tinygrad_mlp.functions.arguments import axes_in_order, axis_of, integers
 from tinygrad_mlp.functions.creation import factory, leaf, meshgrid
 from tinygrad_mlp.functions.elementwise import as_mask
 from tinygrad_mlp.functions.joining import cat, pad, stack, tensor_split
 from tinygrad_mlp.functions.registry import public
-from tinygrad_mlp.functions.shape import along, atleast_2d, atleast_3d, broadcast_tensors
+from tinygrad_mlp.functions.shape import atleast_2d, atleast_3d, broadcast_tensors
+from tinygrad_mlp.ops.indexing import ARRAY, getitem
 from tinygrad_mlp.ops.logic import checked
 
 
@@ -79,12 +82,15 @@ def vsplit(input: Any, indices_or_sections: Any) -> tuple[Tensor, ...]:
 @public(function=False)
 @composite
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    """A copy of each ``step``-th window along ``dimension``, with its elements in a last one."""
+    """A view of each ``step``-th window along ``dimension``, with its elements in a last one."""
     axis, length = axis_of(dimension, input.ndim), input.size(dimension)
     if not 0 <= size <= length or step < 1:
         raise ShapeError(f"unfold: windows of {size}, {step} apart, do not fit a size of {length}.")
     places = np.arange(0, length - size + 1, step)[:, None] + np.arange(size)
-    return along(input, axis, constant(places)).movedim(axis + 1, -1)
+    is_lent = input._alias is not None and input._alias.storage.loans
+    pick = apply if is_lent else apply_view  # a copy cannot follow the writes of NumPy code
+    windows = pick(getitem, input, constant(places), index=(*[slice(None)] * axis, ARRAY, ...))
+    return windows.movedim(axis + 1, -1)
 
 
 @public()

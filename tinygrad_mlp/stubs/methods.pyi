@@ -654,7 +654,7 @@ class TensorMethods(Casts):
     def unflatten(self, dim: int, sizes: Any, *, out: Tensor | None = None) -> Tensor: """One dimension split into several."""
     @overload
     def unflatten(self, *, axis: int, sizes: Any, out: Tensor | None = None) -> Tensor: ...
-    def unfold(self, dimension: int, size: int, step: int) -> Tensor: """A copy of each ``step``-th window along ``dimension``, with its elements in a last one."""
+    def unfold(self, dimension: int, size: int, step: int) -> Tensor: """A view of each ``step``-th window along ``dimension``, with its elements in a last one."""
     def uniform_(self, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor: """Fill with uniform draws from ``a`` to ``b``."""
     @overload
     def unique(self, sorted: bool = True, *, dim: int | None = None, axis: int | None = None, out: Tensor | None = None) -> Tensor: """The distinct elements (or slices along ``dim``), always in order."""
