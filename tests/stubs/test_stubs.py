@@ -49,6 +49,7 @@ def test_the_users_script_runs():
     runpy.run_path(str(SCRIPT))
 
 
+@pytest.mark.slow
 def test_strict_mypy_passes_the_script_and_finds_each_misspelling(tmp_path):
     wrong = ["X.summ()", "tg.zeroes(2)", "model(X).rellu()", "w.grad.zero()", "X.sum(dims=0)"]
     wrong += ["tg.autograd.gard(w, w)", "tg.grad(model.forward)(X, y)"]
