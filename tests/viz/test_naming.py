@@ -70,7 +70,8 @@ def test_the_pieces_of_a_split_are_one_call():
         return q * k + v
 
     x = leaf([1.0, 2.0, 3.0], "x")
-    assert "q, k, v = chunk" in titles(f(x)) and titles(x[1:]) == {"x[1:]", "x"}
+    sliced = titles(x[1:])  # not in the assert, whose columns an older pytest does not keep
+    assert "q, k, v = chunk" in titles(f(x)) and sliced == {"x[1:]", "x"}
 
 
 def test_several_models_go_by_their_variables():

@@ -133,7 +133,7 @@ def _triangular_rules(
 
 def heavy_diagonal(a: Array, *others: Array) -> tuple[Array, ...]:
     """A matrix whose triangles and leading blocks are all far from singular."""
-    weights = np.abs(a).sum(-1, keepdims=True) + ~a.any(-1, keepdims=True)
+    weights = 2 * np.abs(a).sum(-1, keepdims=True) + ~a.any(-1, keepdims=True)
     return a + np.copysign(weights, a) * np.eye(a.shape[-1], dtype=a.dtype), *others
 
 
