@@ -42,7 +42,9 @@ def _growth(work):
 def growth(job):
     """What a contender gains in a run, after a quarter of one."""
     function, work = job
-    return _growth(getattr(scripts, function)(work))
+    run = getattr(scripts, function)(work)
+    # In bursts, as a loop's list of a million losses would be 30 MB itself.
+    return _growth(lambda count: [run(500) for _ in range(count // 500)])
 
 
 def many_shapes(work):
