@@ -365,6 +365,7 @@ HOLDERS = {
     ),
     "layer's attribute": Holder("with_attribute(nn.ReLU(), {})", "{0}.value", SET),
     "parameter's attribute": Holder("with_attribute(nn.Parameter(), {})", "{0}.value", SET),
+    "tensor's attribute": Holder("with_attribute(tg.ones(1), {})", "{0}.value", SET),
     # What follows cannot be followed.
     "__globals__": Holder(
         "with_global({})", "{0}.__globals__['FOUND']", "{0}.__globals__['FOUND'] = {1}", False

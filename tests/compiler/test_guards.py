@@ -355,3 +355,31 @@ def test_a_list_where_the_last_call_had_a_tensor(prepare):
     w = tg.ones(2, requires_grad=True)
     f = prepare(lambda x: (tg.cat(x) if isinstance(x, list) else x).sum() * w)
     yield f(tg.ones(2)), f(tg.ones(2)), f([w * 2, w[:1] * 3])
+
+
+@story()
+def test_attributes_of_tensors(prepare):
+    held, weight = tg.ones(2), tg.ones(2, requires_grad=True)
+    weight.grad = tg.ones(2)
+
+    def scaled(x):
+        return sum(t * getattr(t, "scale", 1) for t in (x, held, weight.grad))
+
+    f = prepare(scaled)
+    for x in tg.ones(2), tg.ones(2, requires_grad=True):
+        for owner in x, held:
+            yield f(x), f(x), f(x)
+            for owner.scale in 2, 3:
+                yield f(x), f(x), f(x), f(tg.ones(2))
+            del owner.scale
+
+
+@pytest.mark.parametrize("place", ["x", "held", "y", "w.grad"])
+def test_setting_an_attribute_of_a_tensor_is_an_effect(place):
+    names = {"held": tg.ones(2), "w": tg.ones(2, requires_grad=True)}
+    body = f"y = x * 2; w.grad = None; (w * held).sum().backward(); {place}.tag = 1; return y"
+    exec(f"def f(x): {body}", names)
+    f = tg.compile(names["f"])
+    for _ in range(4):
+        names["y"] = f(x := tg.ones(2))
+        assert vars(eval(place, names, {"x": x})).pop("tag") == 1

@@ -176,3 +176,11 @@ def test_a_number_that_float16_cannot_hold_is_not_rounded_to_it(function):
     half, single = (tg.tensor([6e3, 8e3], dtype) for dtype in (tg.float16, tg.float32))
     assert function(half).dtype == tg.float16
     np.testing.assert_allclose(function(half).tolist(), function(single).tolist(), 2e-3)
+
+
+def test_a_tensor_takes_attributes_and_its_copies_keep_them():
+    x = tg.ones(2)
+    x.tags = ["frozen"]
+    for twin in copy.copy(x), copy.deepcopy(x), pickle.loads(pickle.dumps(x)):
+        assert twin.tags == ["frozen"]
+    assert not hasattr(x + 1, "tags") and not hasattr(x.detach(), "tags")

@@ -48,7 +48,8 @@ class Draws:
 def described(x):
     grad = x.grad.tolist() if x.grad is not None else None
     kind = type(x).__name__, str(x.dtype), x.shape
-    return kind, x.tolist(), x.requires_grad, x.name, grad, getattr(x, "__dict__", None)
+    attributes = None if type(x) is tg.Tensor else vars(x)  # in 0.1.0, a plain one had none
+    return kind, x.tolist(), x.requires_grad, x.name, grad, attributes
 
 
 @thing("tensors", lambda xs: [described(x) for x in xs])

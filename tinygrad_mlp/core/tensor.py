@@ -7,6 +7,7 @@ and ``backward`` by ``passes``.
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import repeat, starmap
 from typing import TYPE_CHECKING, Any, TypeVar, Union
 
 import numpy as np
@@ -28,7 +29,6 @@ else:
     TensorMethods = object
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_new = object.__new__
 
 
 class Tensor(TensorMethods):
@@ -39,7 +39,7 @@ class Tensor(TensorMethods):
     plainer way to make one.
     """
 
-    __slots__ = ("__weakref__", "_alias", "_array", "_node")
+    __slots__ = ("__dict__", "__weakref__", "_alias", "_array", "_node")
     __pandas_priority__ = 5000  # so that ``frame * tensor`` stays on the graph
 
     _array: Array
@@ -203,9 +203,12 @@ def method(function: Function) -> Function:
     return function
 
 
+_blanks = starmap(object.__new__, repeat((Tensor,)))  # quicker than a call of object.__new__
+
+
 def wrap(array: Array, node: Node | None = None) -> Tensor:
     """A Tensor round the result of an op. Nobody may write to ``array`` afterwards."""
-    tensor = _new(Tensor)
+    tensor = next(_blanks)
     tensor._array = array
     tensor._node = node
     tensor._alias = None

@@ -18,7 +18,7 @@ def __reduce__(self: Tensor) -> tuple[Any, ...]:
     """Pickles and deep copies are leaves, with the values, name and ``.grad``."""
     array = np.array(self._peek("Copying"))
     grad = self.grad if self._node and self._node.retains_grad else None
-    attributes = getattr(self, "__dict__", None)
+    attributes = vars(self) or None
     return object.__new__, (type(self),), (array, self.requires_grad, self.name, grad, attributes)
 
 
@@ -38,7 +38,7 @@ def __setstate__(self: Tensor, state: Any) -> None:
 def __copy__(self: Tensor) -> Tensor:
     """A new leaf on the same memory."""
     twin = become(object.__new__(type(self)), unnamed(self.detach()), self.requires_grad, self.name)
-    getattr(twin, "__dict__", {}).update(getattr(self, "__dict__", {}))
+    vars(twin).update(vars(self))
     return twin
 
 

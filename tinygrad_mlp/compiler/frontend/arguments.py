@@ -43,6 +43,11 @@ def _attributes(thing: Any) -> list[tuple[str, Any]]:
     return list(cpython.attributes(thing).items()) if type(thing).__dictoffset__ else []
 
 
+def is_bare(thing: Any) -> bool:
+    """Whether this is a plain Tensor, on which nobody has set an attribute."""
+    return type(thing) is Tensor and not vars(thing)
+
+
 def key_of(arguments: Any) -> tuple[Any, ...]:
     """Equal for arguments that the same program may serve."""
     key: list[Any] = []
@@ -66,7 +71,7 @@ def key_of(arguments: Any) -> tuple[Any, ...]:
 def is_simple(argument: Any) -> bool:
     """Whether native guards can check all that ``key_of`` says of an argument."""
     if isinstance(argument, Tensor | GraphArray):
-        return type(argument) is Tensor and argument._array.flags.c_contiguous
+        return is_bare(argument) and argument._array.flags.c_contiguous
     if is_array(argument):
         return bool(argument.flags.c_contiguous)
     return not isinstance(argument, tree.CONTAINERS) and not is_frame(argument)

@@ -49,7 +49,10 @@ class Binding:
         signature = self.signature
         tensors: list[Any] = [wrap(leaf) if is_array(leaf) else leaf for leaf in leaves]
         tensors += signature.captured
-        tensors += [tensors[i]._node and tensors[i]._node.grad for i in signature.grad_readers]
+        grads = [tensors[i]._node and tensors[i]._node.grad for i in signature.grad_readers]
+        if any(isinstance(grad, Tensor) and vars(grad) for grad in grads):
+            return None
+        tensors += grads
         moved = any(x._alias is not alias for x, alias in signature.aliases.items())
         forms = describe([wrap(x._array) if type(x) is GradientBuffer else x for x in tensors])
         return None if moved or forms != signature.forms else tensors

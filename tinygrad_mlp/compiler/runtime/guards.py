@@ -11,6 +11,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler import cpython
 from tinygrad_mlp.compiler.cpython import api, slot_offset, word_at
+from tinygrad_mlp.compiler.frontend.arguments import is_bare
 from tinygrad_mlp.compiler.frontend.facts import MISSING, Fact, FactKind
 from tinygrad_mlp.compiler.runtime import threads
 from tinygrad_mlp.compiler.runtime.executable import Executable
@@ -177,6 +178,7 @@ class Guards:
             row[Argument.SLOT], row[Argument.TWIN] = spare, position
             if isinstance(wanted, Same):
                 row[Argument.SAME] = id(wanted.thing)
+                row[Argument.BARE] = is_bare(wanted.thing)
                 continue
             shapes.append(np.array(wanted.shape, np.int64))
             row[Argument.TWIN], row[Argument.FIXED] = wanted.twin, id(wanted.fixed)
@@ -188,6 +190,7 @@ class Guards:
                 row[Argument.HOLDER] = slot_offset(Tensor, "_array") // 8
                 row[Argument.NODE_AT] = slot_offset(Tensor, "_node") // 8
                 row[Argument.NODE] = id(wanted.node)
+                row[Argument.BARE] = wanted.fixed is None
         self.header[Header.ARITY] = sum(getattr(x, "fixed", None) is None for x in expected)
         self.arguments = self._list(Header.ARGUMENTS, rows, expected, shapes)
 

@@ -79,7 +79,9 @@ class Argument(IntEnum):
     FIXED = 12
     #: A reference to a tensor's array during a run, as another thread may replace that.
     HELD = 13
-    SIZE = 14
+    #: If not 0, the argument is a tensor that must have no attributes.
+    BARE = 14
+    SIZE = 15
 
 
 class StepRow(IntEnum):
@@ -241,6 +243,9 @@ def _bind(header: Var, row: Var, argument: Var) -> None:
         with f.when(holder.ne(0)):
             f.call(external("Py_IncRef"), [array])
             row.at(Argument.HELD).store(array)
+    with f.when(row.at(Argument.BARE).load().ne(0)):
+        attributes = f.call("attributes", [argument], I64)
+        _stop_if(f.call(external("PyDict_Size"), [attributes], I64).ne(0), Status.OTHER_ARGUMENTS)
 
 
 def _release() -> FunctionBuilder:

@@ -130,6 +130,9 @@ class Signature:
         used = self._recording.grads
         if any(node not in owners and node.order < self._recording.trace.start for node in used):
             raise Refusal("it uses the gradient of a tensor that it finds in a hidden way")
+        grads = [x for node, (old, _) in used.items() for x in (old, node.grad)]
+        if any(isinstance(x, Tensor) and vars(x) for x in grads):
+            raise Refusal("it uses a .grad that has an attribute")
         return {owners[node]: use for node, use in used.items() if node in owners}
 
     def _write(self, old: Value, x: Tensor) -> tuple[int, bool]:
@@ -191,10 +194,10 @@ class Signature:
                 else Result("source", self._sources[leaf])
             )
         node = leaf._node
-        if node is not None and (
-            node.hooks or node.grad is not None or (node.op and node.retains_grad)
+        if vars(leaf) or (
+            node and (node.hooks or node.grad is not None or (node.op and node.retains_grad))
         ):
-            raise Refusal("it returns a new tensor that has a hook or a gradient")
+            raise Refusal("it returns a new tensor that has an attribute, a hook or a gradient")
         if view := self._as_view(leaf):
             return Result("view", view)
         if node is not None and node.op is None:
