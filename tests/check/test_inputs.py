@@ -195,6 +195,32 @@ def test_hand_written_mistakes(key, spoil, mistake):
     assert culprit.mistake == mistake
 
 
+@pytest.mark.parametrize("fast_mode", [False, True])
+def test_pytorchs_step_and_tolerances_decide_the_verdict(fast_mode):
+    def passes(function, **options):
+        return bool(tg.autograd.gradcheck(function, leaf(X), False, fast_mode=fast_mode, **options))
+
+    def nearly(x):  # its gradient is 0.01 too small
+        return x + 0.01 * x.detach()
+
+    assert not passes(nearly) and not passes(nearly, atol=1e-4)
+    assert passes(nearly, atol=0.02) and passes(nearly, rtol=0.02)
+    assert passes(tg.exp, eps=1e-5) and not passes(tg.exp, eps=2.0)
+    with pytest.raises(tg.GradcheckError, match="detach"):
+        tg.autograd.gradcheck(nearly, leaf(X), atol=1e-4)
+    with pytest.raises(ValueError, match="positive"):
+        passes(tg.exp, eps=0)
+
+
+def test_gradgradcheck_uses_the_upstream_gradient_that_it_is_given():
+    def passes(upstream):
+        x = leaf(X[0])
+        scaled = tg.full_like(x, upstream)
+        return tg.autograd.gradgradcheck(tg.exp, x, scaled, eps=0.5, rtol=0, raise_exception=False)
+
+    assert passes(1e-9) and not passes(1.0)
+
+
 def test_pytorchs_arguments_are_accepted():
     assert tg.autograd.gradcheck(tg.sin, (leaf(X),), eps=1e-6, atol=1e-4, fast_mode=True)
     assert tg.autograd.gradgradcheck(tg.sin, (leaf(X[0]),), rtol=1e-3).order == 2
