@@ -33,8 +33,7 @@ def which_follow(m, expression):
     return [str(x.tolist()) != old for x, old in zip(results, before, strict=True)]
 
 
-# The manual says that as_strided gives a copy.
-@pytest.mark.parametrize("expression", [*[x for x in CALLS if "as_strided" not in str(x)], *MORE])
+@pytest.mark.parametrize("expression", [*CALLS, *MORE])
 def test_the_same_results_share_memory_with_their_inputs(expression):
     assert which_follow(tg, expression) == which_follow(torch, expression)
 

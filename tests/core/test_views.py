@@ -20,6 +20,12 @@ VIEWS = {
     "row of an expansion": lambda x: x[0].expand(2, 4)[1],
     "expansion with no repeats": lambda x: x.expand(1, 3, 4),
     "constructor": tg.Tensor,
+    "windows": lambda x: x.unfold(1, 2, 2),
+    "NumPy's windows": lambda x: np.lib.stride_tricks.sliding_window_view(x, (3, 1))[0, ::2],
+    "strided": lambda x: x.as_strided((3,), (5,)),
+    "strided in a transpose": lambda x: x.T.as_strided((2, 2), (1, 4), 2),
+    "strided in a column": lambda x: x[:, 1].as_strided((2,), (8,)),
+    "strided across gaps": lambda x: x[:, 1:].as_strided((3,), (5,)),
 }
 
 
@@ -267,3 +273,54 @@ def test_a_write_to_a_window_reaches_the_whole(prepare):
         y = scaled(x)
         y.sum().backward()
         assert y.tolist() == x.grad.tolist() == [10, 10, 1, 10, 10]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.unfold(0, 2, 3),
+        lambda x: x.unfold(0, 3, 1),
+        lambda x: x[::2].as_strided((2, 2), (2, 2)),
+        lambda x: x[1:].storage(),
+    ],
+)
+@pytest.mark.parametrize("lent_first", [True, False])
+def test_strided_views_and_numpy_see_each_others_writes(view, lent_first):
+    x = tg.arange(6.0)
+    array = x.numpy() if lent_first else None
+    found = view(x)
+    array, places = array if lent_first else x.numpy(), found.long().flatten().tolist()
+    array += 10
+    assert found.flatten().tolist() == [n + 10 for n in places]
+    found.neg_()
+    assert array.tolist() == [-n - 10 if n in places else n + 10 for n in range(6)]
+
+
+def test_of_two_writes_through_overlapping_windows_the_last_gets_the_gradient():
+    x, w = tg.zeros(3), tg.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True)
+    x.unfold(0, 2, 1).copy_(w)
+    assert x.tolist() == [1, 3, 4] and tg.autograd.grad(x.sum(), w)[0].tolist() == [[1, 0], [1, 1]]
+
+
+def test_a_view_that_numpy_could_write_behind_is_refused():
+    with pytest.raises(tg.ShapeError, match="clone"):
+        tg.from_numpy(np.zeros((3, 4)))[:, 1:].as_strided((3,), (5,))
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, tg.compile, tg.checkpoint])
+def test_a_new_shape_keeps_a_tensor_with_a_history_tied_to_its_views(prepare):
+    @prepare
+    def scaled(w):
+        whole = w * 1
+        first, second = whole[0], whole[1]
+        second.unsqueeze_(0).mul_(3)
+        whole.t_().mul_(2)
+        first.mul_(5)
+        return whole * 1, second * 1
+
+    for _ in range(3):
+        w = tg.ones(2, 1, requires_grad=True)
+        whole, second = scaled(w)
+        (whole.sum() + second.sum()).backward()
+        assert (whole.tolist(), second.tolist()) == ([[10, 6]], [[6]])
+        assert w.grad.tolist() == [[10], [12]]

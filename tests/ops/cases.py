@@ -143,6 +143,17 @@ def _broadcast_to(d, op):
     return Layout([min(d.broadcastable(2, shape), key=math.prod)], {"shape": shape})
 
 
+def _strided(d, op):
+    shape = d.shape(1, 1)
+    axis = d.pick(range(len(shape)))
+    room, sizes, steps = shape[axis] - 1, [], []
+    for _ in range(d.pick([0, 1, 2, 2, 3])):
+        steps.append(d.pick([0, 1, 1, 2, 3]))
+        sizes.append(1 + min(d.pick([0, 1, 2, 2]), room // max(steps[-1], 1)))
+        room -= (sizes[-1] - 1) * steps[-1]
+    return Layout([shape], {"axis": axis, "sizes": tuple(sizes), "steps": tuple(steps)})
+
+
 def _concatenate(d, op):
     (shape,), params, _ = _along(d, op)
     axis = params["axis"]
@@ -195,6 +206,7 @@ LAYOUTS = {
     "reshape": _reshape,
     "transpose": _transpose,
     "broadcast_to": _broadcast_to,
+    "strided": _strided,
     "concatenate": _concatenate,
 }
 

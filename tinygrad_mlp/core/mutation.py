@@ -212,7 +212,7 @@ def put_back(whole: Tensor, views: list[Link], part: Tensor) -> Tensor:
     """``whole``, with ``part`` in the place that ``views`` lead to."""
     if not views:
         return part
-    if any(op in (shape.broadcast_to, shape.diagonal) for op, _, _ in views):
+    if any(op in (shape.broadcast_to, shape.diagonal, indexing.strided) for op, _, _ in views):
         # These cannot be undone one by one, so ask where each element came from.
         places = constant(np.arange(whole._array.size).reshape(whole.shape))
         for op, indices, params in views:

@@ -52,7 +52,7 @@ def apply_view(op: Op, source: Tensor, *indices: Tensor, **params: Any) -> Tenso
         if storage.loans:
             raise ShapeError(
                 f"view of {source.shape} as {result.shape}: the layout allows no such view of "
-                "memory that is shared with a NumPy array. Use reshape, which may copy."
+                "memory that is shared with a NumPy array. For a copy, use reshape or clone."
             )
         link = op, tuple(map(snapshot, indices)), params
         storage.join(result, (path, link), source if base is None else base)

@@ -20,7 +20,7 @@ from tinygrad_mlp.functions.elementwise import as_mask
 from tinygrad_mlp.functions.joining import cat, pad, stack, tensor_split
 from tinygrad_mlp.functions.registry import public
 from tinygrad_mlp.functions.shape import atleast_2d, atleast_3d, broadcast_tensors
-from tinygrad_mlp.ops.indexing import ARRAY, getitem
+from tinygrad_mlp.ops.indexing import ARRAY, getitem, places, strided
 from tinygrad_mlp.ops.logic import checked
 
 
@@ -86,36 +86,34 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     axis, length = axis_of(dimension, input.ndim), input.size(dimension)
     if not 0 <= size <= length or step < 1:
         raise ShapeError(f"unfold: windows of {size}, {step} apart, do not fit a size of {length}.")
-    places = np.arange(0, length - size + 1, step)[:, None] + np.arange(size)
-    is_lent = input._alias is not None and input._alias.storage.loans
-    pick = apply if is_lent else apply_view  # a copy cannot follow the writes of NumPy code
-    windows = pick(getitem, input, constant(places), index=(*[slice(None)] * axis, ARRAY, ...))
-    return windows.movedim(axis + 1, -1)
+    sizes = (length - size) // step + 1, size
+    return apply(strided, input, axis=axis, sizes=sizes, steps=(step, 1)).movedim(axis + 1, -1)
 
 
 @public()
 @composite
 def as_strided(input: Any, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor:
-    """A copy of the elements that these strides reach in memory. All must be those of ``input``."""
+    """A view of the elements that these strides reach in memory. All must be those of ``input``."""
     x, sizes, strides = as_tensor(input), integers((size,)), integers((stride,))
     if len(sizes) != len(strides):
         raise ShapeError(f"as_strided needs a stride for each of the sizes {sizes}, not {strides}.")
     start = 0 if storage_offset is None else storage_offset - x.storage_offset()
-    places = _offsets(sizes, strides, start)
-    if not x.is_contiguous():
-        own = _offsets(x.shape, x.stride(), 0).ravel()
-        order = own.argsort()
-        found = order[own.searchsorted(places, sorter=order) % len(own)]
-        places = np.where(own[found] == places, found, -1)
-    if ((places < 0) | (places >= x.numel())).any():
-        raise IndexError(f"as_strided reaches memory outside the tensor of shape {x.shape}.")
-    return x.take(constant(places))
+    x = in_memory_order(x)
+    own, wanted = places(x.shape, x.stride()).ravel(), places(sizes, strides, start)
+    if min(strides, default=0) < 0 or not np.isin(wanted, own).all():
+        raise IndexError(f"as_strided reaches memory outside the tensor's {x.numel()} elements.")
+    unit = int(own[1]) if len(own) > 1 else 1
+    if unit > 0 and np.array_equal(own, unit * np.arange(len(own))):
+        steps = tuple(stride // unit for stride in strides)
+        return apply(strided, x.view(-1)[start // unit :], axis=0, sizes=sizes, steps=steps)
+    order = own.argsort()  # with gaps between its rows, each element has to be picked
+    picks = np.unravel_index(order[own.searchsorted(wanted, sorter=order)], x.shape)
+    return apply_view(getitem, x, *map(constant, picks), index=(*[ARRAY] * x.ndim, ...))
 
 
-def _offsets(sizes: tuple[int, ...], strides: tuple[int, ...], start: int) -> np.ndarray:
-    """Where each element lies in memory."""
-    grids = zip(np.indices(sizes, np.int64, sparse=True), strides, strict=True)
-    return np.asarray(sum((grid * stride for grid, stride in grids), start))
+def in_memory_order(x: Tensor) -> Tensor:
+    """A view whose axes go from the longest stride to the shortest."""
+    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
 
 
 @public(method=False)

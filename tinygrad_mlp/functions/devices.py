@@ -10,7 +10,8 @@ import numpy as np
 
 from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.storage import alias_of
-from tinygrad_mlp.core.tensor import Tensor, constant, method
+from tinygrad_mlp.core.tensor import Tensor, method, wrap
+from tinygrad_mlp.functions.arranging import in_memory_order
 
 
 class Device(str):
@@ -107,9 +108,11 @@ def contiguous(self: Tensor, memory_format: Any = None) -> Tensor:
 
 @method
 def storage(self: Tensor) -> Tensor:
-    """A copy of all the memory that this tensor is a view of, as a vector."""
+    """All the memory that this tensor is a view of, as a vector with no history."""
     self._peek("storage()")
-    return constant(alias_of(self).storage.array.flatten("K"))
+    memory = alias_of(self).storage
+    memory.join(whole := wrap(memory.array))
+    return in_memory_order(whole).reshape(-1)
 
 
 @method

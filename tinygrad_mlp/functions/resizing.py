@@ -7,7 +7,8 @@ from typing import Any
 
 from tinygrad_mlp.core.modes import grad_enabled
 from tinygrad_mlp.core.mutation import set_data
-from tinygrad_mlp.core.tensor import Tensor, method
+from tinygrad_mlp.core.storage import alias_of
+from tinygrad_mlp.core.tensor import Tensor, method, showing
 from tinygrad_mlp.functions.arguments import Dims
 from tinygrad_mlp.functions.creation import new_shape
 from tinygrad_mlp.functions.joining import pad
@@ -24,10 +25,20 @@ def _rearranged(x: Tensor, view: Function) -> Tensor:
             "underscore, as in y = x.unsqueeze(0)."
         )
     else:
-        result = view(x).clone()
+        result = view(_handed_over(x))
         set_data(x, result)
-        x._node = result._node
+        x._node, x._alias = result._node, alias_of(result)
     return x
+
+
+def _handed_over(x: Tensor) -> Tensor:
+    """A tensor that takes the place of ``x`` in its memory, and as the base of its views."""
+    storage, path, base = alias_of(x)
+    storage.join(heir := showing(x._array, x), path, base)
+    for view, alias in storage.tensors():
+        if alias.base is x:
+            view._alias = alias._replace(base=heir)
+    return heir
 
 
 @method

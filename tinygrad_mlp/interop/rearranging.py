@@ -87,6 +87,15 @@ def _rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
     return a.movedim(axis, start - (axis < start))
 
 
+@means(np.lib.stride_tricks.sliding_window_view)
+def _sliding_window_view(x: Tensor, window_shape: Any, axis: Any = None) -> Tensor:
+    np.lib.stride_tricks.sliding_window_view(np.broadcast_to(0, x.shape), window_shape, axis)
+    axes = range(x.ndim) if axis is None else np.atleast_1d(axis) % x.ndim  # NumPy has checked them
+    for each, size in zip(axes, np.atleast_1d(window_shape), strict=True):
+        x = x.unfold(int(each), int(size), 1)
+    return x
+
+
 @means(np.partition)
 def _partition(a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Tensor:
     x, axis = flat_if_none(a, axis)
@@ -146,8 +155,5 @@ enter(
             lambda places: on_values(np.compress)(condition, places, axis), a
         ),
         "extract": lambda condition, arr: tg.flatten(arr)[tg.flatten(condition).bool()],
-        "lib.stride_tricks.sliding_window_view": lambda x, window_shape, axis=None: _moving(
-            np.lib.stride_tricks.sliding_window_view
-        )(x, window_shape, axis),
     }
 )

@@ -136,6 +136,44 @@ scatter: Op = declare(
 )
 
 
+def places(sizes: tuple[int, ...], steps: tuple[int, ...], start: int = 0) -> Array:
+    """Where each element lies, if neighbours along each axis are ``steps`` apart."""
+    grids = zip(np.indices(sizes, np.int64, sparse=True), steps, strict=True)
+    return np.asarray(sum((grid * step for grid, step in grids), start))
+
+
+def along(axis: int) -> Index:
+    """The index that holds one array, for this axis."""
+    return (*[slice(None)] * axis, ARRAY, ...)
+
+
+def _strided(x: Array, axis: int, sizes: tuple[int, ...], steps: tuple[int, ...]) -> Array:
+    reach, overlaps = 0, False
+    for step, size in sorted(zip(steps, sizes, strict=True)):
+        overlaps |= size > 1 and step <= reach
+        reach += (size - 1) * step
+    if 0 not in sizes and (min(steps, default=0) < 0 or reach >= x.shape[axis]):
+        raise IndexError(f"the strides {steps} reach outside the {x.shape[axis]} elements")
+    shape = (*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+    strides = (*x.strides[:axis], *[n * x.strides[axis] for n in steps], *x.strides[axis + 1 :])
+    # NumPy's own writes to overlapping elements would come in no certain order.
+    return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=not overlaps)
+
+
+# A view in which one axis has become several, whose neighbours are ``steps`` elements apart.
+strided = declare(
+    "strided",
+    "shape",
+    _strided,
+    lambda g, out, x, axis, sizes, steps: scatter(
+        g, places(sizes, steps), index=along(axis), shape=x.shape
+    ),
+    expansion=lambda x, axis, sizes, steps: getitem(x, places(sizes, steps), index=along(axis)),
+    promotion=None,
+    view=True,
+)
+
+
 def _setitem(x: Array, values: Array, *arrays: Array, index: Index) -> Array:
     out = np.array(x)
     out[fill(index, arrays)] = values

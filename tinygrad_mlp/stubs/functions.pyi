@@ -40,7 +40,7 @@ def argmax(input: Any, dim: int | None = None, keepdim: bool = False, *, axis: i
 def argmin(input: Any, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The index of the first smallest element along ``dim``, or in the flattened tensor."""
 def argsort(input: Any, dim: int = -1, descending: bool = False, stable: bool = False, *, axis: int = -1, out: Tensor | None = None) -> Tensor: """The indices that sort along ``dim``. Equal elements always keep their order."""
 def argwhere(input: Any, *, out: Tensor | None = None) -> Tensor: """The position of each element that is not zero, one row each."""
-def as_strided(input: Any, size: Any, stride: Any, storage_offset: int | None = None, *, out: Tensor | None = None) -> Tensor: """A copy of the elements that these strides reach in memory. All must be those of ``input``."""
+def as_strided(input: Any, size: Any, stride: Any, storage_offset: int | None = None, *, out: Tensor | None = None) -> Tensor: """A view of the elements that these strides reach in memory. All must be those of ``input``."""
 def asarray(obj: Any, *, dtype: Any = None, copy: bool | None = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """A tensor on the memory of ``obj`` if that is possible, or with ``copy`` on its own."""
 def asin(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``asin``."""
 def asinh(input: Any, *, out: Tensor | None = None) -> Tensor: """The elementwise ``asinh``."""

@@ -138,7 +138,7 @@ class TensorMethods(Casts):
     def argmin(self, dim: int | None = None, keepdim: bool = False, *, axis: int | None = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The index of the first smallest element along ``dim``, or in the flattened tensor."""
     def argsort(self, dim: int = -1, descending: bool = False, stable: bool = False, *, axis: int = -1, out: Tensor | None = None) -> Tensor: """The indices that sort along ``dim``. Equal elements always keep their order."""
     def argwhere(self) -> Tensor: """The position of each element that is not zero, one row each."""
-    def as_strided(self, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor: """A copy of the elements that these strides reach in memory. All must be those of ``input``."""
+    def as_strided(self, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor: """A view of the elements that these strides reach in memory. All must be those of ``input``."""
     def asin(self) -> Tensor: """The elementwise ``asin``."""
     def asin_(self) -> Self: """``asin``, written into this tensor."""
     def asinh(self) -> Tensor: """The elementwise ``asinh``."""
@@ -607,7 +607,7 @@ class TensorMethods(Casts):
     def squeeze(self, dim: Dims = None, *, axis: Dims = None, out: Tensor | None = None) -> Tensor: """Without the dimensions of size 1: all of them, or those among ``dim``."""
     def squeeze_(self, dim: Dims = None) -> Tensor: """``squeeze``, applied to this tensor itself."""
     def std(self, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: float | None = None, ddof: float | None = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The square root of ``var``. Where all the values are equal, its gradient is zero."""
-    def storage(self) -> Tensor: """A copy of all the memory that this tensor is a view of, as a vector."""
+    def storage(self) -> Tensor: """All the memory that this tensor is a view of, as a vector with no history."""
     def storage_offset(self) -> int: """How many elements into its ``storage()`` this tensor starts."""
     @overload
     def stride(self, dim: int) -> int: """How many elements apart neighbours lie in memory, along each dimension or along ``dim``."""
