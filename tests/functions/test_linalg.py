@@ -40,7 +40,7 @@ def polar_factor(a):
     ],
 )
 def test_repeated_eigenvalues(function, turned):
-    assert_derivatives(function, [with_eigenvalues([-1, -1, 2, 2], turned)], order=1)
+    assert_derivatives(function, [with_eigenvalues([-1, -1, 2, 2], turned)])
 
 
 @pytest.mark.parametrize("turned", [False, True])
@@ -88,14 +88,121 @@ def test_functions_of_a_matrix_at_repeated_values(loss, matrix, values, turned):
     assert_derivatives(lambda a: loss(matrix, a), [with_eigenvalues(values, turned)], order=1)
 
 
-def test_a_function_of_a_matrix_beside_one_of_its_values():
-    weights = tg.tensor(RNG.normal(size=(3, 3)))
+WEIGHTS = tg.tensor(RNG.normal(size=(2, 4, 4)))
+
+
+def two_functions(a):
+    values, vectors = linalg.eigh(a)
+    root, logarithm = (vectors * f(values) @ vectors.mT for f in (tg.sqrt, tg.log))
+    return (root * WEIGHTS[0] + logarithm.sin() * WEIGHTS[1]).sum() + values.log().sum()
+
+
+def by_halves(a):
+    values, vectors = linalg.eigh(a)
+    half = vectors * values.sqrt()
+    return (half @ half.mT * WEIGHTS[0]).sin().sum()
+
+
+HARD = {
+    "zero there": lambda a: of_eigenvalues(a, tg.log).sum(),
+    "flat there": lambda a: (of_eigenvalues(a, lambda w: (w - 1) ** 2) * WEIGHTS[0]).sum(),
+    "two functions": two_functions,
+    "by halves": by_halves,
+    "one after another": lambda a: (
+        (of_eigenvalues(of_eigenvalues(a, tg.sqrt), tg.log) * WEIGHTS[0]).sin().sum()
+    ),
+    "values alone": lambda a: ((linalg.eigvalsh(a) - 1) ** 2).sum(),
+    "singular values": lambda a: (of_singular_values(a, tg.log) * WEIGHTS[0]).sin().sum(),
+    "polar": lambda a: (polar_factor(a) * WEIGHTS[0]).sum(),
+}
+
+
+@pytest.mark.parametrize("values", [[1, 1, 1, 1], [3, 3, 1, 1]])
+@pytest.mark.parametrize("name", HARD)
+def test_two_orders_at_repeated_values(name, values):
+    assert_derivatives(HARD[name], [with_eigenvalues(values, turned=values[0] == 3)])
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (5, 3), (3, 5)])
+@pytest.mark.parametrize("values", [[2, 1, 0], [2, 0, 0], [0, 0, 0]])
+def test_odd_functions_of_singular_values_at_low_rank(values, shape):
+    a = with_singular_values(values, *shape)
+    assert_derivatives(lambda a: of_singular_values(a, tg.tanh), [a])
+    assert_derivatives(lambda a: linalg.svdvals(a).square().sum(), [a])
+
+
+@pytest.mark.parametrize("matrix", [of_eigenvalues, of_singular_values])
+def test_values_that_repeat_only_to_within_lapacks_error(matrix):
+    q, weights = with_singular_values([1] * 200, 200, 200), RNG.normal(size=(200, 200))
+    weights += weights.T
+    found = tg.grad(lambda a: (matrix(a, tg.sqrt) * weights).sum())(q @ q.T)
+    np.testing.assert_allclose(found, weights / 2, atol=1e-11)
+
+
+def test_qr_of_low_rank_is_right_or_raises():
+    slope = tg.grad(lambda a: tg.matmul(*linalg.qr(a)).sin().sum())
+    tall = with_singular_values([2, 1], 5, 3)
+    np.testing.assert_allclose(slope(tall), np.cos(tall))
+    with pytest.raises(linalg.LinAlgError):
+        slope(tall.T)
+
+
+def factored_apart(wrapper):
+    factored = wrapper(linalg.eigh)
 
     def loss(a):
-        values, vectors = linalg.eigh(a)
-        return (vectors * values.sqrt() @ vectors.mT * weights).sum() + values.log().sum()
+        values, vectors = factored(a)
+        return (vectors * values.log() @ vectors.mT * WEIGHTS[0]).sum()
 
-    assert_derivatives(loss, [2 * np.eye(3)], order=1)
+    return loss
+
+
+def by_backward(loss):
+    return lambda a: tg.autograd.grad(loss(a := a.clone().requires_grad_()), a)[0]
+
+
+LOG = factored_apart(lambda f: f)
+
+
+@pytest.mark.parametrize(
+    "gradient",
+    [
+        by_backward(LOG),
+        by_backward(tg.checkpoint(LOG)),
+        by_backward(tg.compile(LOG, strict="pure")),
+        by_backward(factored_apart(tg.checkpoint)),
+        by_backward(factored_apart(tg.compile)),
+        by_backward(lambda a: tg.vmap(LOG)(a[None]).sum()),
+        tg.compile(tg.grad(LOG), strict="pure"),
+        lambda a: tg.vmap(tg.grad(LOG))(tg.stack([a + tg.arange(4).diag(), a]))[1],
+        lambda a: tg.jacobian(lambda a: LOG(a).expand(2))(a)[1],
+        lambda a: tg.jacobian(lambda a: LOG(a).expand(200))(a.numpy())[1].copy(),
+        lambda a: tg.grad(LOG)(a.float()),
+    ],
+)
+def test_the_logarithm_of_the_identity_under_the_transforms(gradient):
+    identity = tg.eye(4, dtype=tg.float64)
+    for _ in range(3):
+        gradient(identity + tg.arange(4).diag())
+    np.testing.assert_allclose(gradient(identity), (WEIGHTS[0] + WEIGHTS[0].T) / 2, atol=1e-6)
+
+
+def test_forward_mode_at_repeated_values_gives_arrays():
+    direction = WEIGHTS[0].numpy() + WEIGHTS[0].numpy().T
+    _, found = tg.jvp(lambda a: of_eigenvalues(a, tg.log), (np.eye(4),), (direction,))
+    assert type(found) is np.ndarray and np.allclose(found, direction)
+
+
+def test_what_cannot_be_had_at_repeated_values_raises():
+    once = tg.primitive(lambda x: np.sin(x))
+    once.defvjp(lambda g, out, x: g * np.cos(np.array(x)))
+    slope = tg.grad(lambda a: once(of_eigenvalues(a, tg.log)).sum())
+    third = tg.grad(tg.grad(tg.grad(lambda t, a: LOG(a + t * WEIGHTS[1]))))
+    distinct = np.diag([1.0, 2, 3, 4])
+    for derivative in slope, lambda a: third(0.0, tg.tensor(a)).item():
+        assert np.isfinite(derivative(distinct)).all()
+        with pytest.raises(ValueError, match="At repeated values"):
+            derivative(np.eye(4))
 
 
 @pytest.mark.parametrize("dtype", [tg.float32, tg.float64])

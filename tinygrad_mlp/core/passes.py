@@ -30,6 +30,9 @@ from tinygrad_mlp.support.locks import computing, process_lock
 on_accumulation: list[Callable[[Node], None]] = []
 """These are told when a pass is about to add to a ``.grad`` that is already there."""
 
+before_walk: list[Callable[[list[Node], dict[Node, Array], bool], None]] = []
+"""These may add to the gradients that a walk starts from. Each joins when it is first needed."""
+
 _adding = process_lock()  # two threads must not both add to the same old ``.grad``
 
 
@@ -103,6 +106,8 @@ def run_pass(
     order = reverse_order(seeds, targets)
     if trace is not None:
         trace.note_pass(order)
+    for amend in before_walk:
+        context.run(amend, order, seeds, create_graph)
     retain(order) if kept else take_over(order, tell=shown)
     if replayer and not replayer.suits(order):
         context.run(active_replayer.set, replayer := None)
@@ -111,7 +116,7 @@ def run_pass(
             found = context.run(replayer.walk if replayer else walk, order, seeds, targets, shown)
         return {node: wrap(g if g.flags.c_contiguous else g.copy()) for node, g in found.items()}
     scope, roots = current_scope.get(), tuple(seeds)
-    found = context.run(walk, order, seeds, targets, shown, partial(_as_tensors, linear))
+    found = context.run(walk, order, seeds, targets, shown, partial(as_tensors, linear))
     for node, g in found.items():
         context.run(current_scope.set, (Derivative(roots, node), scope) if create_graph else scope)
         found[node] = context.run(own, g)
@@ -155,7 +160,7 @@ def _seed(output: Tensor, gradient: Any, on_tensors: bool) -> Array:
     return snapshot(seed) if on_tensors else keep(seed)
 
 
-def _as_tensors(as_constants: bool, node: Node) -> tuple[Array, list[Array]]:
+def as_tensors(as_constants: bool, node: Node) -> tuple[Array, list[Array]]:
     """A node's result and operands as Tensors, so that its rules are recorded like other code."""
 
     def operand(array: Array, history: Node | None) -> Array:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.limits import add_limits
+from tinygrad_mlp.core.passes import before_walk
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
@@ -14,6 +16,7 @@ from tinygrad_mlp.functions.arguments import floating
 from tinygrad_mlp.functions.registry import named, public, with_keywords
 from tinygrad_mlp.ops import decompositions, linalg
 from tinygrad_mlp.ops.decompositions import factors
+from tinygrad_mlp.ops.op import Op
 from tinygrad_mlp.ops.shape import concatenate
 
 
@@ -72,6 +75,12 @@ def square_matrices(A: Any, name: str) -> Tensor:
     return a
 
 
+def _factored(op: Op, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if a.requires_grad:  # until then, no backward pass need spend time on looking for the op
+        before_walk[:] = dict.fromkeys([*before_walk, add_limits])
+    return factors(apply(op, a), a.shape[-2])
+
+
 @with_keywords
 @composite
 def eigh(A: Any, UPLO: str | None = None) -> Eigh:
@@ -84,7 +93,7 @@ def eigh(A: Any, UPLO: str | None = None) -> Eigh:
         if UPLO not in ("L", "U", "l", "u"):
             raise ValueError(f'UPLO must be "L" or "U", not {UPLO!r}.')
         a = a.where(np.tri(a.shape[-1], dtype=bool) == (UPLO in "Ll"), a.mT)
-    vectors, values, _ = factors(apply(decompositions.eigh, a), a.shape[-2])
+    vectors, values, _ = _factored(decompositions.eigh, a)
     return Eigh(values.squeeze(-2).clone(), vectors.clone())
 
 
@@ -113,7 +122,7 @@ def _completed(q: Tensor) -> Tensor:
 def svd(A: Any, full_matrices: bool = True, *, driver: None = None) -> SVD:
     """The singular value decomposition. U and Vh are square, unless not ``full_matrices``."""
     a = as_matrices(A, "svd")
-    u, values, v = factors(apply(decompositions.svd, a), a.shape[-2])
+    u, values, v = _factored(decompositions.svd, a)
     u, v = (_completed(u), _completed(v)) if full_matrices else (u, v)
     return SVD(u.clone(), values.squeeze(-2).clone(), v.mT.clone())
 
@@ -143,7 +152,8 @@ def qr(A: Any, mode: str = "reduced") -> QR:
         raise ValueError(f'The mode of qr must be "reduced", "complete" or "r", not {mode!r}.')
     a = as_matrices(A, "qr")
     m, n = a.shape[-2:]
-    packed = apply(decompositions.qr, a[..., :m])
+    # Further columns are projected on all of Q, which has a derivative only at full rank.
+    packed = apply(decompositions.qr, a[..., :m], full_rank=n > m)
     q, r = packed[..., :m, :].clone(), packed[..., m:, :].clone()
     if n > m:
         r = concatenate(r, q.mT @ a[..., m:], axis=a.ndim - 1)

@@ -3,7 +3,10 @@
 An op has one result, so the factors come as one matrix, with the rows of each below the last's.
 """
 
+import functools
 import math
+import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,8 +19,13 @@ from tinygrad_mlp.ops.linalg import (
     well_conditioned,
 )
 from tinygrad_mlp.ops.logic import masked
-from tinygrad_mlp.ops.op import Array, declare
+from tinygrad_mlp.ops.op import Array, Limit, declare
 from tinygrad_mlp.ops.reductions import amax
+
+_LAPACK_ERROR = 1e-12  # it works in float64, and its error grows with the size of the matrix
+
+Divisor = Callable[[Array], Array]
+"""A linear function of a row of eigenvalues or singular values."""
 
 
 def _finite(a: Array) -> Array:
@@ -31,42 +39,59 @@ def factors(packed: Array, rows: int) -> tuple[Array, Array, Array]:
     return packed[..., :rows, :], packed[..., rows : rows + 1, :], packed[..., rows + 1 :, :]
 
 
-def unless_rounding(divisor: Array, values: Array) -> Array:
-    """``divisor``, with infinity wherever it is no more than the rounding error of ``values``.
-
-    So the vectors of a repeated value are taken not to turn among themselves. No function that
-    depends only on the space which they span can tell.
-    """
+def is_rounding(divisor: Array, values: Array) -> Array:
+    """Where ``divisor`` is no more than the rounding error of ``values``."""
     if 0 in values.shape:
-        return divisor
+        return divisor == 0
     largest = amax(np.abs(detach(values)), axis=(values.ndim - 1,), keepdims=True)
-    return np.where(np.abs(divisor) <= 16 * np.finfo(values.dtype).eps * largest, np.inf, divisor)
+    return np.abs(divisor) <= max(16 * np.finfo(values.dtype).eps, _LAPACK_ERROR) * largest
+
+
+def gaps(row: Array) -> Array:
+    """The difference between each two numbers of a row."""
+    return row - row.mT
+
+
+def over(x: Array, divisor: Divisor, values: Array) -> Array:
+    """``x / divisor(values)``, but 0 where that divides by zero. A ``Limit`` has those terms."""
+    by = divisor(values)
+    return x / np.where(is_rounding(by, values), np.inf, by)
+
+
+def _limit(gradient: Callable[..., Array], *divisors: Divisor) -> Limit:
+    """For a rule that is ``gradient(g, out, a, over)``, and that divides by these."""
+
+    def apart(out: Array) -> Array:
+        return np.arange(1, out.shape[-1] + 1, dtype=out.dtype)[None]
+
+    def vanishes(divisor: Divisor, values: Array) -> Array:
+        return is_rounding(divisor(values), values) & (divisor(apart(values)) != 0)
+
+    def repeats(out: Array, a: Array) -> Array:
+        values = factors(out, a.shape[-2])[1]
+        found = [vanishes(each, values).any(axis=(-2, -1), keepdims=True) for each in divisors]
+        return functools.reduce(operator.or_, found)
+
+    def direction(out: Array, a: Array) -> Array:
+        row = np.arange(out.shape[-2])[:, None] == a.shape[-2]
+        return np.broadcast_to(row * apart(out), out.shape)
+
+    def term(power: int, slope: Array, out: Array, a: Array) -> Array:
+        def in_the_limit(x: Array, divisor: Divisor, values: Array) -> Array:
+            rate = divisor(apart(values))
+            rate = rate + (rate == 0)
+            share = (-divisor(values) / rate) ** (power - 1) / (math.factorial(power) * rate)
+            return masked(x * share, vanishes(divisor, values))
+
+        of_values = np.arange(out.shape[-2])[:, None] == a.shape[-2]
+        return gradient(masked(slope, ~of_values), out, a, in_the_limit)
+
+    return Limit(repeats, direction, term)
 
 
 def on_diagonal(row: Array) -> Array:
     """The diagonal matrix that holds the numbers of a row."""
     return np.where(np.eye(row.shape[-1], dtype=bool), row, 0)
-
-
-def among_equals(turning: Array, g_values: Array, gaps: Array) -> Array:
-    """What mixes equal values in the gradient of a matrix function, ``V * f(values) @ V.mT``.
-
-    That is ``f' * G``, where ``G`` is the result's gradient in the basis ``V``. No rule is told
-    ``f'``. But ``turning`` holds ``f * G``, and ``g_values`` the diagonal of ``f' * G``, plus a
-    constant if the loss also treats the values alike. So a line through the diagonals has the
-    slope ``f' / f``. It is flat for a loss that has no matrix function.
-    """
-    own, equal = np.eye(gaps.shape[-1], dtype=bool), gaps == np.inf
-    weights = (equal | own).astype(gaps.dtype)
-    weights = weights / weights.sum(-2, keepdims=True)  # ``row @ weights`` averages among equals
-    scaled = turning + turning.mT
-    x = masked(scaled, own).sum(-2, keepdims=True)
-    centred, size = x - x @ weights, (x * x) @ weights
-    varies = (centred * centred) @ weights > np.finfo(gaps.dtype).eps * size
-    x = np.where(varies, centred, x)  # if the points coincide, the line goes through the origin
-    spread = (x * x) @ weights
-    slope = (x * g_values) @ weights / np.where(spread > 0, spread, 1)
-    return masked(slope * scaled, equal & ~own)
 
 
 def _spaced(values: Array) -> Array:
@@ -99,11 +124,10 @@ def _eigh(a: Array) -> Array:
     return np.concatenate([vectors, values[..., None, :]], -2)
 
 
-def _eigh_rule(g: Array, out: Array, a: Array) -> Array:
+def _eigh_rule(g: Array, out: Array, a: Array, over: Callable[..., Array] = over) -> Array:
     (v, values, _), (g_v, g_values, _) = factors(out, a.shape[-2]), factors(g, a.shape[-2])
-    turning, gaps = v.mT @ g_v, unless_rounding(values - values.mT, values)
-    inner = (turning - turning.mT) / (2 * gaps) + among_equals(turning, g_values, gaps)
-    return v @ (inner + on_diagonal(g_values)) @ v.mT
+    turning = v.mT @ g_v
+    return v @ (over(turning - turning.mT, gaps, values) / 2 + on_diagonal(g_values)) @ v.mT
 
 
 # The eigenvectors of the symmetric part of ``a``, as columns, above its eigenvalues.
@@ -114,6 +138,7 @@ eigh = declare(
     _eigh_rule,
     signature="(n,n)->(p,n)",
     prepare=_with_distinct_eigenvalues,
+    limit=_limit(_eigh_rule, gaps),
 )
 
 
@@ -122,17 +147,16 @@ def _svd(a: Array) -> Array:
     return np.concatenate([u, values[..., None, :], vh.mT], -2)
 
 
-def _svd_rule(g: Array, out: Array, a: Array) -> Array:
+def _svd_rule(g: Array, out: Array, a: Array, over: Callable[..., Array] = over) -> Array:
     (u, s, v), (g_u, g_s, g_v) = factors(out, a.shape[-2]), factors(g, a.shape[-2])
-    left, right, gaps = u.mT @ g_u, v.mT @ g_v, unless_rounding(s - s.mT, s)
-    turning = left + right
-    together = (turning - turning.mT) / (2 * gaps) + among_equals(turning, g_s, gaps)
-    apart = (left - right - (left - right).mT) / (2 * unless_rounding(s + s.mT, s))
-    gradient = u @ (together + apart + on_diagonal(g_s)) @ v.mT
+    left, right = u.mT @ g_u, v.mT @ g_v
+    together = over(left + right - (left + right).mT, gaps, s)
+    apart = over(left - right - (left - right).mT, lambda s: s + s.mT, s)
+    gradient = u @ ((together + apart) / 2 + on_diagonal(g_s)) @ v.mT
     if a.shape[-2] > a.shape[-1]:  # the longer vectors can also leave the space that they span
-        gradient = gradient + (g_u - u @ left) / unless_rounding(s, s) @ v.mT
+        gradient = gradient + over(g_u - u @ left, lambda s: s, s) @ v.mT
     if a.shape[-2] < a.shape[-1]:
-        gradient = gradient + u @ ((g_v - v @ right) / unless_rounding(s, s)).mT
+        gradient = gradient + u @ over(g_v - v @ right, lambda s: s, s).mT
     return gradient
 
 
@@ -144,14 +168,17 @@ svd = declare(
     _svd_rule,
     signature="(m,n)->(p,k)",
     prepare=_with_distinct_singular_values,
+    limit=_limit(_svd_rule, gaps, lambda s: s),
 )
 
 
-def _qr_rule(g: Array, out: Array, a: Array) -> Array:
+def _qr_rule(g: Array, out: Array, a: Array, full_rank: bool) -> Array:
     m = a.shape[-2]
     q, r, g_q, g_r = out[..., :m, :], out[..., m:, :], g[..., :m, :], g[..., m:, :]
     lower = triangle(r @ triangle(g_r, upper=True).mT - g_q.mT @ q, upper=False)
     mirrored = np.where(np.tri(a.shape[-1], dtype=bool), lower, lower.mT)
+    if full_rank:  # a pivot that is only a rounding error makes ``r`` singular, which raises
+        r = masked(r, ~(is_rounding(r.mT, r.mT) & np.eye(a.shape[-1], dtype=bool)))
     return solve_triangular(r, (g_q + q @ mirrored).mT, upper=True).mT
 
 
@@ -159,9 +186,10 @@ def _qr_rule(g: Array, out: Array, a: Array) -> Array:
 qr = declare(
     "qr",
     "stacked",
-    lambda a: np.concatenate(np.linalg.qr(a), -2),
+    lambda a, full_rank: np.concatenate(np.linalg.qr(a), -2),
     _qr_rule,
     signature="(m,n)->(p,n)",
+    settings={"full_rank": [False, True]},
     prepare=lambda a: _with_distinct_singular_values(a if a.shape[-2] >= a.shape[-1] else a.mT),
 )
 

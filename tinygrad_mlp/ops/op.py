@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any
 """An array, a NumPy scalar, or anything that speaks NumPy's protocols, as a Tensor does."""
@@ -26,6 +26,17 @@ Family: TypeAlias = Literal[
 
 TABLE: dict[str, Op] = {}
 """Every built-in op by name. Dispatch, tests, pictures and the reference page all read this."""
+
+
+class Limit(NamedTuple):
+    """How to find the terms of a rule that are 0 / 0 at repeated values. See ``core/limits.py``."""
+
+    #: ``repeats(out, a)`` says which matrices have such terms.
+    repeats: Callable[..., Array]
+    #: ``direction(out, a)`` is a change of the result that moves the values apart.
+    direction: Callable[..., Array]
+    #: ``term(n, slope, out, a)``, from the nth derivative of ``g`` in that direction.
+    term: Callable[..., Array]
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -54,6 +65,8 @@ class Op:
     promoted: slice | None = None
     #: The local factor can be infinite or NaN, so a zero incoming gradient has to beat it.
     steep: bool = False
+    #: What the rule leaves out, where it would divide zero by zero.
+    limit: Limit | None = None
     #: The result may share the first operand's memory.
     view: bool = False
     #: The same function in terms of simpler ops. The compiler traces it; nobody differentiates it.

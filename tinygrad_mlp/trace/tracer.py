@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core.limits import are_mixed
 from tinygrad_mlp.core.modes import active_trace, current_scope, no_grad, quiet
 from tinygrad_mlp.core.mutation import put_back
 from tinygrad_mlp.core.node import Node, Spec, clock
@@ -223,6 +224,15 @@ class Trace:
             if node.hooks and value not in self.inputs
         }
         return Script(needed(self.steps, [*results, *also]), results, hooks)
+
+    def hands_out_factors(self, results: Sequence[Value]) -> bool:
+        """Whether the values and vectors of a factorisation both lead to arrays among ``results``.
+
+        Their gradient may then need the graph that follows, and so cannot be that of one node.
+        """
+        factored = {step.out for step in self.steps if step.op.limit and step.recorded}
+        steps = needed(self.steps, [y for y in results if y.shape]) if factored else []
+        return any(are_mixed(s.out.shape for s in steps if x in s.args) for x in factored)
 
     # What the engine reports
 

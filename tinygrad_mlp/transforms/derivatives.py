@@ -88,6 +88,7 @@ class Linearization:
         # do for u: they beat infinite factors, and so would hide them.
         floats = [y if y is not None and y.dtype.kind == "f" else None for y in self.outputs]
         transposed = Linearization(lambda *u: self.pull(u), [_filled(y, 1) for y in floats])
+        transposed.connected = self.connected  # a limit may link even a linear pass to the values
         return lambda tangents: [
             _filled(y, 0) if tangent is None else tangent
             for y, tangent in zip(self.outputs, transposed.pull(tangents), strict=True)

@@ -234,6 +234,8 @@ class Signature:
         for which in sorted(made, key=lambda which: made[which]._node.order):
             result_op = ResultOp(self._recording, made[which], self._sources, earlier, compile)
             self.result_ops[which], earlier[result_op.value] = result_op, which
+        if self._recording.trace.hands_out_factors(list(earlier)):
+            raise Refusal("it returns what eigh or svd gave, for the caller to differentiate")
 
 
 def _first_sources(tensors: list[Any]) -> dict[Tensor, int]:
