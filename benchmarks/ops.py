@@ -70,7 +70,7 @@ RANDOM = {"dropout"}
 
 
 def operands(elements):
-    """Matrices ``a``, ``b`` and the positive ``p``, and an ``image``, of about that many elements."""
+    """Matrices ``a``, ``b`` and the positive ``p``, and an ``image``, each of about that size."""
     rng, columns, side = np.random.default_rng(0), math.isqrt(elements), 20 if elements > 999 else 2
     shape, channels = (elements // columns, columns), 16 if elements > 9999 else 2
     shapes = dict(

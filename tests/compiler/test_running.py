@@ -18,6 +18,7 @@ from tinygrad_mlp import nn, optim
 from tinygrad_mlp.compiler.runtime import dispatch, executable
 from tinygrad_mlp.compiler.runtime import threads as workers
 from tinygrad_mlp.compiler.runtime.program import Program
+from tinygrad_mlp.support import threads as limits
 
 
 def trainer(sizes=(300, 200, 10), strict="pure", **settings):
@@ -120,7 +121,7 @@ def test_a_container_s_quota(files, quota, tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert workers.cpu_quota(tmp_path) == quota
+    assert limits.cpu_quota(tmp_path) == quota
 
 
 @pytest.mark.parametrize(
@@ -129,8 +130,8 @@ def test_a_container_s_quota(files, quota, tmp_path):
 )
 def test_the_default_number_of_threads_on_a_large_machine(variable, quota, count, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
-    monkeypatch.setattr(workers, "cpu_quota", lambda: quota)
-    monkeypatch.setitem(workers.settings, "threads", 0)
+    monkeypatch.setattr(limits, "cpu_quota", lambda: quota)
+    monkeypatch.setitem(limits.settings, "threads", 0)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     step, _ = trainer()
     step(*batch())

@@ -3,8 +3,8 @@
 from tinygrad_mlp.compiler.function import Compiled, compile
 from tinygrad_mlp.compiler.report import Kernel, Report
 from tinygrad_mlp.compiler.runtime.dispatch import CompileError, CompileWarning, set_num_threads
-from tinygrad_mlp.compiler.runtime.threads import get_num_threads
 from tinygrad_mlp.support.publishing import publish as _publish
+from tinygrad_mlp.support.threads import get_num_threads
 
 __all__ = [
     "CompileError",

@@ -16,14 +16,13 @@ import numpy as np
 from tinygrad_mlp.compiler.frontend.arguments import as_leaf, is_simple, key_of
 from tinygrad_mlp.compiler.frontend.recording import Recording
 from tinygrad_mlp.compiler.frontend.refusal import Refusal, TooLong
-from tinygrad_mlp.compiler.runtime import threads
 from tinygrad_mlp.compiler.runtime.launcher import Status
 from tinygrad_mlp.compiler.runtime.program import MISS, Program
 from tinygrad_mlp.compiler.runtime.stretches import compile_stretch, native_code_problem
 from tinygrad_mlp.core.modes import active_replayer, active_trace, grad_enabled
 from tinygrad_mlp.lazy.entries import Entry
 from tinygrad_mlp.lazy.replayer import Replayer
-from tinygrad_mlp.support import progress, tree
+from tinygrad_mlp.support import progress, threads, tree
 from tinygrad_mlp.support.callsite import Site, is_ours, user_site
 from tinygrad_mlp.support.collector import collector_paused
 
@@ -279,7 +278,7 @@ _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 def set_num_threads(count: int) -> None:
-    """Set how many threads compiled code may use. NumPy's BLAS has a setting of its own."""
+    """Set how many threads large ops and compiled code may use. BLAS has a setting of its own."""
     threads.set_limit(count)
     for dispatcher in _dispatchers:
         dispatcher._recent = {}

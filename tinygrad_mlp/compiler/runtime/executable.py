@@ -15,13 +15,13 @@ import numpy as np
 from tinygrad_mlp.compiler.codegen.jit import Library, Target, host
 from tinygrad_mlp.compiler.ir.graph import IRGraph, IRNode, Shape
 from tinygrad_mlp.compiler.ir.lower import NumpyCall, lower
-from tinygrad_mlp.compiler.runtime import threads
 from tinygrad_mlp.compiler.schedule.loops import plan_graph
 from tinygrad_mlp.compiler.schedule.memory import Uses
 from tinygrad_mlp.compiler.schedule.plan import Access, Buffer, Planner, Task
 from tinygrad_mlp.core.storage import aligned_empty
 from tinygrad_mlp.support import progress
 from tinygrad_mlp.support.collector import collector_paused
+from tinygrad_mlp.support.threads import get_num_threads
 from tinygrad_mlp.trace.script import on_arrays
 from tinygrad_mlp.trace.steps import Step, Value
 
@@ -160,7 +160,7 @@ def _plan(
             if is_state:
                 overwrites[node] = sources[replaces].node if replaces else None
 
-    planner = Planner(target, threads.get_num_threads())
+    planner = Planner(target, get_num_threads())
     plan_graph(planner, graph, results, overwrites)
 
     slots = {planner.home(view.node).buffer: slot for slot, view in enumerate(sources.values())}

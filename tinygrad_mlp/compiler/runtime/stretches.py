@@ -11,7 +11,6 @@ import numpy as np
 
 from tinygrad_mlp.compiler import cpython
 from tinygrad_mlp.compiler.codegen import jit
-from tinygrad_mlp.compiler.runtime import threads
 from tinygrad_mlp.compiler.runtime.executable import Executable, Output
 from tinygrad_mlp.compiler.runtime.guards import Guards, Like
 from tinygrad_mlp.compiler.runtime.launcher import Status
@@ -22,7 +21,7 @@ from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.lazy.replayer import Update
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops.shape import transpose
-from tinygrad_mlp.support import progress
+from tinygrad_mlp.support import progress, threads
 from tinygrad_mlp.support.collector import collector_paused
 from tinygrad_mlp.trace.steps import Value
 from tinygrad_mlp.trace.tracer import Trace

@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import operator
 import os
 import sys
-from pathlib import Path
 
 import numpy as np
 
@@ -20,56 +18,14 @@ from tinygrad_mlp.compiler.codegen.builder import BOOL, I32, I64, POINTER, Funct
 from tinygrad_mlp.compiler.codegen.jit import Library, external, host
 from tinygrad_mlp.compiler.cpython import api, immortal
 from tinygrad_mlp.support.locks import process_lock
+from tinygrad_mlp.support.threads import MAX_THREADS
 
-MAX_THREADS = 64
 _ROW = 16  # words: the pool's own row, then a mailbox for each worker, on cache lines of their own
 _FORK, _BUSY, _WORKERS, _REST = range(4)
 _STATE, _KERNEL, _POINTERS, _PART, _ASLEEP, _LOCK, _THREAD = range(7)
 _IDLE, _POSTED, _RUNNING = range(3)
 _SPINS = 8000  # about 0.1 to 0.3 ms
 _FOREVER = 2**62
-
-settings = {"threads": 0}
-
-
-def get_num_threads() -> int:
-    """How many threads compiled code may use. At first: the CPUs that this process may run on,
-    at most 8, or its container's quota or ``OMP_NUM_THREADS`` if those are less."""
-    if settings["threads"]:
-        return settings["threads"]
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # joblib sets it
-    return max(1, min(cpus or 1, 8, cpu_quota(), int(limit) if limit.isdecimal() else 8))
-
-
-@functools.cache
-def cpu_quota(root: Path = Path("/")) -> int:
-    """How many CPUs' worth of time Linux's control groups allow this process."""
-
-    def words(file: Path) -> list[str]:
-        try:
-            return file.read_text().split()
-        except OSError:
-            return []
-
-    quotas = [MAX_THREADS]
-    for line in words(root / "proc/self/cgroup"):
-        controllers, _, group = line.partition(":")[2].partition(":")
-        own = Path(group.lstrip("/"))
-        for path in (own, *own.parents):  # a container sees its own group as the root
-            folder = root / "sys/fs/cgroup" / controllers / path
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            match [word for file in files for word in words(folder / file)]:
-                case [quota, period] if quota.isdecimal():
-                    quotas.append(-(-int(quota) // int(period)))
-    return min(quotas)
-
-
-def set_limit(count: int) -> None:
-    """Set what ``get_num_threads`` gives."""
-    if not 1 <= operator.index(count) <= MAX_THREADS:
-        raise ValueError(f"The number of threads must be from 1 to {MAX_THREADS}, not {count}.")
-    settings["threads"] = operator.index(count)
 
 
 def _read(word: Var) -> Var:

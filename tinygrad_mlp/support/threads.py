@@ -1,0 +1,125 @@
+"""How many threads may be used, and sharing NumPy's work out among them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_THREADS = 64
+_MOST_HELPERS = 3  # more would only queue for the interpreter's lock
+
+settings = {"threads": 0}
+
+
+def get_num_threads() -> int:
+    """How many threads large ops and compiled code may use. At first: this process's CPUs,
+    at most 8, or its container's quota or ``OMP_NUM_THREADS`` if those are less."""
+    if settings["threads"]:
+        return settings["threads"]
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # joblib sets it
+    return max(1, min(cpus or 1, 8, cpu_quota(), int(limit) if limit.isdecimal() else 8))
+
+
+@functools.cache
+def cpu_quota(root: Path = Path("/")) -> int:
+    """How many CPUs' worth of time Linux's control groups allow this process."""
+
+    def words(file: Path) -> list[str]:
+        try:
+            return file.read_text().split()
+        except OSError:
+            return []
+
+    quotas = [MAX_THREADS]
+    for line in words(root / "proc/self/cgroup"):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        own = Path(group.lstrip("/"))
+        for path in (own, *own.parents):  # a container sees its own group as the root
+            folder = root / "sys/fs/cgroup" / controllers / path
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            match [word for file in files for word in words(folder / file)]:
+                case [quota, period] if quota.isdecimal():
+                    quotas.append(-(-int(quota) // int(period)))
+    return min(quotas)
+
+
+def set_limit(count: int) -> None:
+    """Set what ``get_num_threads`` gives."""
+    if not 1 <= operator.index(count) <= MAX_THREADS:
+        raise ValueError(f"The number of threads must be from 1 to {MAX_THREADS}, not {count}.")
+    settings["threads"] = operator.index(count)
+
+
+class _Helpers:
+    """Threads that sleep until there is a job. They start when they are first needed."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._count = 0
+
+    def offer(self, jobs: Sequence[Callable[[], None]]) -> None:
+        while self._count < len(jobs):
+            try:
+                threading.Thread(target=self._serve, name="tinygrad_mlp", daemon=True).start()
+            except RuntimeError:  # no more threads are to be had, so the caller does the work
+                break
+            self._count += 1
+        for job in jobs[: self._count]:
+            self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get()()
+
+
+_helpers = _Helpers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
+
+
+def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """``function`` of each item, in the caller's context, by as many threads as may be used.
+
+    Each thread takes the next item when it is free, so nobody waits for one that is slow to wake.
+    When this returns or raises, no call is still running.
+    """
+    waiting, results = deque(enumerate(items)), list[Any]([None] * len(items))
+    errors: list[BaseException] = []
+
+    def work(busy: threading.Lock) -> None:
+        with busy:
+            while not errors:
+                try:
+                    i, item = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[i] = function(item)
+                except BaseException as error:
+                    errors.append(error)
+
+    count = min(get_num_threads() - 1, len(items) - 1, _MOST_HELPERS)
+    locks = [threading.Lock() for _ in range(count)]
+    try:
+        _helpers.offer([functools.partial(copy_context().run, work, lock) for lock in locks])
+        work(threading.Lock())
+    finally:
+        waiting.clear()
+        for lock in locks:
+            with lock:
+                pass
+    if errors:
+        raise errors.pop()
+    return results
