@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,10 @@ from tinygrad_mlp.compiler.codegen.builder import I32, FunctionBuilder, Var
 from tinygrad_mlp.compiler.codegen.jit import Target
 
 _LINE = 64  # bytes in a cache line
+_UNROLLED = 3  # terms of a sum that are not worth a loop
+
+Runs = tuple[tuple[int, int], ...]
+"""The size and stride of each axis of an array that one axis of a matrix runs over."""
 
 
 class Tiling(NamedTuple):
@@ -67,15 +72,18 @@ class ProductKernel(NamedTuple):
     #: The axes of the stack, then the result's rows and columns.
     shape: tuple[int, ...]
     depth: int
-    a: Strides
+    #: In the outer form, an axis of A may stand for several of an array's.
+    a: tuple[Runs, ...]
     b: Strides
     dtype: np.dtype
     tiling: Tiling
     body: Body
-    #: Copy each panel of B to contiguous memory first. Long strides would thrash the cache.
-    pack: bool
+    #: How many panels of B to take at a time. With more, the body runs along longer rows.
+    panels: int = 1
+    #: Copy those panels to contiguous memory first. Long strides would thrash the cache.
+    pack: bool = False
     #: Ask early for the memory that the body will use, as it is not in the cache.
-    prefetch: bool
+    prefetch: bool = False
     parts: int = 1
     split: int = 0
 
@@ -88,38 +96,69 @@ class _ProductWriter:
     def __init__(self, kernel: ProductKernel, lanes: int) -> None:
         self.kernel, self.lanes, self.dtype = kernel, lanes, kernel.dtype
         count = 1 + max(instr.pointer for instr in kernel.body)
-        self.f, pointers, part = open_kernel(count + 2 + kernel.pack)
+        self.f, pointers, self.part = open_kernel(count + 2 + kernel.pack)
         f, dtype = self.f, self.dtype
         self.body = BodyWriter(f, kernel.body, pointers)
-        *stack, m, n = kernel.shape
+        *stack, _, n = kernel.shape
         _, inner, self.rows, self.columns = kernel.tiling
-        # A panel is the stretch of columns that the body gets at once.
+        # A panel is the columns of one tile, or of enough tiles to fill a vector.
         self.panel = min(n, max(lanes, self.columns)) if inner else self.columns
         self.width = -(-self.panel // lanes) * lanes
-        self.tile = f.scratch(dtype, self.rows * self.width + lanes)
-
-        def stretch(axis: int, unit: int) -> tuple[Any, Any]:
-            return share(
-                kernel.shape[axis], part, kernel.parts if axis == kernel.split else 1, unit
-            )
+        # The strip holds a row of finished tiles, with room on the left for one that is moved back.
+        self.pitch = (kernel.panels + bool(n % self.panel)) * self.width
+        room = f.scratch(dtype, (self.rows + 1) * self.pitch + 2 * lanes)
+        self.strip = room.at(self.pitch, dtype)
+        space = self.part * (kernel.depth * kernel.panels * self.width)
+        self.packed = pointers[-1].at(space, dtype)
 
         with ExitStack() as loops:
-            at = [loops.enter_context(f.loop(*stretch(i, 1))).index for i in range(len(stack))]
-            a = pointers[count].at(offset(at, kernel.a[:-2]), dtype)
+            at = [loops.enter_context(f.loop(*self.share(i, 1))).index for i in range(len(stack))]
+            a = pointers[count].at(sum(map(_position, at, kernel.a)), dtype)
             b = pointers[count + 1].at(offset(at, kernel.b[:-2]), dtype)
-            with f.loop(*stretch(len(stack) + 1, self.panel), self.panel) as panels:
-                left = _moved_back(panels.index, self.panel, n)
-                b, b_stride = b.at(offset([left], kernel.b[-1:]), dtype), kernel.b[-2]
-                if kernel.pack:
-                    space = pointers[-1].at(part * (kernel.depth * self.width), dtype)
-                    b, b_stride = self.packed(b, space), self.width
-                with f.loop(*stretch(len(stack), self.rows), self.rows) as tiles:
-                    top = _moved_back(tiles.index, self.rows, m)
-                    if kernel.prefetch:
-                        self.prefetch([*at, top, left])
-                    a_rows = a.at(offset([top], kernel.a[-2:-1]), dtype)
-                    self.inner(a_rows, b) if inner else self.outer(a_rows, b, b_stride)
-                    self.finish(at, tiles.index, top, panels.index, left)
+            start, stop = self.share(len(stack) + 1, self.panel)
+            with f.loop(start, stop, kernel.panels * self.panel) as columns:
+                last = (columns.index + kernel.panels * self.panel).intrinsic("smin", stop)
+                self.multiply(at, a, b, columns.index, last)
+
+    def share(self, axis: int, unit: int) -> tuple[Any, Any]:
+        parts = self.kernel.parts if axis == self.kernel.split else 1
+        return share(self.kernel.shape[axis], self.part, parts, unit)
+
+    def multiply(self, at: list[Var], a: Var, b: Var, first: Var, last: Var) -> None:
+        """Do the result's columns from ``first`` to ``last``."""
+        f, kernel, dtype, (m, n) = self.f, self.kernel, self.dtype, self.kernel.shape[-2:]
+
+        @contextmanager
+        def each_panel() -> Iterator[tuple[Var, Var, Var]]:
+            """Yield a panel's first column, and its place in B and in the packed copy."""
+            with f.loop(0, last - first if kernel.panels > 1 else 1, self.panel) as panel:
+                left = _moved_back(first + panel.index, self.panel, n)
+                copy = self.packed.at(offset([panel.index], [kernel.depth]), dtype)
+                yield left, b.at(offset([left], kernel.b[-1:]), dtype), copy
+
+        if kernel.pack:
+            with f.loop(0, kernel.depth) as k, each_panel() as (_, source, copy):
+                for i, vector in enumerate(self.vectors(source.at(k.index * kernel.b[-2], dtype))):
+                    copy.at(k.index * self.width + i * self.lanes, dtype).store(vector)
+        with f.loop(*self.share(len(at), self.rows), self.rows) as tiles:
+            top = _moved_back(tiles.index, self.rows, m)
+            runs = kernel.a[-2]
+            if len(runs) == 1:
+                top_row = a.at(_position(top, runs), dtype)
+                rows = [(top_row, _position(i, runs)) for i in range(self.rows)]
+            else:
+                rows = [(a.at(_position(top + i, runs), dtype), 0) for i in range(self.rows)]
+            with each_panel() as (left, source, copy):
+                tile = self.strip.at(left - first, dtype)
+                if kernel.prefetch:
+                    self.prefetch([*at, top, left])
+                if kernel.tiling.inner:
+                    self.inner(top_row, source, tile)
+                elif kernel.pack:
+                    self.outer(rows, copy, self.width, tile)
+                else:
+                    self.outer(rows, source, kernel.b[-2], tile)
+            self.finish(at, top, 0 if top is tiles.index else tiles.index - top, first, last)
 
     def vectors(self, row: Var) -> list[Var]:
         """One row of a panel."""
@@ -127,33 +166,37 @@ class _ProductWriter:
         starts = range(0, self.panel, lanes)
         return [load(row.at(start, dtype), dtype, lanes, self.panel - start) for start in starts]
 
-    def packed(self, b: Var, space: Var) -> Var:
-        with self.f.loop(0, self.kernel.depth) as k:
-            row = space.at(k.index * self.width, self.dtype)
-            for i, vector in enumerate(self.vectors(b.at(k.index * self.kernel.b[-2], self.dtype))):
-                row.at(i * self.lanes, self.dtype).store(vector)
-        return space
-
     def zeros(self, count: int) -> list[Var]:
         return [self.f.number(0, self.dtype, self.lanes)] * count
 
-    def outer(self, a: Var, b: Var, b_stride: int) -> None:
-        dtype, (row_stride, k_stride) = self.dtype, self.kernel.a[-2:]
-        with self.f.loop(
-            0, self.kernel.depth, 1, self.zeros(self.rows * self.width // self.lanes)
-        ) as k:
-            vectors = self.vectors(b.at(k.index * b_stride, dtype))
-            column = a.at(k.index * k_stride, dtype)
-            if k_stride * dtype.itemsize >= 16 * _LINE:  # too far apart for the hardware to guess
-                self.fetch(column.at(16 * k_stride + self.rows * row_stride, dtype))
-            sums, k.carried = iter(k.carried), []
-            for row in range(self.rows):
-                factor = column.at(row * row_stride, dtype).load(dtype).splat(self.lanes)
-                k.carried += [factor.fma(vector, next(sums)) for vector in vectors]
-        for i, total in enumerate(k.carried):
-            self.tile.at(i * self.lanes, dtype).store(total)
+    def outer(self, rows: list[tuple[Var, int]], b: Var, b_stride: int, tile: Var) -> None:
+        """Each row of A is at a pointer and so many elements on."""
+        dtype = self.dtype
 
-    def inner(self, a: Var, b: Var) -> None:
+        def summed(runs: Runs, in_a: Any, in_b: Any, totals: list[Var]) -> list[Var]:
+            if not runs:
+                vectors, sums, totals = self.vectors(b.at(in_b, dtype)), iter(totals), []
+                for start, on in rows:
+                    factor = start.at(in_a, dtype).at(on, dtype).load(dtype).splat(self.lanes)
+                    totals += [factor.fma(vector, next(sums)) for vector in vectors]
+                return totals
+            (size, stride), rest = runs[0], runs[1:]
+            apart = b_stride * math.prod(n for n, _ in rest)
+            if not rest and size <= _UNROLLED:
+                for k in range(size):
+                    totals = summed(rest, in_a + k * stride, in_b + k * apart, totals)
+                return totals
+            with self.f.loop(0, size, 1, totals) as loop:
+                k = loop.index
+                loop.carried = summed(rest, k * stride + in_a, k * apart + in_b, loop.carried)
+            return loop.carried
+
+        zeros = self.zeros(self.rows * self.width // self.lanes)
+        for i, total in enumerate(summed(self.kernel.a[-1], 0, 0, zeros)):
+            row, column = divmod(i * self.lanes, self.width)
+            tile.at(row * self.pitch + column, dtype).store(total)
+
+    def inner(self, a: Var, b: Var, tile: Var) -> None:
         f, dtype, lanes, kernel = self.f, self.dtype, self.lanes, self.kernel
         tail = kernel.depth % lanes
 
@@ -167,7 +210,7 @@ class _ProductWriter:
                         start.at(i * stride, dtype).load(dtype, lanes, mask) for i in range(count)
                     ]
 
-                rows = lines(a.at(k, dtype), kernel.a[-2], self.rows)
+                rows = lines(a.at(k, dtype), kernel.a[-2][0][1], self.rows)
                 columns = lines(b.at(k, dtype), kernel.b[-1], self.columns)
                 sums = iter(totals)
                 return [row.fma(column, next(sums)) for row in rows for column in columns]
@@ -184,13 +227,11 @@ class _ProductWriter:
                 for first in range(0, self.columns, lanes):
                     vector, lane = divmod(row * self.columns + first, lanes)
                     picks = range(lane, lane + min(self.columns, lanes))
-                    place = self.tile.at(left + (row * self.width + first), dtype)
+                    place = tile.at(left + (row * self.pitch + first), dtype)
                     place.store(sums[vector].shuffle(sums[vector], picks))
 
-    def fetch(self, address: Var) -> None:
-        self.f.call("llvm.prefetch.p0", [address, *[self.f.number(n, I32) for n in (0, 2, 1)]])
-
     def prefetch(self, corner: list[Any]) -> None:
+        hints = [self.f.number(n, I32) for n in (0, 2, 1)]
         with self.f.loop(0, self.rows) as row:
             at = [*corner[:-2], corner[-2] + row.index, corner[-1]]
             for instr in self.kernel.body:
@@ -198,32 +239,39 @@ class _ProductWriter:
                 if plain and all((instr.strides or ())[-2:]):
                     start = self.body.address(instr, at, 1)
                     for column in range(0, self.panel, _LINE // instr.dtype.itemsize):
-                        self.fetch(start.at(column, instr.dtype))
+                        self.f.call("llvm.prefetch.p0", [start.at(column, instr.dtype), *hints])
 
-    def finish(self, at: list[Var], row_from: Var, top: Var, column_from: Var, left: Var) -> None:
-        """Run the body on the part of the tile that is new."""
+    def finish(self, at: list[Var], top: Var, done: Any, first: Var, last: Var) -> None:
+        """Run the body on the strip, but for its first ``done`` rows."""
         f, lanes, n = self.f, self.lanes, self.kernel.shape[-1]
-        if has_long_waits(self.kernel.body) and not (n % self.panel or self.panel % (2 * lanes)):
+        if has_long_waits(self.kernel.body) and self.width % (2 * lanes) == 0:
             lanes *= 2
         tail = n % lanes
-        skipped = 0 if row_from is top else row_from - top
-        with f.loop(skipped, self.rows) as row:
+        is_even = self.kernel.panels == 1 and n % self.panel == 0
+        whole = self.panel - tail if is_even else last.intrinsic("smin", n - tail) - first
+        with f.loop(done, self.rows) as row:
 
-            def run(column: Any, count: int) -> None:
-                place = self.tile.at(row.index * self.width + column - left, self.dtype)
-                indices = [*at, top + row.index, column]
+            def run(column: Any, lanes: int, count: int) -> None:
+                place = self.strip.at(row.index * self.pitch + column, self.dtype)
+                indices = [*at, top + row.index, first + column]
                 self.body.emit(indices, lanes, count, place.load(self.dtype, lanes))
 
-            if column_from is not left:
-                stop = (left + self.panel).intrinsic("smin", n - tail)
-                with f.loop(column_from, stop, lanes) as column:
-                    run(column.index, lanes)
-            elif self.panel >= lanes:
-                with f.loop(0, self.panel - self.panel % lanes, lanes) as column:
-                    run(left + column.index, lanes)
+            if n >= lanes:
+                with f.loop(0, whole, lanes) as column:
+                    run(column.index, lanes, lanes)
             if tail:
-                with f.when((column_from + self.panel) >= n):
-                    run(n - tail, tail)
+                with f.when(last.eq(n)):
+                    run(whole, self.lanes if tail <= self.lanes else lanes, tail)
+
+
+def _position(index: Any, runs: Runs) -> Any:
+    """How many elements on ``index`` is, along an axis made of ``runs``."""
+    digits = []
+    for size, _ in runs[:0:-1]:
+        higher = index // size
+        digits.append(index - higher * size)
+        index = higher
+    return offset([index, *digits[::-1]], [stride for _, stride in runs])
 
 
 def _moved_back(index: Var, size: int, count: int) -> Var:

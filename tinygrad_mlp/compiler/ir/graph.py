@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -192,9 +193,11 @@ class IRGraph:
     def replace(self, node: IRNode, values: IRView) -> None:
         """Add ``node`` again, as the same as ``values``. Its readers need not change."""
         source = values.pick(long_axes(values.shape))
-        in_place = source.is_whole and source.node.kind == "result"
-        node.kind, node.op = ("result", "") if in_place else ("map", "copy")
-        node.args, node.data = source.node.args if in_place else (source,), None
+        made = source.node
+        if source.is_whole and made.kind in ("result", "put"):  # which work in place
+            node.kind, node.op, node.args, node.data = made.kind, made.op, made.args, made.data
+        else:
+            node.kind, node.op, node.args, node.data = "map", "copy", (source,), None
         node.index = len(self.nodes)
         self.nodes.append(node)
 
@@ -396,3 +399,12 @@ def live_nodes(graph: IRGraph, outputs: Iterable[IRNode]) -> list[IRNode]:
         if node in live:
             live.update(arg.node for arg in node.args)
     return [node for node in graph.nodes if node in live]
+
+
+def readers_of(nodes: Iterable[IRNode]) -> dict[IRNode, list[IRNode]]:
+    """For each node: those that read it, once for each operand."""
+    readers: dict[IRNode, list[IRNode]] = defaultdict(list)
+    for node in nodes:
+        for arg in node.args:
+            readers[arg.node].append(node)
+    return readers

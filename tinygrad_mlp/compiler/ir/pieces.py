@@ -14,7 +14,7 @@ _ELEMENTS = 40_000  # of both operands, in one piece of a long product
 
 def in_pieces(graph: IRGraph, node: IRNode) -> IRView | None:
     """What to compute in place of ``node``, if it is long."""
-    if node.kind == "product" and _pieces(*node.args):
+    if node.kind == "product" and not node.data and _pieces(*node.args):
         return _product(graph, *node.args)
     if node.kind == "reduce" and node.op == "add" and node.dtype == np.float64:
         x, axes = node.args[0], list(node.data)  # kernels add up float32 in float64

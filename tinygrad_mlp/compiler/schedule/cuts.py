@@ -9,10 +9,9 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
-from collections import defaultdict
 from collections.abc import Collection
 
-from tinygrad_mlp.compiler.ir.graph import IRNode
+from tinygrad_mlp.compiler.ir.graph import IRNode, readers_of
 from tinygrad_mlp.compiler.ir.rows import Split, splits
 
 Cut = dict[IRNode, Split]
@@ -32,10 +31,7 @@ class Cutter:
     def __init__(self, nodes: list[IRNode], last: Collection[IRNode]) -> None:
         self.nodes, self.last = nodes, last
         self.splits = functools.cache(lambda node: [] if node in last else splits(node))
-        self.readers: dict[IRNode, list[IRNode]] = defaultdict(list)
-        for node in nodes:
-            for arg in node.args:
-                self.readers[arg.node].append(node)
+        self.readers = readers_of(nodes)
 
     def cuts(self, seed: IRNode) -> list[Cut]:
         """One cut for each axis of ``seed``."""

@@ -6,6 +6,7 @@ results out to suit. So a batch of narrow rows ends up stored column by column.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ import numpy as np
 
 from tinygrad_mlp.compiler.codegen.body import Body, Instr, cycles, restrided
 from tinygrad_mlp.compiler.codegen.loops import LoopKernel
-from tinygrad_mlp.compiler.codegen.products import ProductKernel, Tiling, best_tiling
+from tinygrad_mlp.compiler.codegen.products import ProductKernel, Runs, Tiling, best_tiling
 from tinygrad_mlp.compiler.ir.graph import IRNode, IRView, Shape, long_axes
+from tinygrad_mlp.compiler.ir.reshapes import ungrouped
 from tinygrad_mlp.compiler.schedule.fuse import Group, elementwise_args
 from tinygrad_mlp.compiler.schedule.plan import (
     PICKING,
@@ -29,6 +31,7 @@ from tinygrad_mlp.compiler.schedule.plan import (
 )
 
 CACHE_BYTES = 2**19  # what may be counted on to stay in a core's own cache
+_LONGEST_ROW = 2048  # bytes of a product's result that its body gets at a time
 
 
 def plan_group(planner: Planner, group: Group, stored: set[IRNode]) -> None:
@@ -71,8 +74,8 @@ class _Job(NamedTuple):
     results: tuple[_Result, ...]
     #: The strides and dtype of each array. Those of a product's factors come last.
     arrays: tuple[tuple[Shape, np.dtype], ...]
-    #: The shapes of those factors.
-    factors: tuple[Shape, ...]
+    #: For each axis of those factors, the sizes of the array's axes that it runs over.
+    factors: tuple[tuple[Shape, ...], ...]
     #: With computed offsets a put may revisit an element, so its order is that of NumPy.
     ordered: bool
     ops: tuple[str, ...]
@@ -98,7 +101,7 @@ class _Reader:
             tuple(self.body),
             results,
             tuple([array[2:] for array in self.arrays]),
-            tuple([factor.shape for factor in factors]),
+            (anchor.data or tuple(map(ungrouped, factors))) if factors else (),
             anchor.kind == "put" and len(anchor.args) > 2,
             tuple([_REDUCTIONS[n.op] if n.kind == "reduce" else n.op for n in group.nodes]),
         )
@@ -246,12 +249,46 @@ _REDUCTIONS = {
 
 
 class _Factor(NamedTuple):
-    shape: Shape
+    """A stack of matrices. Each of its axes runs over one or more of the array's."""
+
+    axes: tuple[Runs, ...]
     array: Access
 
+    @classmethod
+    def of(cls, sizes: tuple[Shape, ...], array: Access) -> _Factor:
+        strides, axes = iter(array.strides), []
+        for group in sizes:
+            runs: list[tuple[int, int]] = []
+            for size, stride in zip(group, strides, strict=False):
+                is_next = runs and runs[-1][1] == size * stride
+                runs.append((runs.pop()[0] * size if is_next else size, stride))
+            axes.append(tuple(runs))
+        return cls(tuple(axes), array)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple([math.prod(size for size, _ in runs) for runs in self.axes])
+
+    @property
+    def strides(self) -> Shape:
+        return tuple([runs[-1][1] for runs in self.axes])
+
     def pick(self, axes: list[int]) -> _Factor:
-        strides = tuple(self.array.strides[i] for i in axes)
-        return _Factor(tuple(self.shape[i] for i in axes), self.array._replace(strides=strides))
+        return self._replace(axes=tuple(self.axes[i] for i in axes))
+
+    def lies_along(self, axis: int | None) -> bool:
+        """Whether it is a plain array that is contiguous along ``axis``. Anything suits None."""
+        is_plain = all(len(runs) == 1 for runs in self.axes)
+        return axis is None or (is_plain and (self.strides[axis] == 1 or self.shape[axis] == 1))
+
+    def as_array(self, axis: int) -> tuple[Shape, Access, list[int]]:
+        """Its shape and place with each run as an axis, and their order with ``axis`` last."""
+        owners = [i for i, runs in enumerate(self.axes) for _ in runs]
+        shape, strides = zip(*[run for runs in self.axes for run in runs], strict=True)
+        varying = {axis, *itertools.compress(owners, strides)}
+        order = [i for i, owner in enumerate(owners) if owner in varying]
+        order.sort(key=lambda i: owners[i] == axis)
+        return shape, self.array._replace(strides=strides), order
 
 
 class _Strategy(NamedTuple):
@@ -268,7 +305,7 @@ class _Strategy(NamedTuple):
 
 class _ProductPlanner(_KernelPlanner):
     def kernel(self) -> ProductKernel:
-        a, b = map(_Factor, self.job.factors, self.given[-2:])
+        a, b = map(_Factor.of, self.job.factors, self.given[-2:])
         planner, dtype = self.planner, a.array.dtype
         self.full_shape, self.depth = (*a.shape[:-1], b.shape[-1]), a.shape[-1]
         self.lanes = planner.lanes(dtype)
@@ -291,36 +328,46 @@ class _ProductPlanner(_KernelPlanner):
         prefetch = math.prod(shape) * sum(a.dtype.itemsize for a in full) > CACHE_BYTES * parts
         long_rows = right.strides[-2] * dtype.itemsize >= 512
         pack = not tiling.inner and long_rows and self.depth >= 32 and shape[m] >= 6 * tiling.rows
-        self.arrays += left, right
+        panels = 1
+        if prefetch and not tiling.inner:  # memory is read fastest in order
+            fitting = min(CACHE_BYTES // 2 // self.depth, _LONGEST_ROW) // dtype.itemsize
+            panels = max(1, -(-min(fitting, shape[n]) // tiling.columns))
+        self.arrays += left.array, right.array
         if pack:
             width = -(-tiling.columns // self.lanes) * self.lanes
-            self.arrays.append(allocate((parts, self.depth, width), range(3), dtype))
-        described = shape, self.depth, left.strides, right.strides, dtype
-        return ProductKernel(*described, tiling, body, pack, prefetch, parts, split)
+            self.arrays.append(allocate((parts, panels, self.depth, width), range(4), dtype))
+        described = shape, self.depth, left.axes, right.strides, dtype
+        return ProductKernel(*described, tiling, body, panels, pack, prefetch, parts, split)
 
     def strategies(self, left: _Factor, right: _Factor, axes: list[int]) -> list[_Strategy]:
         *stack, m, n = (self.full_shape[axis] for axis in axes)
         order = [self.place[axis] for axis in axes if axis in self.place]
         repeats, last = math.prod(stack), len(axes) - 1
-        finishing = repeats * m * -(-n // self.lanes) * (1 + cycles(self.body)) + self.layout_cost(
-            order
-        )
+        finishing = repeats * m * -(-n // self.lanes) * (1 + cycles(self.body))
+        finishing += self.layout_cost(order)
+        # Elements that lie a large power of two apart compete for a few places in the cache.
+        size, stride = left.axes[-1][-1]
+        apart = math.gcd(stride * left.array.dtype.itemsize, CACHE_BYTES)
+        thrashes = stride > 16 and size * apart > CACHE_BYTES and n > 2 * self.lanes
         strategies = []
         for inner in (False, True):
             tiling = best_tiling(m, n, self.depth, inner, self.lanes, self.planner.target.registers)
-            operands = [(left, last), (right, last - 1)] if inner else [(left, None), (right, last)]
-            transposing = sum(self.transpose_cost(*operand) for operand in operands)
-            work = repeats * tiling.cycles + finishing + transposing
-            strategies.append(_Strategy(work, axes, order, tiling, operands))  # type: ignore[arg-type]
+            operands = [(left, last if inner or thrashes else None), (right, last - inner)]
+            copying = sum(self.copying_cost(*operand) for operand in operands)
+            work = repeats * tiling.cycles + finishing + copying
+            strategies.append(_Strategy(work, axes, order, tiling, operands))
         return strategies
 
-    def transpose_cost(self, factor: _Factor, axis: int | None) -> float:
-        shape, array = factor
-        if axis is None or array.strides[axis] == 1 or shape[axis] == 1:
+    def copying_cost(self, factor: _Factor, axis: int | None) -> float:
+        if axis is None or factor.lies_along(axis):
             return 0
-        return self.planner.transpose_cost(shape, array, axis)[0] or math.prod(shape)
+        shape, array, order = factor.as_array(axis)
+        return self.planner.transpose_cost(shape, array, order[-1])[0] or math.prod(shape) / 2
 
-    def contiguous(self, factor: _Factor, axis: int | None) -> Access:
-        if axis is None or not self.transpose_cost(factor, axis):
-            return factor.array
-        return self.planner.transposed(*factor, axis)
+    def contiguous(self, factor: _Factor, axis: int | None) -> _Factor:
+        if axis is None or factor.lies_along(axis):
+            return factor
+        shape, array, order = factor.as_array(axis)
+        copy = allocate(shape, order, array.dtype)
+        self.planner.copy(shape, array, copy)
+        return _Factor.of(tuple(tuple(size for size, _ in runs) for runs in factor.axes), copy)

@@ -12,6 +12,8 @@ from tinygrad_mlp.compiler.codegen.repeat import RepeatKernel
 from tinygrad_mlp.compiler.ir.graph import INT64, IRGraph, IRNode, live_nodes
 from tinygrad_mlp.compiler.ir.loops import Loop
 from tinygrad_mlp.compiler.ir.pieces import in_pieces
+from tinygrad_mlp.compiler.ir.reshapes import read_through_reshapes
+from tinygrad_mlp.compiler.ir.slices import add_slices_in_place
 from tinygrad_mlp.compiler.schedule.blocks import run_in_blocks
 from tinygrad_mlp.compiler.schedule.fuse import fuse
 from tinygrad_mlp.compiler.schedule.kernels import plan_group
@@ -33,6 +35,8 @@ def plan_graph(
     graph.restart(live_nodes(graph, results))
     placed = {*overwrites, *[node for node in results if node in planner.homes]}
     run_in_blocks(graph, results, placed, chunks)
+    add_slices_in_place(graph, results)
+    read_through_reshapes(graph, results)
     graph.rewrite(in_pieces)
     groups = fuse(graph.nodes, overwrites)
     home = {node: group for group in groups for node in group.nodes}
