@@ -27,7 +27,7 @@ class GradientShapeError(ShapeError):
 
 def explained(error: Exception, op: Op, args: Sequence[Array]) -> Exception:
     """The error again, naming the op, the shapes and the likely fix."""
-    if op.family == "custom" or op in (checked, check_range):  # already meant for the user
+    if op.family in ("custom", "loop") or op in (checked, check_range):  # already for the user
         return error
     shapes = " and ".join(str(arg.shape) for arg in args[:4])
     message = f"{op.name} of {shapes}: {str(error).strip().rstrip('.')}."

@@ -28,6 +28,9 @@ def add_patch(
     ``spare``, so may the array that the patch is based on.
     """
     total = gradients.get(parent)
+    if parent.op is not None and parent.op.family == "loop":
+        gradients[parent] = (total if type(total) is Parts else Parts(total)).with_(patch)
+        return
     traced = active_trace.get() is not None
     replayed = isinstance(patch.values, Tensor) and active_replayer.get() is not None
     if (traced or replayed) and patch.base is None and not patch.arrays:
@@ -42,6 +45,41 @@ def add_patch(
         return
     gradients[parent] = part if total is None else total + part
     private.add(parent)
+
+
+class Parts:
+    """The gradient of a loop's joined results. A result that was not used has none, not zeros."""
+
+    def __init__(self, whole: Array | None) -> None:
+        self.whole = whole
+        self.parts: dict[int, Array] = {}
+
+    def with_(self, patch: Patch) -> Parts:
+        """Add the gradient of one result, and return this."""
+        start = patch.index[0].start
+        self.parts[start] = (
+            self.parts[start] + patch.values if start in self.parts else patch.values
+        )
+        return self
+
+    def __add__(self, part: Array) -> Parts:
+        self.whole = part if self.whole is None else self.whole + part
+        return self
+
+    def at(self, place: slice) -> Array | None:
+        """The gradient of one result, on one axis."""
+        part = self.parts.get(place.start)
+        if self.whole is None:
+            return part
+        return self.whole[place] if part is None else self.whole[place] + part
+
+    def __call__(self, node: Node) -> np.ndarray:
+        """The whole array, for a picture (see ``Node.gradient``)."""
+        total = np.zeros(node.value.shape, node.value.dtype)
+        for start, part in (*self.parts.items(), (0, self.whole)):
+            if part is not None:
+                total[start : start + len(part)] += getattr(part, "_array", part)
+        return total
 
 
 class Slices:

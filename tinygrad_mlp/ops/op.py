@@ -21,6 +21,7 @@ Family: TypeAlias = Literal[
     "shape",  # moves elements about
     "index",  # takes an ``index``, and the arrays within it as further operands
     "random",  # a pure function of a generator's counter
+    "loop",  # runs the ops of its setting ``loop`` many times
     "custom",  # a user's own: nothing is known of it
 ]
 

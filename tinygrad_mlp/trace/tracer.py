@@ -48,6 +48,10 @@ class Policy:
     keeps_inputs = False
     #: Whether ``.numpy()`` may be written to, which the trace cannot see.
     lends_memory = True
+    #: Whether a long ``scan`` may be one step, and not the steps of each pass.
+    keeps_loops = False
+    #: Whether its steps are to stand for the Python, so that it pays to prove a loop's body pure.
+    skips_python = False
 
     def evaluate(self, op: Op, operands: Any, args: list[Array], params: dict[str, Any]) -> Array:
         """The result of an op. This may change ``args`` and ``params``."""

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.core.dtypes import float64
 from tinygrad_mlp.core.errors import ShapeError
-from tinygrad_mlp.core.modes import no_grad
+from tinygrad_mlp.core.modes import active_replayer, no_grad
 from tinygrad_mlp.core.node import Spec
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, snapshot
-from tinygrad_mlp.functions.joining import stack
+from tinygrad_mlp.functions.joining import cat, stack
 from tinygrad_mlp.interop.graph_array import GraphArray
+from tinygrad_mlp.support.locks import load
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, matching, rebuild
+from tinygrad_mlp.trace.recurrence import Recurrence
+from tinygrad_mlp.trace.sketch import sketch, stand_in
+from tinygrad_mlp.trace.tracer import Trace
 from tinygrad_mlp.transforms.arrays import returned
+from tinygrad_mlp.transforms.rolled import remembered, run_as_one
+from tinygrad_mlp.transforms.rolling import Rolled, Unrollable, traces
+
+LEAST_ROLLED = 16  # steps. A shorter loop costs little as it is, and pictures show its ops.
+LEAST_REPLAYED = 64  # replay has to prove the body pure, and trace it, on each call
 
 
 def scan(
@@ -38,7 +48,7 @@ def scan(
         xs: What to loop over, along the first axis. With None, ``f`` gets None ``length`` times.
         length: The number of steps, if ``xs`` does not say.
         reverse: Go from the last row to the first. Each ``y`` still has the place of its ``x``.
-        unroll: Accepted for JAX's sake. Compiled code always holds every step.
+        unroll: Accepted for JAX's sake. Compiled code holds a long loop's body once.
     """
     if any(isinstance(x, Tensor) for x in leaves((init, xs))):
         return _scan(f, init, xs, length, reverse)
@@ -71,18 +81,118 @@ def _scan(
         return rebuild(init, kept), map_leaves(lambda y: y if y is None else y[None][:0], y)
 
     columns = leaves(xs)
-    rows = (rebuild(xs, [x if x is None else x[i] for x in columns]) for i in steps)
-    first, carry, y = _first_step(f, init, next(rows), floats)
+    had_no_effects = _watched(f, len(steps))
+    first, carry, y = _first_step(f, init, rebuild(xs, _taken(columns, steps[0])), floats)
     carry_specs, outputs = _specs(first), [leaves(y)]
     output_specs = _specs(outputs[0])
-    for row in rows:
-        new, output = _pair(f(rebuild(init, carry), row))
+
+    def body(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+        new, output = _pair(f(rebuild(init, carry), rebuild(xs, row)))
         carry = _checked(init, carry_specs, new, "The new carry")
-        outputs.append(list(map(_kept, _checked(y, output_specs, output, "The output y"))))
+        return carry, _checked(y, output_specs, output, "The output y")
+
+    if had_no_effects():
+        with contextlib.suppress(Unrollable):
+            carry, ys = _rolled(body, first, carry, outputs[0], columns, steps)
+            return rebuild(init, carry), rebuild(y, ys)
+    for i in steps[1:]:
+        carry, output = body(carry, _taken(columns, i))
+        outputs.append(list(map(_kept, output)))
     by_leaf = zip(*outputs[:: steps.step], strict=True)
     return rebuild(init, carry), rebuild(
         y, [None if ys[0] is None else stack(ys) for ys in by_leaf]
     )
+
+
+def _may_roll(length: int) -> bool:
+    return length >= LEAST_ROLLED and all(trace.policy.keeps_loops for trace in traces())
+
+
+def _pays_to_prove(length: int) -> bool:
+    if active := traces():
+        return active[-1].policy.skips_python
+    return active_replayer.get() is not None and length >= LEAST_REPLAYED
+
+
+def _watched(f: Callable[..., Any], length: int) -> Callable[[], bool]:
+    """What tells, after the first step, whether the others need no Python."""
+    if _may_roll(length) and _pays_to_prove(length):
+        return load("tinygrad_mlp.compiler.frontend.effects").watch(f)
+    return lambda: False
+
+
+def _rolled(
+    body: Any, first: list[Any], second: list[Any], y: list[Any], columns: list[Any], steps: range
+) -> tuple[list[Any], list[Any]]:
+    """The last carry and the outputs, given the first two carries and the first output."""
+
+    def on_tensors(carry: list[Tensor], row: list[Tensor]) -> Any:
+        return map(_present, body(_spread(first, carry), _spread(columns, row)))
+
+    rolled = Rolled(on_tensors, _present(first), _present(_taken(columns, steps[0])))
+    # vmap gives each example draws of its own, and replay raises an error on its own line.
+    active = traces()
+    is_batched = not all(trace.policy.skips_python for trace in active)
+    is_replayed = not active and active_replayer.get() is not None
+    if (rolled.draws and is_batched) or (rolled.may_fail and is_replayed):
+        raise Unrollable
+    reverse = steps.step < 0
+    if not rolled.written:
+        last, ys = rolled.run(_present(first), _present(columns), len(steps), reverse)
+    else:  # the first step's writes have happened
+        rest = _present(_taken(columns, slice(-1) if reverse else slice(1, None)))
+        last, ys = rolled.run(_present(second), rest, len(steps) - 1, reverse)
+        ys = [cat([a[None], b][:: steps.step]) for a, b in zip(_present(y), ys, strict=True)]
+    return _spread(first, last), _spread(y, ys)
+
+
+def scan_of_ops(
+    f: Callable[..., tuple[Any, Tensor]],
+    setting: Hashable,
+    init: tuple[Tensor, ...],
+    xs: tuple[Any, ...],
+    shared: tuple[Any, ...],
+    reverse: bool,
+) -> tuple[Any, Tensor]:
+    """``scan`` of ``f(setting, carry, x, shared)``, which only applies ops to its arguments.
+
+    So it needs no proof, and is traced once for all calls. The tuples are flat, and the last two
+    may hold None.
+    """
+    operands = _present([*init, *xs, *shared])
+    if not _may_roll(len(xs[0])) or any(0 in x.shape for x in operands):
+        return scan(lambda carry, x: f(setting, carry, x, shared), init, xs, reverse=reverse)
+    loop = _loop_of(f, setting, *[tuple(_specs(part)) for part in (init, xs, shared)], reverse)
+    *last, ys = run_as_one(loop, operands)
+    return tuple(last), ys
+
+
+@remembered
+def _loop_of(f: Any, setting: Any, init: Any, xs: Any, shared: Any, reverse: bool) -> Recurrence:
+    def build(trace: Trace) -> Recurrence:
+        row = [spec and Spec(spec.shape[1:], spec.dtype) for spec in xs]
+        given = [[spec and stand_in(trace, spec) for spec in part] for part in (init, row, shared)]
+        carry, rows, fixed = ([*map(trace.value_of, _present(part))] for part in given)
+        new, y = f(setting, *given)
+        following = dict(zip(carry, map(trace.with_history, new), strict=True))
+        parts = following, rows, fixed, carry, [trace.with_history(y)]
+        return Recurrence(trace.steps, *parts, xs[0].shape[0], reverse)
+
+    return sketch(build)
+
+
+def _taken(columns: list[Any], index: int | slice) -> list[Any]:
+    return [x if x is None else x[index] for x in columns]
+
+
+def _present(items: list[Any]) -> list[Tensor]:
+    return [x for x in items if x is not None]
+
+
+def _spread(like: list[Any], tensors: list[Tensor]) -> list[Any]:
+    """``tensors``, with None where ``like`` has it."""
+    remaining = iter(tensors)
+    return [None if x is None else next(remaining) for x in like]
 
 
 def _tensor(x: Any) -> Any:

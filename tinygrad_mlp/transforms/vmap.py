@@ -144,6 +144,8 @@ def _placed(y: Tensor, varies: bool, axis: int | None, size: int) -> Tensor:
 class _OneExample(Replayable):
     """The call on the first example. Its writes to tensors outside are undone, and replayed."""
 
+    keeps_loops = True
+
     def __init__(self, size: int, randomness: str) -> None:
         self.size, self._randomness = size, randomness
         self.trace = Trace(weakref.proxy(self))

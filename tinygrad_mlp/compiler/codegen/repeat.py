@@ -14,7 +14,8 @@ class RepeatKernel(NamedTuple):
     """Runs ``kernels`` in turn, for each step of each chunk. Threads share the chunks.
 
     Its arrays are those of the kernels, then a table, and then ``room`` bytes for each part. The
-    table's three rows hold the bytes that each array moves with the chunk, the step and the part.
+    table's four rows hold the bytes that each array moves with the chunk, the step, an odd step
+    and the part.
     """
 
     chunks: int
@@ -41,8 +42,8 @@ class RepeatKernel(NamedTuple):
             names[kernel] = f.include(f"step_{digest[:32]}", code)
         with f.loop(*share(self.chunks, part, self.parts)) as chunk, f.loop(0, self.steps) as step:
             with f.loop(0, total) as array:
-                moves = [table.at(array.index + row * total).load() for row in range(3)]
-                moved = offset([chunk.index, step.index, part], moves)
+                moves = [table.at(array.index + row * total).load() for row in range(4)]
+                moved = offset([chunk.index, step.index, step.index & 1, part], moves)
                 current.at(array.index).store(f.args[0].at(array.index).load() + moved)
             first = 0
             for kernel, count in self.kernels:

@@ -142,6 +142,10 @@ class Names:
         """Whether code other than that of our layers may read this attribute."""
         return self._reads_any is not None or name in self._of_anything
 
+    def is_named(self, name: str) -> bool:
+        """Whether code other than that of our layers spells this attribute."""
+        return name in self._of_anything
+
     def may_set(self, name: str) -> bool:
         """Whether the code may set this attribute."""
         return self._calls_any or name in self.stored

@@ -75,6 +75,8 @@ class Recording(Policy):
     is undone. Otherwise it runs on, with no log.
     """
 
+    keeps_loops = skips_python = True
+
     def __init__(
         self,
         function: Callable[..., Any],

@@ -18,6 +18,10 @@ class Loop:
         #: The operand behind each input and each result of the body.
         self.reads: dict[IRNode, IRView] = {}
         self.writes: dict[IRNode, IRView] = {}
+        #: The arrays that have only two slices along the steps, which take turns.
+        self.alternating: set[IRNode] = set()
+        #: Whether each step is to be tasks of its own, which threads share or NumPy runs.
+        self.is_spelled_out = False
 
     def read(self, operand: IRView) -> IRView:
         """One step's slice of ``operand``, within the body."""

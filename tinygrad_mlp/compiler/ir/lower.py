@@ -13,6 +13,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.codegen.elementwise import has_native_form
 from tinygrad_mlp.compiler.ir.graph import BOOL, INT64, IRGraph, IRView, Selection, Shape, c_strides
+from tinygrad_mlp.compiler.ir.scans import lower_scan
 from tinygrad_mlp.compiler.ir.tiles import Box, Tiles
 from tinygrad_mlp.ops.indexing import ARRAY, Index
 from tinygrad_mlp.trace.expansion import expanded
@@ -88,7 +89,7 @@ def lower(
 def _is_worth_folding(step: Step) -> bool:
     """A large table of comparisons, such as a causal mask, is better computed where it is used."""
     if step.op.name not in ("lt", "le", "gt", "ge"):
-        return step.op.family != "custom"
+        return step.op.family not in ("custom", "loop")
     return math.prod(step.out.shape) <= 64 * sum(math.prod(arg.shape) for arg in step.args)
 
 
@@ -97,6 +98,10 @@ def _lower_step(graph: IRGraph, step: Step, args: list[IRView]) -> IRView | str:
     name, out = step.op.name, step.out
     if step.op.family == "custom":
         return "it is written in NumPy"
+    if step.op.family == "loop":
+        results = lower_scan(graph, step.params["loop"], args, lower)
+        flat = [graph.reshape(x, (math.prod(x.shape),)) for x in results]
+        return _concatenate(graph, out, *flat, axis=0)
     if 0 in out.shape and step.op.family != "index":
         return graph.constant(np.zeros(out.shape, out.dtype))
     for value in (out, *step.args):
@@ -246,7 +251,21 @@ def _getitem(graph: IRGraph, out: Value, x: IRView, *arrays: IRView, index: Inde
         taken = range(x.shape[axis])[part]
         x = x.slice(axis, taken if isinstance(taken, range) else range(taken, taken + 1))
         kept += [axis] if isinstance(taken, range) else []
-    return graph.reshape(x.pick(kept), out.shape)
+    return graph.reshape(_piece(x.pick(kept)), out.shape)
+
+
+def _piece(x: IRView) -> IRView:
+    """A slice of a concatenation on one axis may be just one of the arrays that were joined."""
+    node, start = x.node, x.starts[0] if x.starts else 0
+    is_run = len(node.shape) == 1 == len(x.shape) and x.axes[0] in (None, (0, 1))
+    while is_run and (node.op, len(node.args)) == ("store", 2) and node.data[1] in ((), (1,)):
+        first, size = node.data[0], math.prod(node.args[1].shape)
+        if (first, size) == (start, x.shape[0]) and (x.axes[0] or size == 1):
+            return node.args[1]
+        if first < start + x.shape[0] and start < first + size:
+            break
+        node = node.args[0].node
+    return x
 
 
 def _scatter(

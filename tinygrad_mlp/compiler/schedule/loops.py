@@ -52,17 +52,22 @@ def plan_graph(
 
 def _plan_loop(planner: Planner, node: IRNode) -> None:
     loop: Loop = node.data
-    inner = Planner(planner.target, threads=1)
-    #: For each buffer of the body: where it is outside, with strides by chunk, step and thread.
+    inner = Planner(planner.target, planner.threads if loop.is_spelled_out else 1)
+    #: For each buffer of the body: where it is outside, with strides as in a ``RepeatKernel``.
     places: dict[Buffer, Access] = {}
     for port, operand in zip([*loop.reads, *loop.writes], node.args, strict=True):
         array, buffer = planner.access(operand), Buffer(port.nbytes)
         inner.homes[port] = Access(buffer, 0, array.strides[2:], array.dtype)
-        places[buffer] = array._replace(strides=(*array.strides[:2], 0))
+        across, along = array.strides[:2]
+        steps = (0, along) if operand.node in loop.alternating else (along, 0)
+        places[buffer] = array._replace(strides=(across, *steps, 0))
     plan_graph(inner, loop.body, loop.writes, {}, chunks=1)
 
     written = {planner.access(operand).buffer for operand in loop.writes.values()}
     tasks = _hoisted(planner, inner.tasks, places, written)
+    if loop.is_spelled_out:
+        _spell_out(planner, tasks, places, loop.counts[1])
+        return
     parts = min(planner.threads, loop.counts[0])
     private = functools.cache(lambda offset, nbytes: Buffer(parts * nbytes))
     offsets = Uses(tasks).pack(places, 0)[0]
@@ -75,11 +80,11 @@ def _plan_loop(planner: Planner, node: IRNode) -> None:
             moves.append([stride * itemsize for stride in outer.strides])
         elif buffer.data is not None:
             arrays.append(array)
-            moves.append([0, 0, 0])
+            moves.append([0, 0, 0, 0])
         else:
             nbytes = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
             arrays.append(array._replace(buffer=private(offsets[buffer], nbytes)))
-            moves.append([0, 0, nbytes])
+            moves.append([0, 0, 0, nbytes])
 
     kernel = RepeatKernel(*loop.counts, tuple((t.work, len(t.arrays)) for t in tasks), parts)
     writes = [i for i, array in enumerate(arrays) if array.buffer in written]
@@ -88,6 +93,23 @@ def _plan_loop(planner: Planner, node: IRNode) -> None:
         arrays.append(Access(buffer, 0, (1,), INT64))
     ops = ["loop", *[op for task in tasks for op in task.ops if op != "loop"]]
     planner.tasks.append(Task(kernel, arrays, writes, loop.counts, ops))
+
+
+def _spell_out(
+    planner: Planner, tasks: list[Task], places: dict[Buffer, Access], steps: int
+) -> None:
+    """Add the same tasks for each step, on its own slices."""
+
+    def at(step: int, array: Access) -> Access:
+        if (outer := places.get(array.buffer)) is None:
+            return array
+        moved = outer.start + step * outer.strides[1] + step % 2 * outer.strides[2]
+        return Access(outer.buffer, moved + array.start, array.strides, array.dtype)
+
+    for step in range(steps):
+        for task in tasks:
+            arrays = [at(step, array) for array in task.arrays]
+            planner.tasks.append(Task(task.work, arrays, task.writes, task.shape, task.ops))
 
 
 def _hoisted(
@@ -104,7 +126,7 @@ def _hoisted(
             kept.append(task)
             continue
         fixed |= made
-        places.update({buffer: Access(buffer, 0, (0, 0, 0), INT64) for buffer in made})
+        places.update({buffer: Access(buffer, 0, (0, 0, 0, 0), INT64) for buffer in made})
         task.arrays = [
             a._replace(buffer=places[a.buffer].buffer, start=places[a.buffer].start + a.start)
             for a in task.arrays

@@ -51,6 +51,16 @@ def _step(mode: str, from_input: Tensor, state: State, weight: Tensor, bias: Any
     return (total.tanh() if mode == "RNN_TANH" else total.relu(),)
 
 
+def _layer_step(mode: str, old: State, row: Any, weights: Any) -> tuple[State, Tensor]:
+    (from_input, is_running), (weight, bias, projection) = row, weights
+    new = _step(mode, from_input, old, weight, bias)
+    if projection is not None:
+        new = F.linear(new[0], projection), new[1]
+    if is_running is not None:
+        new = tuple(where(is_running, a, b) for a, b in zip(new, old, strict=True))
+    return new, new[0]
+
+
 _GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
 
 
@@ -292,18 +302,12 @@ class RNNBase(_Recurrent):
     ) -> tuple[State, Tensor]:
         """One layer in one direction. Where a sequence is not ``running``, its state stays."""
         input_bias, state_bias = weights[2:4] if self.bias else (None, None)
-
-        def step(old: State, now: tuple[Tensor, Any]) -> tuple[State, Tensor]:
-            from_input, is_running = now
-            new = _step(self.mode, from_input, old, weights[1], state_bias)
-            if self.proj_size:
-                new = F.linear(new[0], weights[-1]), new[1]
-            if is_running is not None:
-                new = tuple(where(is_running, a, b) for a, b in zip(new, old, strict=True))
-            return new, new[0]
-
-        scan = load("tinygrad_mlp.transforms").scan
-        return scan(step, state, (F.linear(x, weights[0], input_bias), running), reverse=reverse)
+        if self.bias and self.mode != "GRU":  # the two are only ever added
+            input_bias, state_bias = input_bias + state_bias, None
+        rows = F.linear(x, weights[0], input_bias), running
+        shared = weights[1], state_bias, weights[-1] if self.proj_size else None
+        scan = load("tinygrad_mlp.transforms.scan").scan_of_ops
+        return scan(_layer_step, self.mode, state, rows, shared, reverse)
 
 
 class RNN(RNNBase):
