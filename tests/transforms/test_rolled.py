@@ -10,6 +10,8 @@ from tests.transforms.test_scan import pulled, total
 from tinygrad_mlp import nn
 from tinygrad_mlp.support.tree import leaves
 from tinygrad_mlp.trace.recurrence import Recurrence
+from tinygrad_mlp.viz.graph.gradients import backpropagate
+from tinygrad_mlp.viz.graph.snapshot import Snapshot
 
 RNG = np.random.default_rng(0)
 XS, W = tg.tensor(RNG.normal(size=(4, 2, 3))), tg.tensor(RNG.normal(size=(3, 3)))
@@ -192,8 +194,26 @@ def test_a_bad_index_at_a_later_step_raises_as_it_does_in_python(runs):
     assert runs and "loop" in str(compiled.report())
 
 
-def test_a_long_layer_passes_gradcheck_and_can_be_drawn():
-    layer, x = nn.LSTM(2, 2), tg.randn(20, 1, 2)
-    assert tg.gradcheck(lambda x: layer(x)[0], x)
-    (loss := layer(x)[0].sum()).backward()
-    assert "scan" in str(tg.draw(loss))
+def test_a_long_layer_passes_gradcheck():
+    layer = nn.LSTM(2, 2)
+    assert tg.gradcheck(lambda x: layer(x)[0], tg.randn(20, 1, 2))
+
+
+@pytest.mark.parametrize(("loop", "order"), [("lstm", 1), ("plain", 2), ("nested", 1)])
+def test_pictures_show_each_step_with_its_gradient(runs, loop, order):
+    w = W.clone().requires_grad_()
+    function = tg.grad(total(LOOPS[loop]), 1) if order == 2 else LOOPS[loop]
+
+    def tanhs():
+        w.grad = None
+        (loss := total(function)(XS, w)).backward()
+        graph = Snapshot([loss])
+        (leaf,) = [step for step in backpropagate(graph) if step.vertex.node is w._node]
+        assert_allclose(leaf.incoming, w.grad, 1e-9)
+        assert "scan" not in [op.label for op in graph.ops] and tg.draw(loss).html()
+        return [op.gradient for op in graph.ops if op.label == "tanh"]
+
+    found = tanhs()
+    with unrolled():
+        assert_allclose(*[np.concatenate(gs, None) for gs in (found, tanhs())], 1e-9)
+    assert runs

@@ -56,6 +56,8 @@ class Parts:
 
     def with_(self, patch: Patch) -> Parts:
         """Add the gradient of one result, and return this."""
+        if type(patch.index[0]) is not slice:
+            return self + patch.dense()
         start = patch.index[0].start
         self.parts[start] = (
             self.parts[start] + patch.values if start in self.parts else patch.values

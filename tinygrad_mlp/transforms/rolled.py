@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.modes import current_scope, grad_enabled
+from tinygrad_mlp.core.modes import grad_enabled
 from tinygrad_mlp.core.patches import Parts
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.ops.op import Array, Op
-from tinygrad_mlp.ops.shape import concatenate
+from tinygrad_mlp.ops.shape import concatenate, reshape
 from tinygrad_mlp.trace.recurrence import Recurrence
 from tinygrad_mlp.trace.script import Script
 from tinygrad_mlp.trace.sketch import sketch, stand_in
@@ -34,12 +34,8 @@ _giving = remembered(Recurrence.giving)
 
 
 def run_as_one(loop: Recurrence, operands: Sequence[Tensor]) -> list[Tensor]:
-    """The results of a loop, each with memory of its own. Pictures show one op."""
-    token = current_scope.set(("scan", current_scope.get()))
-    try:
-        return [x.clone() for x in run(loop, dict(zip(loop.inputs, operands, strict=True)))]
-    finally:
-        current_scope.reset(token)
+    """The results of a loop, each with memory and a node of its own."""
+    return [x.clone() for x in run(loop, dict(zip(loop.inputs, operands, strict=True)))]
 
 
 def run(loop: Recurrence, given: Mapping[Value, Array]) -> list[Array]:
@@ -49,7 +45,7 @@ def run(loop: Recurrence, given: Mapping[Value, Array]) -> list[Array]:
     for part, wanted in _parts(loop, tuple(flags) if grad_enabled.get() else ()):
         joined = scan_op(*[given[value] for value in part.inputs], loop=part)
         for i, (place, shape), detached in wanted:
-            results[i] = (joined.detach() if detached else joined)[place].reshape(shape)
+            results[i] = reshape((joined.detach() if detached else joined)[place], shape=shape)
     return results
 
 
@@ -88,7 +84,9 @@ def _gradients(
 
     known = dict(zip(loop.inputs, operands, strict=True))
     outputs = zip(loop.outputs, loop.places[len(loop.finals) :], strict=True)
-    saved = {v: out[place].reshape(shape) for v, (place, shape) in outputs if v in back.saved}
+    saved = {
+        v: reshape(out[place], shape=shape) for v, (place, shape) in outputs if v in back.saved
+    }
     if missing := tuple([value for value in back.saved if value not in saved]):
         saved |= zip(missing, run(_giving(loop, (), missing, False), known), strict=True)
 

@@ -25,7 +25,7 @@ from tinygrad_mlp.transforms.arrays import returned
 from tinygrad_mlp.transforms.rolled import remembered, run_as_one
 from tinygrad_mlp.transforms.rolling import Rolled, Unrollable, traces
 
-LEAST_ROLLED = 16  # steps. A shorter loop costs little as it is, and pictures show its ops.
+LEAST_ROLLED = 16  # steps. A shorter loop costs little as it is.
 LEAST_REPLAYED = 64  # replay has to prove the body pure, and trace it, on each call
 
 

@@ -38,7 +38,9 @@ class BackwardStep(NamedTuple):
 def stand_in(vertex: Vertex) -> Node:
     """An op's node as it was at the snapshot. The real one may have let go of its arrays since."""
     node: Any = vertex.node
-    twin = Node(node.op, node.parents, vertex.args, node.params, vertex.value, node.scope)
+    pairs = zip(vertex.inputs, node.parents, strict=True)  # they differ after a loop
+    parents = [source.node if source and source.op else parent for source, parent in pairs]
+    twin = Node(node.op, parents, vertex.args, node.params, vertex.value, node.scope)
     twin.position, twin.order = node.position, node.order
     return twin
 

@@ -21,6 +21,7 @@ from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.transforms.custom import Attached
 from tinygrad_mlp.viz.graph.items import Group, Item, Vertex, groups_in
+from tinygrad_mlp.viz.graph.loops import spelled_out
 from tinygrad_mlp.viz.graph.places import Places
 
 
@@ -32,8 +33,10 @@ class Snapshot:
         self.root = Group("graph", "graph")
         self.places = Places()
         self._vertices: dict[Node | int, Vertex] = {}
+        self._twins: dict[Any, Node] = {}
 
-        for node in reversed(ancestors(x.grad_fn for x in outputs if x.grad_fn)):
+        nodes = ancestors(x.grad_fn for x in outputs if x.grad_fn)[::-1]
+        for node in spelled_out(nodes, self._twins):
             if node.op:
                 self._add_op(node)
         results = [self.operand(x._node, np.array(x._array)) for x in outputs]
@@ -59,6 +62,7 @@ class Snapshot:
 
     def operand(self, node: Node | None, array: Array) -> Vertex:
         """The vertex of a value. Each use of a plain number has one of its own."""
+        node = self._twins.get(node, node)
         if node is None and not array.shape:
             return Vertex("constant", None, array, "constant")
         vertex = self._vertices.get(key := node or id(array))
