@@ -10,6 +10,7 @@ import functools
 import sys
 import sysconfig
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,12 @@ import numpy as np
 HEAD = object.__basicsize__ // 8
 TYPE = HEAD - 1
 # NumPy's C API fixes what follows the head of an array.
-ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE = HEAD, HEAD + 1, HEAD + 2
+ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES = range(HEAD, HEAD + 4)
 ARRAY_DTYPE, ARRAY_FLAGS = HEAD + 5, HEAD + 6
 C_CONTIGUOUS = 1
-METH_FASTCALL = 0x80
+TUPLE_ITEMS = tuple.__basicsize__ // 8
+EQUAL = 2  # Py_EQ
+_METH_FASTCALL = 0x80
 HEAP_TYPE = 1 << 9
 _MEMBER_DEFINITION, _MEMBER_OFFSET = HEAD + 3, 2  # in a PyMemberDescrObject, and a PyMemberDef
 _TYPE_VERSION = HEAD + 46  # tp_version_tag
@@ -45,6 +48,18 @@ def immortal(thing: Any) -> Any:
     """Keep ``thing`` through the interpreter's shutdown, when other threads may still use it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
     return thing
+
+
+def builtin(name: str, address: int) -> Callable[[object], Callable[..., Any]]:
+    """What binds the native ``f(self, arguments, count)`` to a ``self``, as a Python function.
+
+    Calling that costs a tenth of what ctypes does.
+    """
+    word, text = ctypes.c_int64, immortal(ctypes.create_string_buffer(name.encode()))
+    definition = immortal((word * 4)(ctypes.addressof(text), address, _METH_FASTCALL, 0))
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, word, ctypes.py_object, word)
+    bind = make(api("PyCFunction_NewEx"))
+    return lambda own: bind(ctypes.addressof(definition), ctypes.py_object(own), 0)
 
 
 _get_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(
@@ -126,7 +141,8 @@ def _layout_holds() -> bool:
     address, version = version_of(Derived)
     versioned = word_at(address) == version
     Base.added = True  # type: ignore[attr-defined]
-    shape = _word(values, ARRAY_SHAPE)
+    shape, strides = _word(values, ARRAY_SHAPE), _word(values, ARRAY_STRIDES)
+    pair = item, values
     return (
         versioned
         and word_at(address) != version != version_of(Derived)[1]
@@ -138,6 +154,8 @@ def _layout_holds() -> bool:
         and _word(values, ARRAY_DTYPE) == id(values.dtype)
         and _word(values, ARRAY_NDIM) & 0xFFFFFFFF == 2
         and (word_at(shape), word_at(shape + 8)) == values.shape
+        and (word_at(strides), word_at(strides + 8)) == values.strides
+        and _word(pair, TUPLE_ITEMS + 1) == id(values)
         and [_word(a, ARRAY_FLAGS) & C_CONTIGUOUS for a in (values, values.T)] == [1, 0]
     )
 

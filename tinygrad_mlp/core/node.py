@@ -166,29 +166,34 @@ on_reuse: list[Callable[[Node], None]] = []
 """These are told when two ``backward()`` calls in a row go through one node."""
 
 
-class _Visited(list["weakref.ref[Node]"]):
+class Visited(list["weakref.ref[Node]"]):
     """The nodes of one pass. They keep this list alive, and it does not keep them."""
 
 
-previous_pass: ContextVar[weakref.ref[_Visited] | None] = ContextVar("previous_pass", default=None)
-_RETAINED = object()
+previous_pass: ContextVar[weakref.ref[Visited] | None] = ContextVar("previous_pass", default=None)
+RETAINED = object()
 
 
 def retain(order: list[Node]) -> None:
     """Keep these nodes whole for good."""
     for node in order:
         if node.op is not None and node.last_pass is not RELEASED:
-            node.last_pass = _RETAINED
+            node.last_pass = RETAINED
 
 
 def take_over(order: list[Node], tell: bool) -> None:
     """Keep this pass's graph whole, and let go of the arrays that only the last one held."""
-    previous = (latest := previous_pass.get()) and latest()
-    visited = _Visited()
+    visited = Visited()
     for node in order:
         if node.op is not None and node.last_pass is not RELEASED:
             node.last_pass = visited
             visited.append(weakref.ref(node))
+    release_previous(visited, tell)
+
+
+def release_previous(visited: Visited, tell: bool) -> None:
+    """Release the nodes of the last pass, but for those that this one has ``visited``."""
+    previous = (latest := previous_pass.get()) and latest()
     previous_pass.set(weakref.ref(visited))
     for ref in previous or ():
         old = ref()

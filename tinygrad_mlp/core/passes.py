@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
@@ -97,12 +97,11 @@ def run_pass(
     trace, replayer = active_trace.get(), active_replayer.get()
     on_tensors = create_graph or trace is not None
     kept = create_graph if retain_graph is None else retain_graph
-    is_plain = shown and not on_tensors and targets is None and len(outputs) == 1
-    if replayer and is_plain and gradients[0] is None and (done := replayer.repeat_pass(*outputs)):
-        retain(done[0]) if kept else take_over(done[0], tell=shown)
-        return done[1]
     context = copy_context()  # the modes that the pass sets end with it
     seeds = context.run(_seeds, outputs, gradients, on_tensors, create_graph)
+    kind = create_graph, kept, shown, linear, targets is None
+    if replayer and trace is None and (done := replayer.repeat_pass(seeds, targets, kind)):
+        return done
     order = reverse_order(seeds, targets)
     if trace is not None:
         trace.note_pass(order)
@@ -111,6 +110,22 @@ def run_pass(
     retain(order) if kept else take_over(order, tell=shown)
     if replayer and not replayer.suits(order):
         context.run(active_replayer.set, replayer := None)
+    walking = context, order, seeds, targets, on_tensors, kind
+    if replayer and trace is None:
+        return replayer.watch_pass(partial(_walked, *walking), order, seeds, targets, kind)
+    return _walked(*walking)
+
+
+def _walked(
+    context: Context,
+    order: list[Node],
+    seeds: dict[Node, Array],
+    targets: set[Node] | None,
+    on_tensors: bool,
+    kind: tuple[bool, ...],
+) -> dict[Node, Tensor]:
+    create_graph, _, shown, linear, _ = kind
+    replayer = context.get(active_replayer)
     if not on_tensors:
         with computing.lock:
             found = context.run(replayer.walk if replayer else walk, order, seeds, targets, shown)

@@ -33,8 +33,8 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
     """
     replayer = active_replayer.get()
     if replayer is not None and _value is None and (stretch := replayer.stretch) is not None:
-        hit = stretch.tip.hits.get(op)  # replay has met this op here before
-        if hit is not None and (result := hit(replayer, stretch, operands, params)) is not None:
+        shortcut = stretch.tip.expected.get(op)  # replay has met this op here before
+        if shortcut is not None and (result := shortcut(stretch, operands, params)) is not None:
             return result
     try:
         inputs = promote(op, operands)
@@ -66,7 +66,7 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
     # Compute the result, unless that can be put off.
     position = user_position() if recorded else None
     value, trace = _value, active_trace.get()
-    if replayer is not None and value is None and trace is None and (pending or not is_view):
+    if replayer and value is trace is None and (pending or not is_view or replayer.defers_all):
         value = replayer.defer(op, inputs, args, params, position)
     if value is None or _value is not None:
         if pending:

@@ -16,13 +16,13 @@ from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Array, Op
 
 
-def runs_at_once(op: Op, args: list[Array], recorded: bool, stretch: Stretch) -> bool:
-    """Whether an op cannot wait, or would gain nothing by it."""
+def runs_at_once(op: Op, args: list[Array], recorded: bool, stretch: Stretch | None) -> bool:
+    """Whether an op cannot wait, or would gain nothing by it. With no stretch, only the first."""
     if op.family == "custom":  # the user's own code may have effects
         return True
     if op.family == "index" and any(x.dtype.kind == "b" for x in args[1:]):
         return True  # a mask gives a shape that depends on its values
-    waiting = [type(x) is Pending and x.stretch is stretch for x in args]
+    waiting = [stretch is None or (type(x) is Pending and x.stretch is stretch) for x in args]
     if op.view:  # so a batch is cut from a data set at once, and at another place each time
         picks = any(index.ndim for index in args[1:])
         return not ((waiting[0] or recorded) if picks else waiting[0] and len(args) == 1)

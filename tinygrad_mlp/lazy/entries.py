@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -23,8 +23,7 @@ Operand = int | tuple[Any, ...]
 # Roughly what NumPy takes, in microseconds. Only counts decide anything, never a clock.
 PER_OP, PER_ELEMENT = 3.0, 0.001
 
-
-_NO_HITS: Any = MappingProxyType({})
+_NOTHING: Any = MappingProxyType({})
 
 
 class Call(NamedTuple):
@@ -90,11 +89,10 @@ class Entry:
     __slots__ = (
         "cost",
         "differentiated",
+        "expected",
         "fallible",
         "first",
         "function",
-        "hit",
-        "hits",
         "hot",
         "layouts",
         "length",
@@ -103,6 +101,7 @@ class Entry:
         "opening",
         "operands",
         "previous",
+        "shortcuts",
         "tally",
     )
 
@@ -124,10 +123,10 @@ class Entry:
         self.layouts: Sequence[Layout | None] = ()
         #: Whether a stretch that has a program goes through here, so that it pays to wait.
         self.hot = False
-        #: The quick way to this entry (see ``hits``), or False if it has none.
-        self.hit: Any = None
-        #: The quick way on, for each op that has lately followed this one.
-        self.hits: dict[Any, Any] = _NO_HITS
+        #: The native ways to this entry, each with how often Python has had to come instead.
+        self.shortcuts: dict[Any, tuple[Any, int]] = _NOTHING
+        #: The shortcut to try, for each op, pass or update that has lately followed this entry.
+        self.expected: dict[Any, Any] = _NOTHING
         #: Whether it may fail for some values.
         self.fallible = False
         self.tally: Tally | None = None
@@ -156,14 +155,22 @@ class Entry:
             results = quiet.copy().run(self.function, *args)
         return [None if x is None else np.asarray(x) for x in results]
 
-    def expect(self, key: Any, hit: Any) -> None:
-        """From now on, try ``hit`` first when ``key`` comes next."""
-        self.hits = {**self.hits, key: hit}
+    def expect(self, key: Any, end: Entry, variant: Any, make: Callable[[], Any]) -> None:
+        """When ``key`` next comes here, try a shortcut to ``end``, where Python has just gone.
 
-    def path(self) -> list[Entry]:
-        """The entries from the root to here."""
+        One that keeps failing is made afresh, but ever more seldom.
+        """
+        shortcut, misses = end.shortcuts.get(variant, (None, 0))
+        if misses & (misses - 1) == 0:
+            shortcut = make()
+        end.shortcuts = {**end.shortcuts, variant: (shortcut, misses + 1)}
+        if shortcut is not None:
+            self.expected = {**self.expected, key: shortcut}
+
+    def path(self, start: Entry | None = None) -> list[Entry]:
+        """The entries after ``start``, or the root, up to this one."""
         found, entry = [], self
-        while entry.previous is not None:
+        while entry.previous is not None and entry is not start:
             found.append(entry)
             entry = entry.previous
         return found[::-1]
@@ -174,7 +181,7 @@ class Entry:
         while entries:
             entry = entries.pop()
             entries += entry.next.values()
-            entry.next, entry.tally, entry.hit, entry.hits = {}, None, None, _NO_HITS
+            entry.next, entry.tally, entry.shortcuts, entry.expected = {}, None, _NOTHING, _NOTHING
 
     def makers(self) -> dict[int, Entry]:
         """The entry that fills each slot that is no input."""

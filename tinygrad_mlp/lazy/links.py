@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from itertools import chain, starmap
-from operator import attrgetter, call
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tinygrad_mlp.core.backward import walk
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.passes import own
 from tinygrad_mlp.core.pending import Pending
-from tinygrad_mlp.core.tensor import Tensor, wrap
-from tinygrad_mlp.lazy.entries import Entry, Operand, frozen
+from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.lazy.entries import Operand, frozen
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import Position
@@ -101,7 +100,7 @@ class NodeGradients:
 
     __slots__ = ("_first", "_orders", "_stretch")
 
-    def __init__(self, stretch: Stretch, first: int, nodes: list[Node]) -> None:
+    def __init__(self, stretch: Stretch, first: int, nodes: Sequence[Node]) -> None:
         self._stretch, self._first = stretch, first
         self._orders: Any = [*map(_AGE, nodes)]
 
@@ -112,54 +111,4 @@ class NodeGradients:
         return self._stretch.value(self._orders[node.order])
 
 
-_AGE, _PARENTS = attrgetter("order"), attrgetter("parents")
-_STATE_OF_OP, _PLAIN_OP = attrgetter("hooks", "retains_grad", "last_pass"), (None, False, None)
-_STATE_OF_LEAF, _PLAIN_LEAF = attrgetter("op", "hooks", "requires_grad"), (None, None, True)
-
-
-class KnownPass:
-    """A whole ``loss.backward()`` that has been one entry before, with all its ops in the stretch.
-
-    Checking that a graph is the same again takes a third of the time of describing it.
-    """
-
-    def __init__(self, entry: Entry, nodes: list[Node], numbers: dict[Node, int]) -> None:
-        self._entry, self._slots = entry, [node.value.slot for node in nodes]
-        self._seed = [nodes[0].value.dtype.type(1), *[None] * len(entry.layouts)]
-        places = [numbers.get(parent) for node in nodes for parent in node.parents]
-        self._unwanted = [i for i, number in enumerate(places) if number is None]
-        firsts = {number: i for i, number in reversed(list(enumerate(places)))}
-        self._leaves = [firsts[number] for number in range(len(nodes), len(numbers))]
-        # Where each parent is among the nodes, then the leaves, then the parents themselves.
-        self._pattern = [len(numbers) + i if at is None else at for i, at in enumerate(places)]
-        self._results = list(enumerate(entry.layouts, entry.first))[len(nodes) :]
-
-    def repeat(
-        self, replayer: Any, stretch: Stretch, root: Node
-    ) -> tuple[list[Node], dict[Node, Array]] | None:
-        """The nodes of the pass and the gradients of its leaves, unless the graph is another."""
-        try:
-            nodes: Any = [*map(call, map(stretch.nodes.__getitem__, self._slots))]
-            parents = [*chain.from_iterable(map(_PARENTS, nodes))]
-            leaves = [*map(parents.__getitem__, self._leaves)]
-            is_same = (
-                nodes[0] is root
-                and parents == [*map((nodes + leaves + parents).__getitem__, self._pattern)]
-                and [*map(_STATE_OF_OP, nodes)].count(_PLAIN_OP) == len(nodes)
-                and [*map(_STATE_OF_LEAF, set(leaves))].count(_PLAIN_LEAF) == len(leaves)
-            )
-        except (KeyError, AttributeError):  # an op that no hit made, or a node that is gone
-            return None
-        for i in self._unwanted:
-            is_same = is_same and (parents[i] is None or not parents[i].requires_grad)
-        entry, values = self._entry, stretch.values
-        if not is_same or stretch.tip is not entry.previous or replayer.stretch is not stretch:
-            return None
-        stretch.tip, values[entry.first - 1 :] = entry, self._seed  # in one step, as in a hit
-        found = NodeGradients(stretch, entry.first, nodes)
-        for node in nodes:
-            node._gradient = found
-        if stretch.fallible:
-            stretch.leaves = [*stretch.leaves, *leaves]
-        gradients = starmap(stretch.pending, self._results)
-        return nodes, dict(zip(leaves, map(wrap, gradients)))  # noqa: B905  (a keyword costs time)
+_AGE = attrgetter("order")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple
 from weakref import ref
@@ -16,21 +17,22 @@ import numpy as np
 
 from tinygrad_mlp.core.backward import walk
 from tinygrad_mlp.core.dtypes import FLOATS
-from tinygrad_mlp.core.modes import active_replayer
-from tinygrad_mlp.core.node import RELEASED, Node
+from tinygrad_mlp.core.modes import active_replayer, current_scope, grad_enabled
+from tinygrad_mlp.core.node import Node, clock
 from tinygrad_mlp.core.pending import Layout, Pending
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.lazy.budget import Budget
 from tinygrad_mlp.lazy.choice import check_indices, is_large_loan, may_fail, runs_at_once
 from tinygrad_mlp.lazy.entries import PER_ELEMENT, PER_OP, Call, Entry, Tally, frozen
-from tinygrad_mlp.lazy.hits import make_hit
-from tinygrad_mlp.lazy.links import KnownPass, Links, NodeGradients, describe, operands_of
+from tinygrad_mlp.lazy.links import Links, NodeGradients, describe, operands_of
+from tinygrad_mlp.lazy.passes import PassKind, SamplePass, is_only_ops, needs_python
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops import TABLE
 from tinygrad_mlp.ops.indexing import setitem
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import Position, user_position, user_site
+from tinygrad_mlp.support.locks import load
 
 MAX_LENGTH, MAX_BYTES = 4000, 2**28  # of one stretch, before it is ended
 MAX_BRANCHES = 16  # more ways to go on than this, and the next op is surely different each time
@@ -57,9 +59,15 @@ class Replayer:
     ``compile(stretch, slots, update)`` makes the program that stores those slots.
     """
 
+    __slots__ = ("__dict__", "stretch")  # which shortcuts read
+
     def __init__(self, compile: Callable[..., Any], patience: int | None = None) -> None:
         self._compile, self._budget = compile, Budget(patience)
         self._thread = get_ident()
+        self._shortcuts: Any = None
+        #: Whether even the ops that gain nothing by it are put off, so that a pass can be repeated.
+        self.defers_all = False
+        self._ran_at_once = False
         self.root = Entry()
         self._entries = self._programs = self._arenas = 0
         #: How many ops of the smallest size are still to pass unseen.
@@ -83,10 +91,12 @@ class Replayer:
         if stretch is None:
             self._sleep(args[0].size)
             return None
-        is_plain = op in _PLAIN and args[0].dtype in FLOATS
-        if not is_plain and runs_at_once(op, args, position is not None, stretch):
+        is_plain, recorded = op in _PLAIN and args[0].dtype in FLOATS, position is not None
+        gains = is_plain or not runs_at_once(op, args, recorded, stretch)
+        if not (gains or (self.defers_all and not runs_at_once(op, args, recorded, None))):
+            self._ran_at_once = True
             return None
-        if not position:  # or the node keeps them already
+        if not recorded:  # or the node keeps them already
             if any(map(is_large_loan, inputs)):
                 return None
             args = [keep(x) if isinstance(x, Tensor) else x for x in inputs]
@@ -96,18 +106,16 @@ class Replayer:
             stretch.extend_key(key, op, args)
             entry, array = stretch.tip.next.get(key := tuple(key)), None
             if entry is None:
-                if self._is_full(stretch.tip, op, position is not None):
+                if self._is_full(stretch.tip, op, recorded):
                     self._end(stretch)
                     return self.defer(op, inputs, args, params, position)
                 entry, array = self._add_op(stretch, key, Call(op, params), args)
             elif not entry.hot and not (stretch.deferred and self._keeps_waiting(stretch)):
                 arrays = [x.array if type(x) is Pending else x for x in args]
                 array = entry.function.on_arrays(arrays)
-            elif entry.hot:
-                if entry.hit is None:
-                    entry.hit = make_hit(entry, inputs, stretch) or False
-                if entry.hit:
-                    stretch.tip.expect(op, entry.hit)
+            elif entry.hot and gains:
+                make = partial(self._shortcuts.for_op, stretch, entry, inputs, args, recorded)
+                stretch.tip.expect(op, entry, (recorded, grad_enabled.get()), make)
             if entry.fallible:
                 stretch.fallible[entry] = position or user_position()
             elif not is_plain and op.view and len(args) > 1 and array is None:
@@ -172,11 +180,41 @@ class Replayer:
         """Whether to replay a pass. Only on NumPy does the gradient of a written row cost a row."""
         return [node.op for node in order].count(setitem) <= MAX_WRITES
 
-    def repeat_pass(self, loss: Tensor) -> tuple[list[Node], dict[Node, Tensor]] | None:
-        """The nodes and the results of ``loss.backward()``, if it is as it has been before."""
-        stretch, root = self.stretch, getattr(loss, "_node", None)
-        known = None if stretch is None else stretch.tip.hits.get(KnownPass)
-        return known.repeat(self, stretch, root) if known and root else None
+    def repeat_pass(
+        self, seeds: dict[Node, Array], targets: set[Node] | None, kind: tuple[bool, ...]
+    ) -> dict[Node, Tensor] | None:
+        """The results of a pass, if it is as one has been here before."""
+        if (stretch := self.stretch) is None or not (shortcut := stretch.tip.expected.get(kind)):
+            return None
+        results = shortcut(stretch, seeds, targets)
+        if results and stretch.fallible and not kind[0]:
+            stretch.leaves = [*stretch.leaves, *results]
+        return results
+
+    def watch_pass(
+        self,
+        run: Callable[[], dict[Node, Tensor]],
+        order: list[Node],
+        seeds: dict[Node, Array],
+        targets: set[Node] | None,
+        settings: tuple[bool, ...],
+    ) -> dict[Node, Tensor]:
+        """Run a pass, and learn to repeat it."""
+        stretch, kind = self.stretch, PassKind(*settings)
+        if stretch is None or (kind.create_graph and not is_only_ops(order)):
+            return run()
+        start, seeds, began, scope = stretch.tip, dict(seeds), next(clock), current_scope.get()
+        self._ran_at_once = False
+        try:
+            self.defers_all = kind.create_graph
+            results = run()
+        finally:
+            self.defers_all = False
+        end = stretch.tip
+        if self.stretch is stretch and end.hot and end is not start and not self._ran_at_once:
+            sample = SamplePass(stretch, start, kind, order, seeds, targets, results, began, scope)
+            start.expect(settings, end, (start, kind), partial(self._shortcuts.for_pass, sample))
+        return results
 
     def walk(
         self, order: list[Node], gradients: dict[Node, Array], targets: Any, shown: bool
@@ -193,12 +231,7 @@ class Replayer:
         for node in order:
             if node.op is None:
                 leaves.append(node)
-            elif (
-                node.hooks
-                or (node.retains_grad if targets is None else node in targets)
-                or node.op.family == "custom"
-                or node.last_pass is RELEASED
-            ):
+            elif needs_python(node, targets):
                 self._pass_back(plain, gradients, wanted, shown)
                 results |= walk([node], gradients, targets, shown, None, wanted)
                 plain = []
@@ -227,9 +260,6 @@ class Replayer:
             if entry is None or not entry.hot:
                 entry, arrays = self._count_links(stretch, entry, key, nodes, numbers, gradients)
                 entry.differentiated |= shown
-            elif shown and _is_whole_pass(stretch, entry, nodes, numbers, gradients):
-                entry.hit = entry.hit or KnownPass(entry, nodes, numbers)
-                stretch.tip.expect(KnownPass, entry.hit)
             first, layouts = entry.first, entry.layouts
             stretch.values += [None] * len(layouts)
             stretch.tip = entry
@@ -275,28 +305,35 @@ class Replayer:
 
         ``rule`` stands for ``function`` in the tree.
         """
-        stretch, self.stretch = self.stretch, None
-        if stretch is None:
+        if (stretch := self.stretch) is None:
             return None
-        try:
-            key = [rule]
-            stretch.extend_key(key, None, operands)
-            entry = stretch.tip.next.get(key := tuple(key))  # type: ignore[assignment]
-            if entry is None:
-                first = len(stretch.values) + len(state)
-                entry = Entry(stretch.tip, None, stretch.operands(None, operands), first)
-                self._add(stretch, key, entry, len(operands), operands, 1)
-            stretch.values += state
-            stretch.tip = entry
-        except BaseException:
-            self._recover(stretch)
-            raise
-        slots = range(entry.first - len(state), entry.first)
-        results = self._end(stretch, None, Update(function, slots))
+        if not ((shortcut := stretch.tip.expected.get(rule)) and shortcut(stretch, operands)):
+            self._add_update(stretch, rule, operands)
+        first = len(stretch.values)
+        stretch.values += state
+        results = self._end(stretch, None, Update(function, range(first, len(stretch.values))))
         for x in operands if results is None else ():
             if type(x) is Pending and x.stretch is stretch:
                 x.stretch = None  # the caller's use of it is no reason for a program to store it
         return results
+
+    def _add_update(self, stretch: Stretch, rule: Any, operands: list[Array]) -> None:
+        self.stretch = None
+        try:
+            key: Any = [rule]
+            stretch.extend_key(key, None, operands)
+            entry = stretch.tip.next.get(key := tuple(key))
+            if entry is None:
+                places = stretch.operands(None, operands)
+                entry = Entry(stretch.tip, None, places, len(stretch.values))
+                self._add(stretch, key, entry, len(operands), operands, 1)
+            elif entry.hot:
+                make = partial(self._shortcuts.for_update, stretch, entry, operands)
+                stretch.tip.expect(rule, entry, None, make)
+            stretch.tip = entry
+        except BaseException:
+            self._recover(stretch)
+            raise
 
     # Ending a stretch
 
@@ -379,7 +416,7 @@ class Replayer:
         if isinstance(made, str):
             tally.refusal = made
         elif made is not None:
-            tally.program = made
+            tally.program, self._shortcuts = made, load("tinygrad_mlp.compiler.shortcuts")
             self._programs += 1
             self._arenas += made.nbytes
             for entry in end.path():
@@ -392,23 +429,6 @@ class Replayer:
         for stretch in alive[:-MAX_KEPT]:
             for x in stretch.alive():
                 x.get()
-
-
-def _is_whole_pass(
-    stretch: Stretch, entry: Entry, nodes: list[Node], numbers: Any, gradients: dict[Node, Array]
-) -> bool:
-    """Whether these links lead from a scalar loss to its leaves, and all were made by hits."""
-    seed, tip = gradients.get(nodes[0]), stretch.tip
-    return (
-        len(gradients) == 1
-        and isinstance(seed, np.generic)
-        and seed == 1
-        and entry.first == tip.first + len(tip.layouts) + 1
-        and None not in entry.layouts
-        and all(node.op is None for node in list(numbers)[len(nodes) :])
-        and all(getattr(node.value, "stretch", None) is stretch for node in nodes)
-        and all(node.value.slot in stretch.nodes for node in nodes)
-    )
 
 
 def _likely_read(stretch: Stretch, thorough: bool) -> set[int]:

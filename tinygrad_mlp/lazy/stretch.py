@@ -30,7 +30,6 @@ class Stretch:
         "deferred",
         "fallible",
         "leaves",
-        "nodes",
         "pendings",
         "rehearsed",
         "replayer",
@@ -48,8 +47,6 @@ class Stretch:
         #: The slot of each input, by its id.
         self.slots: dict[int, int] = {}
         self.pendings: dict[int, ref[Pending]] = {}
-        #: The nodes that hits have made, by the slots of their values.
-        self.nodes: dict[int, ref[Node]] = {}
         #: Whether the arithmetic is being put off. If not, the stretch is only being counted.
         self.deferred = True
         #: Whether NumPy has computed some of it all the same, to learn the shapes of new ops.

@@ -13,12 +13,10 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
-import numpy as np
-
 from tinygrad_mlp.compiler import cpython
 from tinygrad_mlp.compiler.codegen.builder import BOOL, F64, I32, I64, POINTER, FunctionBuilder, Var
 from tinygrad_mlp.compiler.codegen.jit import Library, external, host
-from tinygrad_mlp.compiler.cpython import api, immortal
+from tinygrad_mlp.compiler.cpython import immortal
 
 
 class Header(IntEnum):
@@ -312,16 +310,8 @@ class Launcher:
         self.has_items = self._library.addresses["has_items"]
         #: And one that gives an object's ``__dict__``.
         self.attributes = self._library.addresses["attributes"]
-        self._name = ctypes.create_string_buffer(b"run_program")
-        self._definition = (word * 4)(
-            ctypes.addressof(self._name), self._library.addresses["enter"], cpython.METH_FASTCALL, 0
-        )
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, word, ctypes.py_object, word)
-        self._make = make(api("PyCFunction_NewEx"))
-
-    def entry(self, header: np.ndarray) -> Callable[..., int]:
-        """A builtin function that runs a program. Calling it costs a tenth of what ctypes does."""
-        return self._make(ctypes.addressof(self._definition), header, 0)
+        #: ``entry(header)`` is a builtin function that runs a program.
+        self.entry = cpython.builtin("run_program", self._library.addresses["enter"])
 
 
 @functools.cache

@@ -65,9 +65,9 @@ class _Traced:
         self.layouts: dict[int, Any] = {at: e.layouts[at - e.first] for at, e in makers.items()}
         stored = set()
         for slot in wanted:  # NumPy makes a view from its base, with which it shares memory
-            while self.layouts[slot].is_view:
+            while slot in makers and self.layouts[slot].is_view:
                 slot = makers[slot].operands[0]  # type: ignore[assignment]
-            stored.add(slot)
+            stored |= {slot} & makers.keys()
         self.stored, self.covered = sorted(stored), stored | wanted
         #: The slot of each input, and what puts its array in C order, if anything has to.
         self.inputs: dict[Value, tuple[int, Any]] = {}
@@ -180,7 +180,7 @@ class StretchProgram:
         pendings = stretch.pendings
         for slot, array in zip(self._stored, results):  # noqa: B905  (a keyword costs time)
             values[slot] = array
-            if (x := pendings[slot]()) is not None:
+            if slot in pendings and (x := pendings[slot]()) is not None:
                 x.array, x.stretch = array, None
         if self._threads != threads.settings["threads"]:
             stretch.tip.tally.stale = True  # type: ignore[union-attr]

@@ -1,0 +1,127 @@
+"""``Extension``: a routine that takes a stretch from one entry to a later one."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+from weakref import ref
+
+import numpy as np
+
+from tinygrad_mlp.compiler.shortcuts.routines import Ref, Routine
+from tinygrad_mlp.core.node import Node, Spec, clock
+from tinygrad_mlp.core.pending import Layout, Pending, computed
+from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.lazy.entries import Entry
+from tinygrad_mlp.lazy.replayer import Replayer
+from tinygrad_mlp.lazy.stretch import Stretch
+from tinygrad_mlp.ops.op import Array, Op
+
+
+class Extension(Routine):
+    """Its first argument is a stretch at ``start``. The ``sample`` has gone on from there.
+
+    All checks come before ``commit``, which is the first step to change anything.
+    """
+
+    def __init__(self, sample: Stretch, start: Entry, arguments: int) -> None:
+        super().__init__(arguments)
+        self.sample, self._start, self.stretch = sample, start, self.arguments[0]
+        #: The first new slot.
+        self.first = start.first + len(start.layouts)
+        self._values = self.field(self.stretch, Stretch, "values")
+        self._inputs: dict[int, Ref] = {}
+        self._results: dict[int, Ref] = {}
+
+    def is_result(self, sample: Array) -> bool:
+        """Whether an array of the sample is made by its stretch."""
+        return type(sample) is Pending and sample.stretch is self.sample
+
+    def operand(self, array: Ref, sample: Array) -> Ref:
+        """Check that an array has the part that ``sample`` had. Give it, computed if an input."""
+        if self.is_result(sample):  # each result of each entry has a layout of its own
+            self.holds(array, Pending, stretch=self.stretch, flags=sample.flags)
+            return array
+        if type(sample) is Spec:
+            self.equal(array, sample)
+            return array
+        sample = computed(sample)
+        array = self.unless(self.type_of(array), type(sample), array, _input, array, self.stretch)
+        slot = self.sample.slots.get(id(sample))
+        if slot is not None and (slot < self.first or slot in self._inputs):
+            self.same(array, self._inputs.get(slot) or self.item(self._values, slot))
+            return array
+        if sample.ndim:
+            self.like(array, sample)
+        else:  # an array or a scalar
+            self.differs(array, None)
+            self.equal(self.call(_KIND, array), _KIND(sample))
+        if slot is not None:
+            self._inputs[slot] = array
+        return array
+
+    def number(self, number: Ref, sample: np.generic) -> Ref:
+        """A Python number as the new input that ``sample`` was."""
+        scalar = self.call(type(sample), number)
+        return self._inputs.setdefault(self.sample.slots[id(sample)], scalar)
+
+    def pending(self, slot: int, layout: Layout) -> Ref:
+        """What stands for a new result."""
+        if slot not in self._results:
+            fields = {"shape": layout.shape, "dtype": layout.dtype, "flags": layout, "array": None}
+            self._results[slot] = self.new(Pending, stretch=self.stretch, slot=slot, **fields)
+        return self._results[slot]
+
+    def node(self, op: Op, parents: list[Any], args: list[Any], **fields: Any) -> Ref:
+        """A new node, the youngest so far."""
+        fields |= {"parents": self.pack(*parents), "args": self.pack(*args)}
+        return self.new(Node, **_blank(op) | fields | {"order": self.call(next, clock)})
+
+    def tensor(self, array: Ref, node: Ref | None) -> Ref:
+        """As ``wrap``."""
+        return self.new(Tensor, _array=array, _node=node, _alias=None)
+
+    def commit(self, end: Entry, position: Any = None) -> None:
+        """Add the entries up to ``end``. The sample's other new inputs are constants.
+
+        From the last check on nothing is allocated, so no finaliser or signal can come between.
+        """
+        added: list[Any] = [None] * (end.first + len(end.layouts) - self.first)
+        entries = end.path(self._start)
+        for entry in entries:
+            for slot in range(entry.previous.first + len(entry.previous.layouts), entry.first):  # type: ignore[union-attr]
+                added[slot - self.first] = self._inputs.get(slot, self.sample.values[slot])
+        inputs = {slot: x for slot, x in enumerate(added, self.first) if x is not None}
+        addresses = {slot: self.call(id, x) for slot, x in inputs.items()}
+        held = {slot: self.call(ref, x) for slot, x in self._results.items()}
+        values = self.pack(*added) if inputs else tuple(added)
+        self.holds(self.stretch, Stretch, tip=self._start)
+        self.holds(self.field(self.stretch, Stretch, "replayer"), Replayer, stretch=self.stretch)
+        self.put(self.stretch, Stretch, tip=end)
+        self.call(list.extend, self._values, values)
+        self._fill("slots", {address: slot for slot, address in addresses.items()})
+        self._fill("pendings", held)
+        self._fill("fallible", {entry: position for entry in entries if entry.fallible})
+
+    def _fill(self, name: str, items: dict[Any, Any]) -> None:
+        holder = items and self.field(self.stretch, Stretch, name)
+        for key, value in items.items():
+            self.set_item(holder, key, value)
+
+
+_KIND = operator.attrgetter("dtype", "shape")
+
+
+def _input(array: Array, stretch: Stretch) -> Array:
+    """An array's values, if it can be an input of the stretch."""
+    if type(array) is Pending:
+        return None if array.stretch is stretch else array.get()
+    return array if isinstance(array, np.ndarray | np.generic) else None
+
+
+@functools.cache
+def _blank(op: Op) -> dict[str, Any]:
+    node = Node(op)
+    names = [name for name in Node.__slots__ if hasattr(node, name) and name != "__weakref__"]
+    return {name: getattr(node, name) for name in names}

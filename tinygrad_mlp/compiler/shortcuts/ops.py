@@ -1,0 +1,135 @@
+"""The shortcuts for one op, and for an optimiser's update.
+
+How an op is promoted, whether it can wait and what it gives all follow from its entry.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.compiler.shortcuts.extension import Extension
+from tinygrad_mlp.compiler.shortcuts.routines import Ref
+from tinygrad_mlp.core.dtypes import FLOATS, float32, float64
+from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled
+from tinygrad_mlp.core.node import Node
+from tinygrad_mlp.core.record import apply
+from tinygrad_mlp.core.scopes import pass_name_on
+from tinygrad_mlp.core.storage import keep
+from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.core.views import join_view
+from tinygrad_mlp.lazy.choice import check_indices
+from tinygrad_mlp.lazy.entries import Entry
+from tinygrad_mlp.lazy.replayer import Replayer
+from tinygrad_mlp.lazy.stretch import Stretch
+from tinygrad_mlp.ops.elementwise import pow_
+from tinygrad_mlp.ops.op import Array
+from tinygrad_mlp.support.callsite import user_frame, user_position
+
+_TRACE, _SCOPE, _GRAD_MODE = active_trace.get, current_scope.get, grad_enabled.get
+_IS_NUMBER = {
+    dtype: frozenset({float, int, np.float64, dtype.type}).__contains__
+    for dtype in (float32, float64)
+}
+
+
+def for_op(
+    sample: Stretch, entry: Entry, inputs: Sequence[Any], args: list[Array], recorded: bool
+) -> Callable[..., Any] | None:
+    """``shortcut(stretch, operands, params)``, which stands for ``apply``; if there can be one.
+
+    ``inputs``, whose arrays are ``args``, have just brought ``sample`` to ``entry``.
+    """
+    (op, params), layout = entry.function, entry.layouts[0]
+    assert entry.previous is not None and layout is not None
+    r = Extension(sample, entry.previous, 3)
+    _, operands, settings = r.arguments
+    r.same(r.call(_TRACE), None)
+    r.equal(r.call(len, operands), len(inputs))
+    r.equal(settings, params)
+    floats = {x.dtype for x in inputs[op.promoted or slice(None)] if isinstance(x, Tensor)}
+    arrays: list[Any] = []
+    parents: list[Any] = []
+    for i, (x, array, place) in enumerate(zip(inputs, args, entry.operands, strict=True)):
+        given, is_tensor = r.item(operands, i), isinstance(x, Tensor)
+        is_exponent = op is pow_ and i and not array.ndim  # which ``Stretch`` tells by its value
+        if is_tensor and not is_exponent:
+            arrays.append(_array_of(r, given, array))
+        elif not is_tensor and op.promotion and floats == {array.dtype} <= _IS_NUMBER.keys():
+            r.same(r.call(_IS_NUMBER[array.dtype], r.type_of(given)), True)
+            if is_exponent:
+                r.equal(given, array.item())
+            arrays.append(r.number(given, array) if type(place) is int else array)
+        else:
+            return None
+        parents.append(r.field(given, Tensor, "_node") if is_tensor else None)
+
+    if (op.rules or op.joint) and layout.dtype in FLOATS:
+        r.same(r.call(_GRAD_MODE), _GRAD_MODE())
+        _check_recording(r, inputs, parents, recorded)
+    else:
+        recorded = False
+    if op.view and len(args) > 1 and not entry.fallible:
+        r.call(check_indices, op, r.pack(*arrays), settings)
+    value = r.pending(entry.first, layout)
+    position = _position(r) if recorded or entry.fallible else None
+    node = None
+    if recorded:
+        scope = r.call(_SCOPE)
+        node = r.node(
+            op, parents, arrays, params=settings, value=value, scope=scope, position=position
+        )
+    result, is_view = r.tensor(value, node), op.view and len(args) == 1
+    r.commit(entry, position)
+    if not recorded and parents[0] is not None:
+        name = r.field(parents[0], Node, "name")
+        r.unless(name, None, None, pass_name_on, parents[0], result, op, is_view)
+    if is_view:
+        r.call(join_view, result, op, operands, settings)
+    return r.returning(result)
+
+
+def _array_of(r: Extension, tensor: Ref, sample: Array) -> Ref:
+    array = r.field(tensor, Tensor, "_array")
+    if not r.is_result(sample):
+        array = r.unless(r.field(tensor, Tensor, "_alias"), None, array, keep, tensor)
+    return r.operand(array, sample)
+
+
+def _check_recording(
+    r: Extension, inputs: Sequence[Any], parents: list[Any], recorded: bool
+) -> None:
+    for x, parent in zip(inputs, parents, strict=True):
+        if recorded and getattr(x, "requires_grad", False):
+            r.holds(parent, Node, requires_grad=True)
+            return
+        if not recorded and _GRAD_MODE() and parent is not None:
+            r.differs(r.field(parent, Node, "requires_grad"), True)
+
+
+def _position(r: Extension) -> Ref:
+    """Seen from ``apply``, the user's code is likely to be as far up the stack as it is now."""
+    frame, depth = user_frame()
+    here = sys._getframe()
+    while here.f_code is not apply.__code__ and here.f_back:
+        here, depth = here.f_back, depth - 1
+    found = r.attempt(ValueError, sys._getframe, max(depth, 0))
+    code = r.attribute(found, "f_code")
+    usual = r.pack(code, r.attribute(found, "f_lasti"))
+    return r.unless(code, frame.f_code, usual, user_position)
+
+
+def for_update(sample: Stretch, entry: Entry, operands: list[Array]) -> Callable[..., Any]:
+    """``shortcut(stretch, operands)``, which adds an update and gives the replayer, left idle."""
+    assert entry.previous is not None
+    r = Extension(sample, entry.previous, 2)
+    r.equal(r.call(len, r.arguments[1]), len(operands))
+    for i, array in enumerate(operands):
+        r.operand(r.item(r.arguments[1], i), array)
+    r.commit(entry)
+    replayer = r.field(r.stretch, Stretch, "replayer")
+    r.put(replayer, Replayer, stretch=None)
+    return r.returning(replayer)

@@ -1,0 +1,174 @@
+"""The shortcut for a whole backward pass. A recorded one also makes the nodes of its own ops."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+from weakref import ref
+
+import numpy as np
+
+from tinygrad_mlp.compiler.shortcuts.extension import Extension
+from tinygrad_mlp.compiler.shortcuts.routines import Ref
+from tinygrad_mlp.core.backward import ancestors
+from tinygrad_mlp.core.modes import Scope, current_scope
+from tinygrad_mlp.core.node import RELEASED, RETAINED, Node, Visited, release_previous
+from tinygrad_mlp.core.pending import computed
+from tinygrad_mlp.core.scopes import Derivative
+from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.lazy.links import NodeGradients
+from tinygrad_mlp.lazy.passes import SamplePass
+from tinygrad_mlp.ops.elementwise import pow_
+from tinygrad_mlp.ops.op import Array
+from tinygrad_mlp.support.callsite import user_position
+
+
+def for_pass(sample: SamplePass) -> Callable[..., Any] | None:
+    """``shortcut(stretch, seeds, targets)``, which gives the results of ``run_pass``."""
+    if not sample.is_repeatable():
+        return None
+    r = _Pass(sample)
+    r.match_graph()
+    return r.returning(r.results())
+
+
+class _Pass(Extension):
+    def __init__(self, sample: SamplePass) -> None:
+        super().__init__(sample.stretch, sample.start, 3)
+        self._pass, self._wanted = sample, set(sample.order)
+        self._kind = sample.kind
+        #: What stands for each of the sample's nodes; and, by their ids, for arrays and scopes.
+        self._nodes: dict[Node | None, Any] = {None: None}
+        self._arrays: dict[int, Ref] = {}
+        self._scopes: dict[int, Ref] = {}
+
+    # Checking that the graph is the sample's
+
+    def match_graph(self) -> None:
+        _, seeds, targets = self.arguments
+        self._roots, sample = self.call(tuple, seeds), self._pass
+        self.equal(self.call(len, seeds), len(sample.seeds))
+        for i, (root, seed) in enumerate(sample.seeds.items()):
+            self._nodes[root] = self.item(self._roots, i)
+            self._match_seed(self.item(seeds, self._nodes[root]), seed)
+        oldest = min(node.order for node in sample.targets) if sample.targets else 0
+        reached = ancestors(sample.seeds, oldest)
+        for node in reached:
+            self._match_node(node)
+        if sample.targets:
+            self.equal(targets, self.call(set, self.pack(*map(self._nodes.get, sample.targets))))
+            first = self.call(min, self.pack(*map(self._age, sample.targets)))
+        for node in self._nodes.keys() - {None, *reached}:
+            assert node is not None
+            self.holds(self._nodes[node], Node, requires_grad=node.requires_grad)
+            if node.requires_grad:
+                self.same(self.call(operator.lt, self._age(node), first), True)
+            elif self._kind.create_graph:  # or its name might be handed on
+                self.equal(self.field(self._nodes[node], Node, "name"), node.name)
+        # The nodes that the stretch has made differ in their values, and are as old as their slots.
+        others = [self._nodes[node] for node in reached if not self.is_result(node.value)]
+        self.equal(self.call(len, self.call(set, self.pack(*others))), len(others))
+        older = [self._age(node) for node in reached if node.op and not self.is_result(node.value)]
+        for younger, elder in itertools.pairwise(older):
+            self.same(self.call(operator.gt, younger, elder), True)
+
+    def _age(self, node: Node) -> Ref:
+        return self.field(self._nodes[node], Node, "order")
+
+    def _match_seed(self, seed: Ref, sample: Array) -> None:
+        if isinstance(sample, Tensor):
+            self.holds(seed, Tensor, _node=None)
+            seed, sample = self.field(seed, Tensor, "_array"), sample._array
+        self._match_array(seed, sample)
+
+    def _match_array(self, array: Ref, sample: Array) -> None:
+        self._arrays[self._identity(sample)] = self.operand(array, sample)
+
+    def _identity(self, sample: Array) -> int:
+        return id(sample if self.is_result(sample) else computed(sample))
+
+    def _match_node(self, sample: Node) -> None:
+        node = self._nodes[sample]
+        state = {"op": sample.op, "retains_grad": sample.retains_grad, "requires_grad": True}
+        if sample.hooks is None:
+            state["hooks"] = None
+        elif sample in self._wanted:
+            self.equal(self.field(node, Node, "hooks"), {})
+        self.holds(node, Node, **state)
+        if sample.op is None:
+            return
+        parents, is_own = self.field(node, Node, "parents"), self.is_result(sample.value)
+        if not is_own:
+            self.equal(self.call(len, parents), len(sample.parents))
+        if sample in self._wanted or is_own:
+            self.differs(self.field(node, Node, "last_pass"), RELEASED)
+            self._match_array(self.field(node, Node, "value"), sample.value)
+        if sample in self._wanted and (self._kind.create_graph or not is_own):
+            self._match_operands(sample)  # which a value of the stretch would imply
+        for i, parent in enumerate(sample.parents):
+            if parent in self._nodes:
+                self.same(self.item(parents, i), self._nodes[parent])
+            else:
+                self._nodes[parent] = self.item(parents, i)
+
+    def _match_operands(self, sample: Node) -> None:
+        node = self._nodes[sample]
+        self.equal(self.field(node, Node, "params"), sample.params)
+        args = self.field(node, Node, "args")
+        for i, x in enumerate(sample.args):
+            arg = self.item(args, i)
+            self._match_array(arg, x)
+            # A rule may compute with a plain number, and what it gets is a constant here.
+            if isinstance(x, np.generic) and (self._kind.create_graph or sample.op is pow_):
+                self.equal(self._arrays[id(x)], x)
+
+    # Making what the pass made
+
+    def results(self) -> Ref:
+        sample, position = self._pass, self.call(user_position)
+        for node in sample.made():
+            parents, args = [self._nodes[x] for x in node.parents], [*map(self._array, node.args)]
+            fields = {"value": self._array(node.value), "scope": self._scope(node.scope)}
+            self._nodes[node] = self.node(
+                node.op, parents, args, params=node.params, position=position, **fields
+            )
+        found = [
+            self.pack(self._nodes[node], self.tensor(self._array(g._array), self._nodes[g._node]))
+            for node, g in sample.results.items()
+        ]
+        results = self.call(dict, self.pack(*found))
+        nodes = [self._nodes[node] for node in sample.order if node.op is not None]
+        marks: dict[str, Any] = {"last_pass": RETAINED}
+        if not self._kind.kept:
+            marks["last_pass"] = self.call(Visited, self.call(map, ref, self.pack(*nodes)))
+        if self._kind.shown:
+            first = self.sample.tip.first
+            marks["_gradient"] = self.call(NodeGradients, self.stretch, first, self.pack(*nodes))
+        self.commit(self.sample.tip, position)
+        for node in nodes:
+            self.put(node, Node, **marks)
+        if not self._kind.kept:
+            self.call(release_previous, marks["last_pass"], self._kind.shown)
+        return results
+
+    def _array(self, sample: Array) -> Any:
+        if self.is_result(sample) and sample.slot >= self.first:
+            return self.pending(sample.slot, sample.flags)
+        return self._arrays.get(self._identity(sample), sample)
+
+    def _scope(self, sample: Scope) -> Ref:
+        if id(sample) not in self._scopes:
+            owner = sample and sample[0]
+            if sample is self._pass.scope or sample is None:
+                scope = self.call(current_scope.get)
+            elif type(owner) is Node:  # whose rule this is
+                scope = self.pack(self._nodes[owner], self.field(self._nodes[owner], Node, "scope"))
+            elif type(owner) is Derivative:
+                owner = self.call(Derivative, self._roots, self._nodes[owner.by])
+                scope = self.pack(owner, self._scope(sample[1]))
+            else:
+                scope = self.pack(owner, self._scope(sample[1]))
+            self._scopes[id(sample)] = scope
+        return self._scopes[id(sample)]

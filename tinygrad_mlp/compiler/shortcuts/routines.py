@@ -1,0 +1,141 @@
+"""``Routine``: straight-line code on Python objects, written step by step and run natively."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tinygrad_mlp.compiler import cpython
+from tinygrad_mlp.compiler.cpython import slot_offset
+from tinygrad_mlp.compiler.shortcuts.steps import Source, Table, native_steps
+
+_TABLE, _CONSTANT, _ARGUMENT, _REGISTER = map(int, Source)
+#: Routines that differ only in their constants, as most of a long loop's do, share a table.
+_tables: WeakValueDictionary[tuple[int, ...], np.ndarray] = WeakValueDictionary()
+
+
+class Ref(int):
+    """Stands for an object that will be there when a routine runs."""
+
+    __slots__ = ()
+
+
+class Routine:
+    """An operand is a ``Ref``, or any other object as a constant. A failed check gives None."""
+
+    def __init__(self, arguments: int) -> None:
+        self.arguments = [Ref(8 * i + _ARGUMENT) for i in range(arguments)]
+        self._addresses, self._function_of = native_steps()
+        self._constants: list[Any] = [None, None]  # the table goes first
+        self._places = {id(None): 8 + _CONSTANT}
+        self._numbers: dict[int, Ref] = {}
+        self._rows: list[int] = []
+        self._steps = self._width = 0
+        self._registers = 1
+
+    # Getting and making things
+
+    def call(self, function: Any, *args: Any) -> Ref:
+        """``function(*args)``."""
+        return self._make("_call", function, *args)
+
+    def attempt(self, error: type[Exception], function: Any, *args: Any) -> Ref:
+        """``function(*args)``, for which ``error`` is only a failed check."""
+        return self._make("_attempt", error, function, *args)
+
+    def unless(self, a: Any, b: Any, usual: Any, function: Any, *args: Any) -> Ref:
+        """``usual if a is b else function(*args)``."""
+        return self._make("_unless", a, b, usual, function, *args)
+
+    def attribute(self, thing: Any, name: str) -> Ref:
+        """``getattr(thing, name)``."""
+        return self._make("_attribute", thing, name)
+
+    def item(self, holder: Any, key: Any) -> Ref:
+        """``holder[key]``."""
+        return self._make("_item", holder, key)
+
+    def field(self, thing: Any, kind: type, name: str) -> Ref:
+        """A slot of what is checked to be a ``kind``. Each slot of None is None."""
+        return self._make("_field", thing, kind, self._number(slot_offset(kind, name)), None)
+
+    def type_of(self, thing: Any) -> Ref:
+        """``type(thing)``, or None for None."""
+        return self._make("_field", thing, object, self._number(8 * cpython.TYPE), None)
+
+    def new(self, kind: type, /, **slots: Any) -> Ref:
+        """An object of a Python class, with these slots filled."""
+        return self._make("_new", kind, *self._slots(kind, slots))
+
+    def pack(self, *items: Any) -> Ref:
+        """A tuple."""
+        return self._make("_pack", *items)
+
+    # Checks
+
+    def holds(self, thing: Any, kind: type, /, **slots: Any) -> None:
+        """It is a ``kind``, with these very objects in its slots."""
+        self._add("_holds", 0, (thing, kind, *self._slots(kind, slots)))
+
+    def same(self, a: Any, b: Any) -> None:
+        """``a is b``."""
+        self._add("_same", 0, (a, b))
+
+    def differs(self, a: Any, b: Any) -> None:
+        """``a is not b``."""
+        self._add("_differs", 0, (a, b))
+
+    def equal(self, a: Any, b: Any) -> None:
+        """``a == b``."""
+        self._add("_equal", 0, (a, b))
+
+    def like(self, thing: Any, sample: np.ndarray) -> None:
+        """It is an array with the dtype, shape and strides of ``sample``."""
+        sizes = map(self._number, sample.shape + sample.strides)
+        self._add("_like", 0, (thing, np.ndarray, sample.dtype, *sizes))
+
+    # Changing things
+
+    def put(self, thing: Any, kind: type, /, **slots: Any) -> None:
+        """Set some slots of a ``kind``."""
+        self._add("_put", 0, (thing, kind, *self._slots(kind, slots)))
+
+    def set_item(self, holder: Any, key: Any, value: Any) -> None:
+        """``holder[key] = value``."""
+        self._add("_set_item", 0, (holder, key, value))
+
+    def returning(self, result: Ref) -> Callable[..., Any]:
+        """The finished routine, as a builtin function."""
+        assert result & 7 == _REGISTER
+        head = len(self.arguments), self._registers, self._width, result >> 3, self._steps
+        words = *head, Table.SIZE + len(self._numbers), *self._numbers, *self._rows
+        if (table := _tables.get(words)) is None:
+            table = _tables[words] = np.array(words, np.int64)
+        return self._function_of((table, *self._constants[1:]))
+
+    def _number(self, number: int) -> Ref:
+        if number not in self._numbers:
+            self._numbers[number] = Ref(8 * (Table.SIZE + len(self._numbers)) + _TABLE)
+        return self._numbers[number]
+
+    def _slots(self, kind: type, slots: dict[str, Any]) -> list[Any]:
+        return [x for name in slots for x in (self._number(slot_offset(kind, name)), slots[name])]
+
+    def _make(self, step: str, *operands: Any) -> Ref:
+        self._add(step, self._registers, operands)
+        self._registers += 1
+        return Ref(8 * (self._registers - 1) + _REGISTER)
+
+    def _add(self, step: str, register: int, operands: tuple[Any, ...]) -> None:
+        rows, places = self._rows, self._places
+        rows += self._addresses[step], register, len(operands)
+        for x in operands:
+            if type(x) is not Ref and id(x) not in places:
+                places[id(x)] = 8 * len(self._constants) + _CONSTANT
+                self._constants.append(x)
+            rows.append(x if type(x) is Ref else places[id(x)])
+        self._steps += 1
+        self._width = max(self._width, len(operands))
