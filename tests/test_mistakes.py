@@ -96,8 +96,6 @@ WARNINGS = {
     ),
     "a weight rebound by its update": ("w = w - 0.1\nw.sum().backward()\nw.grad", "in place"),
     "softmax before cross-entropy": ("F.cross_entropy(model(X).softmax(1), y)", "the logits"),
-    "losses copied into a tensor": ("tg.tensor([loss(), loss()])", r"tg\.stack"),
-    "a tensor written into an array": ("np.zeros(2)[0] = loss()", "Write into a tensor"),
     "softmax before nll_loss": ("nn.NLLLoss()(model(X).softmax(1), y)", "Use log_softmax"),
     "sigmoid before the logit loss": (
         "nn.BCEWithLogitsLoss()(model(X).sigmoid()[:, 0], y > 0)",
@@ -121,6 +119,7 @@ INNOCENT = {
     "backward twice": "out = loss(); out.backward(); out.backward(); opt.step()",
     "a retained graph": "out = loss(); out.backward(retain_graph=True); opt.step(); out.backward()",
     "a schedule on its own": "s = optim.lr_scheduler.StepLR(opt, 1); opt.step(); s.step()",
+    "a log": "log = np.zeros(2)\nfor i in 0, 1: out = loss(); log[i] = out; out.backward()",
     "a frozen model": "model.requires_grad_(False); opt.zero_grad(); opt.step()",
     "a retained gradient": "h = w * 2; h.retain_grad(); assert h.grad is None",
     "a layer of one's own that is made from a tensor": "class Scaled(nn.Tanh):\n"

@@ -219,10 +219,6 @@ def test_other_values_may_become_floats():
     assert tg.grad(function)(2.0).item() == 4 and log == [2, 2, 6]
     with pytest.raises(TypeError, match="gradient would be lost"):
         tg.grad(lambda x: tg.grad(lambda y: y * math.exp(x))(1.0))(1.0)
-    losses = np.zeros(1)
-    with pytest.warns(UserWarning, match="drops its gradient"):
-        losses[0] = w * 2
-    assert losses[0] == 6
 
 
 def test_a_number_to_a_power_keeps_float64_at_second_order():

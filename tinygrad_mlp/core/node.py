@@ -119,6 +119,11 @@ class Node:
         """Whether the arrays have been let go. Shapes, names and structure stay."""
         return self.last_pass is RELEASED
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether a backward pass has been through here, and did not ask to keep the graph."""
+        return self.last_pass is not None and self.last_pass is not RETAINED
+
     def release(self) -> None:
         """Let go of the arrays."""
         self.last_pass = RELEASED

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.backward import reverse_order, walk
+from tinygrad_mlp.core.cuts import cuts, refuse_cuts
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import (
     active_replayer,
@@ -94,6 +95,8 @@ def run_pass(
     """
     if len(outputs) != len(gradients):
         raise ValueError(f"Got {len(gradients)} gradients for {len(outputs)} tensors.")
+    if cuts.get():
+        refuse_cuts(outputs, targets)
     trace, replayer = active_trace.get(), active_replayer.get()
     on_tensors = create_graph or trace is not None
     kept = create_graph if retain_graph is None else retain_graph

@@ -11,7 +11,7 @@ from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.modes import grad_enabled, no_grad
 from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, holds_tensors, method
-from tinygrad_mlp.support.callsite import warn
+from tinygrad_mlp.functions.conversion import check_cut
 from tinygrad_mlp.support.tree import map_leaves
 
 
@@ -28,14 +28,17 @@ def become(new: Tensor, source: Tensor, requires_grad: bool, name: str | None) -
     return new
 
 
-def copy_of(data: Any, dtype: Any = None) -> Tensor:
-    """A tensor with a copy of ``data``, and with no history or name."""
+def copy_of(data: Any, dtype: Any = None, as_leaf: bool = False) -> Tensor:
+    """A tensor with a copy of ``data``, and with no history or name.
+
+    A list of tensors loses its gradients unasked, unless the copy is wanted ``as_leaf``.
+    """
     source = as_tensor(map_leaves(_as_number, data) if holds_tensors(data) else data, dtype)
     if source._alias is None and source._node is None and source is not data:
         return source
-    if source.requires_grad and grad_enabled.get() and source is not data:
-        # It is no error, as tensor(losses) is a fair way to keep a log.
-        warn("Copying these tensors drops their gradients. Use tg.stack, or .item() for a log.")
+    is_listed = isinstance(data, list | tuple)
+    if source.requires_grad and grad_enabled.get() and is_listed and not as_leaf:
+        check_cut(source, is_stored=True)
     with no_grad():
         return unnamed(source.clone())
 
@@ -74,7 +77,7 @@ def __init__(
         values = np.zeros(data, get_default_dtype())
     elif dtype is None and isinstance(values, int | list | tuple):
         dtype = get_default_dtype()
-    become(self, copy_of(values, dtype), requires_grad, name)
+    become(self, copy_of(values, dtype, requires_grad), requires_grad, name)
 
 
 def tensor(
@@ -91,7 +94,7 @@ def tensor(
     Arrays keep their dtype, and Python floats get the default one.
     """
     check_device(device)
-    return become(object.__new__(Tensor), copy_of(data, dtype), requires_grad, name)
+    return become(object.__new__(Tensor), copy_of(data, dtype, requires_grad), requires_grad, name)
 
 
 def from_numpy(array: np.ndarray) -> Tensor:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.backward import reverse_order
+from tinygrad_mlp.core.cuts import DroppedGradient, note_cut
 from tinygrad_mlp.core.dtypes import get_default_dtype
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
@@ -22,7 +23,7 @@ from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.storage import lend
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
 from tinygrad_mlp.functions.registry import public
-from tinygrad_mlp.support.callsite import user_position, warn
+from tinygrad_mlp.support.callsite import user_position
 
 #: The nodes that the running transforms differentiate with respect to.
 _variables: ContextVar[tuple[Node, ...]] = ContextVar("variables", default=())
@@ -38,10 +39,6 @@ _INSTEAD_OF = {
     "scipy.integrate": "np.trapezoid, or a solver written with tg.scan",
     "scipy": "NumPy's functions, or give it a derivative with tg.primitive",
 }
-
-
-class DroppedGradient(TypeError):
-    """A value that a transform is differentiating was about to become a Python float."""
 
 
 @contextlib.contextmanager
@@ -151,7 +148,8 @@ def __bool__(self: Tensor) -> bool:
 @method
 def __float__(self: Tensor) -> float:
     if self.requires_grad and grad_enabled.get():
-        _check_dropped_gradient(self)
+        code, offset = user_position()  # NumPy does not say when it is storing the number
+        check_cut(self, is_stored=dis.opname[code.co_code[offset]] == "STORE_SUBSCR")
     return float(_number(self, "float()"))
 
 
@@ -197,22 +195,13 @@ def __repr__(self: Tensor) -> str:
     return f"tensor({', '.join(parts)})"
 
 
-def _check_dropped_gradient(x: Tensor) -> None:
-    """A tensor with a history is becoming a float. Under a transform, that is a wrong result.
-
-    Elsewhere it is PyTorch's way to keep a log, as in ``losses[epoch] = loss``. NumPy does not tell
-    the tensor that it is being stored, so the user's instruction has to.
-    """
+def check_cut(x: Tensor, is_stored: bool) -> None:
+    """``x`` is losing its history unasked. Under a transform that is always a wrong result."""
     if depends_on(x, _variables.get()):
         raise DroppedGradient(
-            "A value that is being differentiated cannot become a Python float, as in float(x), "
-            "math.exp(x) or array[i] = x: its gradient would be lost. Use np.exp for math.exp, "
-            "np.zeros_like(x) or tinygrad_mlp.numpy for a buffer, or x.item() if only the number "
-            "is wanted."
+            "A value that is being differentiated cannot become a plain number, as in float(x), "
+            "math.exp(x), array[i] = x or tensor([x, y]): its gradient would be lost. Use np.exp "
+            "for math.exp, np.zeros_like(x) or tinygrad_mlp.numpy for a buffer, tg.stack for a "
+            "list, or x.item() if only the number is wanted."
         )
-    code, offset = user_position()
-    if dis.opname[code.co_code[offset]] == "STORE_SUBSCR":
-        warn(
-            "Writing a tensor into a NumPy array drops its gradient. Write into a tensor "
-            "(tg.zeros), or use .item() if only the number is wanted."
-        )
+    note_cut(x, is_stored)

@@ -40,7 +40,7 @@ class Parameter(Tensor):
         if isinstance(data, Tensor) and np.asarray(data._array).flags.writeable:
             become(self, unnamed(data.detach()), requires_grad, name)
         else:  # an expanded or read-only tensor could not be trained
-            become(self, copy_of(() if data is None else data), requires_grad, name)
+            become(self, copy_of(() if data is None else data, as_leaf=True), requires_grad, name)
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
@@ -55,7 +55,11 @@ class Buffer(Tensor):
     """A tensor that is registered as a buffer when it is set as a module's attribute."""
 
     def __init__(self, data: Any = None, *, persistent: bool = True) -> None:
-        values = data if isinstance(data, Tensor) else copy_of(() if data is None else data)
+        values = (
+            data
+            if isinstance(data, Tensor)
+            else copy_of(() if data is None else data, as_leaf=True)
+        )
         become(self, unnamed(values.detach()), False, None)
         self.persistent = persistent
 

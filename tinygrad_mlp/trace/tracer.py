@@ -52,6 +52,8 @@ class Policy:
     keeps_loops = False
     #: Whether its steps are to stand for the Python, so that it pays to prove a loop's body pure.
     skips_python = False
+    #: Whether a pass raises for a gradient that ``math.exp(x)`` and the like have cut off.
+    refuses_cuts = True
 
     def evaluate(self, op: Op, operands: Any, args: list[Array], params: dict[str, Any]) -> Array:
         """The result of an op. This may change ``args`` and ``params``."""
@@ -107,6 +109,8 @@ class Trace:
         #: The inputs that were written to, and those of them that got other memory by ``.data =``.
         self.written: dict[Value, Tensor] = {}
         self.rebound: set[Tensor] = set()
+        #: What to make of some inputs, which keeps their values, before they are differentiated.
+        self.preparations: dict[Value, Callable[[Tensor], Tensor]] = {}
         self.start = next(clock)
         self.outer: Trace | None = None
         self._labels: dict[int, tuple[weakref.ref[np.ndarray], Value, Views | None]] = {}
@@ -202,6 +206,15 @@ class Trace:
             self._histories.setdefault(x._node, value)
             self._differentiable.add(value)
         return value
+
+    def prepare(self, node: Node, function: Callable[[Tensor], Tensor]) -> None:
+        """Have the input with this node go through ``function``, whenever the trace is used."""
+        if node in self._histories:
+            self.preparations[self._histories[node]] = function
+
+    def prepared_sources(self) -> dict[Value, Tensor]:
+        """``sources``, for a replay whose results will be differentiated."""
+        return self.sources | {v: f(self.sources[v]) for v, f in self.preparations.items()}
 
     def with_history(self, x: Tensor) -> Value:
         """A value that, when replayed, has the values of ``x`` and passes gradients as it does.

@@ -45,7 +45,8 @@ def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
         visible = {*outputs, *map(id, trace.inputs.values())}
         outputs = {key: y for key, y in outputs.items() if not _shares_memory(y, visible)}
         script = trace.script([trace.with_history(y) for y in outputs.values()])
-    if not outputs or trace.hands_out_factors(script.results):
+    has_cut = any(escape.how == "cut" for escape in trace.escapes)
+    if not outputs or has_cut or trace.hands_out_factors(script.results):
         return result
     used = {arg for step in script.steps for arg in step.args}
     sources = [value for value in trace.sources if value in used]

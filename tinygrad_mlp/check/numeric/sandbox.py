@@ -22,7 +22,7 @@ class Sandbox(Policy):
     Ops are numbered as they are computed. ``frozen`` replaces the results of some.
     """
 
-    lends_memory = False
+    lends_memory = refuses_cuts = False
 
     def __init__(
         self, dtype: Any, frozen: Mapping[int, Array] | None = None, capture: int | None = None

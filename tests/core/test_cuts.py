@@ -1,0 +1,144 @@
+"""A tensor may become a plain number for a log, but never on the way to a gradient."""
+
+import math
+import sys
+import warnings
+from math import sqrt
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tg
+import tinygrad_mlp.nn.functional as F
+from tinygrad_mlp import nn
+from tinygrad_mlp.core.cuts import DroppedGradient
+
+
+def filled(w):
+    array = np.zeros(2)
+    for i in range(2):
+        array[i] = 2 * w[i]
+    return array
+
+
+def scaled(w, factor):
+    return (w * factor).sum()
+
+
+def by_a_buffer(w):
+    array = np.zeros((2, 2))
+    array[0][1] += w[0]
+    derived = np.exp(array.T).sum(0)
+    return (tg.from_numpy(derived) * w).sum()
+
+
+def by_a_variable(w):
+    a, b = 2 * math.exp(w[0]), 3
+    c = -a if b else a
+    return (c * w).sum()
+
+
+def by_an_attribute(w):
+    state = SimpleNamespace(parts={"sizes": []})
+    for x in w:
+        state.parts["sizes"].append(sqrt(x))
+    return F.mse_loss(w, target=np.array(state.parts["sizes"]))
+
+
+def by_a_list(w):
+    turn = tg.tensor([[w[0].cos(), -w[0].sin()], [w[0].sin(), w[0].cos()]])
+    return (turn.float() @ w).sum()
+
+
+LOSSES = [
+    by_a_buffer,
+    by_a_variable,
+    by_an_attribute,
+    by_a_list,
+    lambda w: math.exp(w[0]) * w[0],
+    lambda w: np.float64(w[0]) * w[1],
+    lambda w: w.sum() + sum(math.sin(x) for x in w),
+    lambda w: w.sum() * max([math.sin(x) for x in w]),
+    lambda w: w @ filled(w),
+    lambda w: scaled(w, filled(w)),
+    lambda w: nn.Linear(2, 1)(filled(w)).sum(),
+    lambda w: tg.Tensor([w[0], w[1]]).sum() + w[0],
+]
+
+
+def weights():
+    return tg.tensor([1.0, 2.0], requires_grad=True)
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, tg.compile, tg.checkpoint])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_number_that_comes_back_into_the_loss_is_refused(loss, prepare):
+    loss, w = prepare(loss), weights()
+    for _ in range(3):
+        with pytest.raises(DroppedGradient, match=r"test_cuts.py:\d+ .* used at .*test_cuts.py"):
+            loss(w).backward()
+    assert w.grad is None
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_transform_refuses_it_too(loss):
+    with pytest.raises((DroppedGradient, RuntimeError), match=r"be lost|drop its gradient"):
+        tg.grad(loss)(weights())
+
+
+def test_only_a_gradient_that_the_number_depends_on_is_refused():
+    w, other = weights(), weights()
+    loss = (math.log(w[1]) * other * w).sum()
+    assert tg.autograd.grad(loss, other)[0].tolist() == pytest.approx([math.log(2), math.log(4)])
+    with pytest.raises(DroppedGradient):
+        tg.autograd.grad(loss, w)
+
+
+def report(w, losses):
+    print(f"{losses[-1]:.2f}")
+    return w * 1
+
+
+def test_logs_and_constants_that_were_asked_for_are_left_alone():
+    w, history = weights(), {"loss": np.ones(3), "x": np.ones(2)}
+    after, sizes = np.ones(3), []
+    with warnings.catch_warnings(action="error"):
+        for epoch in range(3):
+            loss = (report(w, after) * history["x"]).sum() * (after[epoch - 1] > 0)
+            perplexity = math.exp(loss)
+            sizes.append(math.sqrt(loss))
+            if not math.isnan(loss) and perplexity > 1:
+                loss = loss / float(loss) * w[0].item() * len(sizes) / (epoch + 1)
+            perplexity = 3
+            loss = loss * perplexity * after[epoch - 1] / history["loss"][epoch - 1]
+            history["loss"][epoch] = loss
+            loss.backward()
+            after[epoch] = loss
+    assert w.grad.tolist() == pytest.approx([3, 3])
+    assert history["loss"].tolist() == after.tolist() == [3, 3, 3]
+    assert tg.tensor([loss, loss]).tolist() == [3, 3]
+    (2 * tg.tensor([w[0], w[1]], requires_grad=True)).sum().backward()
+
+
+class Model(nn.Module):
+    def forward(self, w, array):
+        return (w * array).sum()
+
+
+def test_an_array_that_cannot_be_followed_warns():
+    w = weights()
+    with pytest.warns(UserWarning, match="drops its gradient"):
+        Model()(w, filled(w)).backward()
+
+
+def test_a_program_for_pytorch_gets_pytorchs_gradient(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", tg)
+    w = weights()
+    with pytest.warns(UserWarning, match="gradient would be lost"):
+        (w @ filled(w)).backward()
+    assert w.grad.tolist() == [2, 4]
+
+
+def test_the_checker_still_gives_its_report():
+    assert tg.gradcheck(by_a_variable, weights(), raise_exception=False).verdict == "wrong"

@@ -1,0 +1,91 @@
+"""Tensors that became plain numbers unasked, as in ``array[i] = x`` and ``math.exp(x)``.
+
+That is how a log is kept, and it is harmless unless the number is used in what is differentiated
+next. So the cut is noted, with the instructions that its number goes to, and the next backward pass
+refuses a graph that they have added to.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Collection, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from tinygrad_mlp.core.backward import ancestors, reverse_order
+from tinygrad_mlp.core.modes import active_trace
+from tinygrad_mlp.core.node import Node, clock
+from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.support.callsite import Position, Site, user_frame, warn
+from tinygrad_mlp.support.dataflow import uses_of_result
+
+_ADVICE = (
+    "To keep the gradient, use tg.exp for math.exp, tg.stack for a list of tensors, and a tensor "
+    "(tg.zeros) for a buffer. If only the number is wanted, say so with .item() or .detach()."
+)
+
+
+class DroppedGradient(TypeError):
+    """A gradient would be wrong, because a value that it depends on has become a plain number."""
+
+
+@dataclass
+class Cut:
+    """What one instruction has cut off since the last ``backward()``."""
+
+    #: Whether the numbers went into an array, which may travel further than can be followed.
+    is_stored: bool
+    first: int = field(default_factory=clock.__next__)
+    latest: int = 0
+    uses: set[Position] = field(default_factory=set)
+    #: The nodes that the numbers depend on.
+    sources: weakref.WeakSet[Node] = field(default_factory=weakref.WeakSet)
+
+
+cuts: ContextVar[dict[Position, Cut] | None] = ContextVar("cuts", default=None)
+
+
+def note_cut(x: Tensor, is_stored: bool) -> None:
+    """The user's current instruction is taking the values of ``x`` without their history."""
+    trace, frame = active_trace.get(), user_frame()[0]
+    if x._leaf().is_spent or (trace is not None and not trace.policy.refuses_cuts):
+        return
+    uses = uses_of_result(frame)
+    if not (uses or is_stored):
+        return
+    if trace is not None and uses:  # a script would hide those instructions from the pass
+        trace.escape("it computes with a value that has lost its gradient", how="cut")
+    noted, position = cuts.get() or {}, (frame.f_code, frame.f_lasti)
+    cut = noted.setdefault(position, Cut(is_stored))
+    for node in ancestors([x._leaf()], cut.latest):
+        cut.sources.update([node, *[p for p in node.parents if p and p.requires_grad]])
+    cut.latest, cut.uses = next(clock), cut.uses | uses
+    cuts.set(noted)
+
+
+def refuse_cuts(outputs: Sequence[Tensor], targets: Collection[Node] | None) -> None:
+    """Raise if the gradient of ``outputs`` would lack the part that goes through a cut."""
+    noted = cuts.get() or {}
+    order = reverse_order([y._leaf() for y in outputs if getattr(y, "requires_grad", False)])
+    if targets is None:
+        cuts.set(None)  # after an update the numbers are those of other weights
+    for position, cut in list(noted.items()):
+        if targets is not None and cut.sources.isdisjoint(targets):
+            continue
+        later = [node for node in order if node.order > cut.first and _has_constant(node)]
+        use = next((node for node in later if node.position in cut.uses), None)
+        where = f"At {Site.at(*position)} a tensor that requires grad became a plain number"
+        if use is not None:
+            del noted[position]
+            message = f"{where}, which is used at {use.site}: its gradient would be lost. {_ADVICE}"
+            if sys.modules.get("torch") is not sys.modules[__name__.partition(".")[0]]:
+                raise DroppedGradient(message)
+            warn(message)  # a program that was written for PyTorch may mean it as a detach()
+        elif cut.is_stored and later and cut.sources:
+            warn(f"{where}. If that is used in this loss, it drops its gradient. {_ADVICE}")
+
+
+def _has_constant(node: Node) -> bool:
+    operands = zip(node.args, node.parents, strict=True)
+    return any(x.dtype.kind == "f" and not (p and p.requires_grad) for x, p in operands)
