@@ -149,3 +149,21 @@ def test_rows_of_no_weight_teach_an_estimator_nothing():
     for _ in range(4):
         stepping.partial_fit(inputs, labels, [0, 1, 2], sample_weight=weights)
     assert stepping.score(X, y) > 0.9
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda out, y: (out - y).square().mean(),
+        lambda out, y: (out - y).square().T.mean(),
+        lambda out, y: (out - y).square().mean(0).mean(),
+        lambda out, y: (out - y).abs().sum(0).sum(),
+    ],
+)
+def test_rows_are_not_mistaken_for_as_many_columns(loss):
+    X, counts, losses = np.arange(16.0).reshape(4, 4) % 7, np.array([3, 0, 1, 2]), []
+    for rows, weights in (X, counts), (X.repeat(counts, 0), None):
+        tg.manual_seed(0)
+        job = {"loss": loss, "sample_weight": weights, "compile": False, "progress": False}
+        losses += tg.fit(nn.Linear(4, 4), rows, rows, **job)["loss"]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)

@@ -167,35 +167,42 @@ class Accuracy:
 
 
 def _label_counter(axis: int, classes: int, ignored: tuple[int, ...]) -> AnswerCounter:
-    def accuracy(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def accuracy(output: Tensor, target: Tensor, sample_weight: Any = None) -> tuple[Tensor, Any]:
         right = output.argmax(axis).reshape(target.shape) == target
         counted = (target >= 0) & (target < classes)  # the loss has to ignore any others
         for label in ignored:
             counted = counted & (target != label)
-        return (right & counted if ignored else right).sum(), counted.sum()
+        return _counts(right & counted if ignored else right, counted, sample_weight)
 
     return accuracy
 
 
 def _distribution_counter(axis: int, no: int) -> AnswerCounter:
-    def accuracy(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def accuracy(output: Tensor, target: Tensor, sample_weight: Any = None) -> tuple[Tensor, Any]:
         likeliest = target.amax(axis, keepdim=True)
         right = target.gather(axis, output.argmax(axis, keepdim=True)) == likeliest
         counted = likeliest > no  # padding has no class
-        return (right & counted).sum(), counted.sum()
+        return _counts(right & counted, counted, sample_weight)
 
     return accuracy
 
 
 def _answer_counter(threshold: float, no: int, some_ignored: bool) -> AnswerCounter:
-    def accuracy(output: Tensor, target: Tensor) -> tuple[Tensor, Any]:
+    def accuracy(output: Tensor, target: Tensor, sample_weight: Any = None) -> tuple[Tensor, Any]:
         right = (output.reshape(target.shape) > threshold) == (target > (no + 1) / 2)
-        if not some_ignored:
+        if not some_ignored and sample_weight is None:
             return right.sum(), target.numel()
-        counted = _is_answer(target, no)
-        return (right & counted).sum(), counted.sum()
+        counted = _is_answer(target, no) | (not some_ignored)
+        return _counts(right & counted, counted, sample_weight)
 
     return accuracy
+
+
+def _counts(right: Tensor, counted: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    if weights is None:
+        return right.sum(), counted.sum()
+    weights = weights.reshape(-1, *[1] * (right.ndim - 1))
+    return (right * weights).sum(), (counted * weights).sum()
 
 
 def _is_answer(target: Any, no: int) -> Any:

@@ -63,10 +63,16 @@ class Additivity:
         self._arrays = per_row
         ops = [[(step.op, len(step.args)) for step in each] for each in steps]
         self._is_complete = ops[0] == ops[1] and not any(c.has_gaps for c in computations)
+        #: Whether each sum or mean takes an array with the rows first, and gives one number.
+        self.reduces_rows_first = True
         if ops[0] == ops[1]:
             for small, large in zip(*steps, strict=True):
                 kinds = list(map(self._kind, small.args, large.args))
-                self._kinds[small.out] = _kind_of_result(small, large, kinds)
+                kind = self._kinds[small.out] = _kind_of_result(small, large, kinds)
+                if kind not in (FIXED, ROWWISE):
+                    leading = small.args[0].shape[:1] + large.args[0].shape[:1]
+                    is_first = ROWWISE not in kinds or leading == PROBE_ROWS
+                    self.reduces_rows_first &= is_first and _size(small.out) == 1
                 self._arrays.append((small.out, large.out))
         self._result_kinds = list(map(self._kind, self._results, computations[1].results))
 

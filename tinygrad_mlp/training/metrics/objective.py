@@ -66,6 +66,8 @@ class Objective:
         #: functions take them as an argument.
         self.mean_weight: float | None = None
         self.weigh_themselves: set[str] = set()
+        #: The figures that ``Additivity.reduces_rows_first`` holds for.
+        self.rows_first: set[str] = set()
 
     @property
     def is_weighted(self) -> bool:
@@ -134,8 +136,9 @@ class Objective:
         loss_totals, *metrics = [
             weighted(
                 functools.partial(_numbers, name, function),
-                None if name in self.weigh_themselves else aggregation,
+                None if name in self.weigh_themselves or takes_weights(function) else aggregation,
                 self.batch_axes,
+                name in self.rows_first,
             )
             for name, function, aggregation in [
                 ("loss", self.loss, self.loss_in_step),

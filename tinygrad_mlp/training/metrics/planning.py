@@ -90,6 +90,8 @@ def _choose_aggregations(
         elif name == "loss" and not analysis and _needs_batch_size(objective, arrays, batch_size):
             aggregation = "rows"  # there is no other batch size for the figure to agree with
         looks_inside = analysis is not None and not analysis.is_self_contained
+        if analysis and analysis.reduces_rows_first:
+            objective.rows_first.add(name)
         if name in objective.weigh_themselves:
             aggregation = "whole"
         elif objective.is_weighted and (

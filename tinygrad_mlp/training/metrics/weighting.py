@@ -1,18 +1,23 @@
 """Sample weights: a row of weight ``w`` counts as ``w`` rows, in the loss and in each metric.
 
 A function that adds up over rows is applied to each row alone, by ``vmap``, and the results are
-weighted. Any other must take the weights itself, as ``sample_weight``.
+weighted. If it ends in a plain mean or sum, the rows' parts are in its graph, which is quicker.
+Any other function must take the weights itself, as ``sample_weight``.
 """
 
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
-from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.core.modes import active_trace, enable_grad
+from tinygrad_mlp.core.tensor import Tensor, wrap
 from tinygrad_mlp.functions.joining import stack
 from tinygrad_mlp.nn.terms import terms_of
+from tinygrad_mlp.ops.logic import masked
+from tinygrad_mlp.ops.reductions import mean, sum_
 from tinygrad_mlp.support import tree
 from tinygrad_mlp.training.metrics.additivity import Aggregation
 from tinygrad_mlp.transforms import vmap
@@ -33,10 +38,12 @@ def weighted(
     function: Callable[..., list[Tensor]],
     aggregation: Aggregation | None,
     batch_axes: list[int | None],
+    rows_first: bool,
 ) -> Callable[[Any, Tensor, Tensor], list[Tensor]]:
     """A function of an output, a target and weights, that gives a sum or pairs (total, weight).
 
     ``function`` gives a value, or a total and a count. With no ``aggregation`` it takes weights.
+    ``rows_first`` says that any mean or sum in it is of an array with the rows on its first axis.
     """
 
     def by_itself(output: Any, target: Tensor, weights: Tensor) -> list[Tensor]:
@@ -53,7 +60,26 @@ def weighted(
         columns = vmap(of_row, (batch_axes, 0))(tree.leaves(output), target)
         return [(column.where(weights > 0, 0) * weights).sum() for column in columns]
 
-    return by_itself if aggregation is None else row_by_row
+    def from_graph(output: Any, target: Tensor, weights: Tensor) -> list[Tensor]:
+        if active_trace.get() or not any(x.requires_grad for x in tree.leaves(output)):
+            return row_by_row(output, target, weights)
+        with enable_grad():
+            node = function(output, target)[0].grad_fn
+        if node is None or node.op is not (sum_ if aggregation == "sum" else mean):
+            return row_by_row(output, target, weights)
+        parts = wrap(node.args[0], node.parents[0])
+        if parts.shape[:1] != weights.shape:
+            return row_by_row(output, target, weights)
+        each = math.prod(parts.shape[1:])
+        factors = weights.reshape(-1, *[1] * (parts.ndim - 1))
+        total = (masked(parts, factors > 0) * factors).sum()
+        if aggregation == "terms":  # as counted in ``_totals``
+            return [total * _COPIES, weights.sum() * (each * _COPIES)]
+        return [total] if aggregation == "sum" else [total / each, weights.sum()]
+
+    if aggregation is None:
+        return by_itself
+    return from_graph if rows_first and aggregation != "ratio" else row_by_row
 
 
 def _totals(numbers: list[Tensor], aggregation: Aggregation | None) -> list[Tensor]:
