@@ -115,10 +115,10 @@ def test_logs_and_constants_that_were_asked_for_are_left_alone():
             history["loss"][epoch] = loss
             loss.backward()
             after[epoch] = loss
+        assert tg.tensor([loss, loss]).tolist() == [3, 3]
+        (2 * tg.tensor([w[0], w[1]], requires_grad=True)).sum().backward()
     assert w.grad.tolist() == pytest.approx([3, 3])
     assert history["loss"].tolist() == after.tolist() == [3, 3, 3]
-    assert tg.tensor([loss, loss]).tolist() == [3, 3]
-    (2 * tg.tensor([w[0], w[1]], requires_grad=True)).sum().backward()
 
 
 class Model(nn.Module):

@@ -97,6 +97,46 @@ def test_bce_finds_the_logits_behind_views_and_casts(route, way):
     assert_allclose(found, expit(z) - y, rtol=0, atol=2e-3 if "half" in route else 5e-7)
 
 
+AROUND_THE_LOSS = {
+    "compiled": lambda loss: tg.compile(loss, strict="pure"),
+    "checkpointed": tg.checkpoint,
+    "mapped": tg.vmap,
+    "mapped twice": lambda loss: lambda *xs: tg.vmap(tg.vmap(loss))(*[x.view(2, -1) for x in xs]),
+    "compiled and mapped": lambda loss: tg.compile(tg.vmap(loss), strict="pure"),
+    "checkpoint of compiled": lambda loss: tg.checkpoint(tg.compile(loss)),
+}
+
+
+@pytest.mark.parametrize("around", AROUND_THE_LOSS)
+@pytest.mark.parametrize(
+    ("dtype", "route"),
+    [
+        ("float16", "direct"),
+        ("float32", "views"),
+        ("float32", "compiled"),
+        ("float32", "double"),
+        ("float64", "direct"),
+        ("float64", "float"),
+    ],
+)
+def test_bce_finds_a_sigmoid_outside_its_transform(around, dtype, route):
+    z, y = np.tile(LOGITS, 3).astype(dtype), np.repeat([0, 1, 0.25], len(LOGITS))
+    inner = AROUND_THE_LOSS[around](lambda p, y: bce(p[None], y[None], reduction="sum"))
+    for logits in 0 * z, 0 * z, z:
+        found = by_backward(lambda z: inner(ROUTES[route](z), tg.tensor(y)).sum(), logits)
+    assert_allclose(found, expit(z.astype(float)) - y, 0, 4e-3 if dtype == "float16" else 5e-7)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("loss", [bce, lambda p, y: 2 * bce(p, y) - bce(p, y)])
+def test_weighted_rows_move_a_saturated_model(loss, compile):
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Sigmoid())
+    nn.init.constant_(model[0].weight, 30)
+    job = {"optimizer": tg.optim.SGD(model.parameters(), 1), "compile": compile, "progress": False}
+    tg.fit(model, np.ones((4, 1)), [0, 0, 1, 1], loss=loss, sample_weight=[3, 3, 1, 1], **job)
+    assert model[0].weight.item() == pytest.approx(29.25)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_bce_with_weights_and_reductions(reduction):
     z, y = LOGITS.astype("float32"), LOGITS < 0

@@ -12,7 +12,7 @@ from tinygrad_mlp.core.modes import grad_enabled, no_grad
 from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, holds_tensors, method
 from tinygrad_mlp.functions.conversion import check_cut
-from tinygrad_mlp.support.tree import map_leaves
+from tinygrad_mlp.support.tree import leaves, map_leaves
 
 
 def become(new: Tensor, source: Tensor, requires_grad: bool, name: str | None) -> Tensor:
@@ -36,11 +36,15 @@ def copy_of(data: Any, dtype: Any = None, as_leaf: bool = False) -> Tensor:
     source = as_tensor(map_leaves(_as_number, data) if holds_tensors(data) else data, dtype)
     if source._alias is None and source._node is None and source is not data:
         return source
-    is_listed = isinstance(data, list | tuple)
-    if source.requires_grad and grad_enabled.get() and is_listed and not as_leaf:
+    is_cut = source.requires_grad and grad_enabled.get() and not as_leaf
+    if is_cut and isinstance(data, list | tuple) and any(map(_awaits_backward, leaves(data))):
         check_cut(source, is_stored=True)
     with no_grad():
         return unnamed(source.clone())
+
+
+def _awaits_backward(item: Any) -> bool:
+    return getattr(item, "requires_grad", False) and not as_tensor(item)._leaf().is_spent
 
 
 def _as_number(item: Any) -> Any:

@@ -64,7 +64,7 @@ def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
         wanted = [x if need else None for x, need in zip(operands, needed, strict=True)]
         return Linearization(again, wanted).pull(gradients)
 
-    operands = [trace.sources[value] for value in sources]
+    operands = list(map(trace.prepared_sources().__getitem__, sources))
     attached = attach("checkpoint", list(outputs.values()), operands, backward, None, recompute)
     new = dict(zip(outputs, attached, strict=True))
     return map_leaves(

@@ -78,6 +78,8 @@ class Rolled:
         is_empty = not (carry or row) or any(0 in value.shape for value in values)
         if is_empty or trace.rebound or trace.script(()).hooks:
             raise Unrollable
+        if trace.preparations or trace.hands_out_factors([*self._carry.values(), *self._outputs]):
+            raise Unrollable  # its gradient needs the graph outside the loop
         self.draws = any(step.op.family == "random" for step in trace.steps)
         self.may_fail = any(map(_may_fail, trace.steps))
 

@@ -257,7 +257,7 @@ class _OneExample(Replayable):
         script = trace.script(wanted, self._checked)
         for value, hooks in script.hooks.items():
             hooks[:] = [functools.partial(_hooked, hook, value, batch) for hook in hooks]
-        played = _replayed(script, trace.sources | starts, batch)
+        played = _replayed(script, trace.prepared_sources() | starts, batch)
         found = dict(zip(wanted, played, strict=True))
         results = [(snapshot(found[value]), value in batch.values) for value in outputs]
 

@@ -56,6 +56,10 @@ class ResultOp:
             self._op.joint = _ResultRule(script, gradients, compile)
             self._op.recompute = gradients.recompute
         self.sources = [sources[x] for x in inputs.values() if self._replayable or x.requires_grad]
+        preparations = recording.trace.preparations if self._replayable else {}
+        self._preparations = {
+            sources[x]: preparations[v] for v, x in inputs.items() if v in preparations
+        }
         self._results = list(results.values())
         self._tensors: Sequence[Any] = ()
         #: Whether the function differentiates this result, and so frees the last call's graph.
@@ -76,7 +80,8 @@ class ResultOp:
         parents, args = [], []
         for source in () if self.node else self.sources:
             x = self._tensors[source]
-            parents.append(None if x is None else x._node)
+            prepare = self._preparations.get(source)
+            parents.append(None if x is None else (prepare(x) if prepare else x)._node)
             x = arguments[source] if x is None else x
             args.append(_kept(x) if self._replayable else spec_of(x._array))
         return parents, args
