@@ -6,8 +6,9 @@ import threading
 from typing import Any
 
 from tinygrad_mlp.core.modes import active_replayer
-from tinygrad_mlp.lazy.replayer import Replayer
 from tinygrad_mlp.support.locks import load
+
+_FIRST_OPS, _ELEMENTS_AN_OP = 1000, 3000
 
 
 def _compile(*stretch: Any) -> Any:
@@ -18,11 +19,32 @@ def _compile(*stretch: Any) -> Any:
     return compiler.runtime.stretches.compile_stretch(*stretch)
 
 
+class _Dormant:
+    """Stands in for a replayer at first, so that a program that ends at once does not load one."""
+
+    stretch = log = None
+    defers_all = False
+
+    def __init__(self) -> None:
+        self._ops = 0.0
+
+    def defer(self, op: Any, inputs: Any, args: Any, params: Any, position: Any) -> None:
+        self._ops += 1 + args[0].size / _ELEMENTS_AN_OP
+        if self._ops > _FIRST_OPS:
+            if type(_own.replayer) is _Dormant:
+                _own.replayer = load("tinygrad_mlp.lazy.replayer").Replayer(_compile)
+                _own.replayer.wake(midway=True)
+            active_replayer.set(_own.replayer)
+
+    def finish(self) -> None:
+        pass
+
+
 class _Own(threading.local):
     """Each thread keeps what it has learnt, from one ``with`` block to the next."""
 
     def __init__(self) -> None:
-        self.replayer = Replayer(_compile)
+        self.replayer: Any = _Dormant()
 
 
 _own = _Own()
@@ -48,7 +70,7 @@ class accelerate:
         _switch(self._before)
 
 
-def _switch(replayer: Replayer | None) -> None:
+def _switch(replayer: Any) -> None:
     before = active_replayer.get()
     active_replayer.set(replayer)
     if before is not None and before is not replayer:

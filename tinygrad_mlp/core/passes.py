@@ -98,12 +98,14 @@ def run_pass(
     if cuts.get():
         refuse_cuts(outputs, targets)
     trace, replayer = active_trace.get(), active_replayer.get()
+    if replayer and (trace is not None or replayer.stretch is None):
+        replayer = None
     on_tensors = create_graph or trace is not None
     kept = create_graph if retain_graph is None else retain_graph
     context = copy_context()  # the modes that the pass sets end with it
     seeds = context.run(_seeds, outputs, gradients, on_tensors, create_graph)
     kind = create_graph, kept, shown, linear, targets is None
-    if replayer and trace is None and (done := replayer.repeat_pass(seeds, targets, kind)):
+    if replayer and (done := replayer.repeat_pass(seeds, targets, kind)):
         return done
     order = reverse_order(seeds, targets)
     if trace is not None:
@@ -113,14 +115,15 @@ def run_pass(
     retain(order) if kept else take_over(order, tell=shown)
     if replayer and not replayer.suits(order):
         context.run(active_replayer.set, replayer := None)
-    walking = context, order, seeds, targets, on_tensors, kind
-    if replayer and trace is None:
-        return replayer.watch_pass(partial(_walked, *walking), order, seeds, targets, kind)
-    return _walked(*walking)
+    if replayer:
+        run = partial(_walked, context, replayer.walk, order, seeds, targets, on_tensors, kind)
+        return replayer.watch_pass(run, order, seeds, targets, kind)
+    return _walked(context, walk, order, seeds, targets, on_tensors, kind)
 
 
 def _walked(
     context: Context,
+    on_arrays: Callable[..., dict[Node, Array]],
     order: list[Node],
     seeds: dict[Node, Array],
     targets: set[Node] | None,
@@ -128,10 +131,9 @@ def _walked(
     kind: tuple[bool, ...],
 ) -> dict[Node, Tensor]:
     create_graph, _, shown, linear, _ = kind
-    replayer = context.get(active_replayer)
     if not on_tensors:
         with computing.lock:
-            found = context.run(replayer.walk if replayer else walk, order, seeds, targets, shown)
+            found = context.run(on_arrays, order, seeds, targets, shown)
         return {node: wrap(g if g.flags.c_contiguous else g.copy()) for node, g in found.items()}
     scope, roots = current_scope.get(), tuple(seeds)
     found = context.run(walk, order, seeds, targets, shown, partial(as_tensors, linear))

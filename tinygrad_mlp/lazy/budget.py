@@ -7,27 +7,31 @@ from __future__ import annotations
 
 from tinygrad_mlp.lazy.entries import Entry, Tally
 
-_COMPILING, _COMPILING_AN_OP = 40_000.0, 300.0
-_FEWEST_RUNS = 10  # even for the largest stretch, as tracing it costs about two runs
+_COMPILING, _COMPILING_AN_OP = 120_000.0, 80.0
+_TRACING = 10  # runs that compiling is worth, even for the largest stretch
 _ENOUGH_RUNS = 500  # even for the smallest
-_COUNTING_AN_OP, _ADDING_AN_OP = 1.5, 5.0
-_MOST_CREDIT, _CREDIT_ON_WAKING, _OPS_ASLEEP = 30_000.0, 10_000.0, 40_000
-_RECENT = 32  # a stretch that comes back within this many others is on its way to being compiled
+_FEWEST_SIGHTINGS = 4
+_COUNTING_AN_OP, _ADDING_AN_OP = 2.0, 6.0
+_SHARE = 0.1  # of NumPy's time, that counting may take
+_MOST_CREDIT, _CREDIT_ON_WAKING = 30_000.0, 3_000.0
 _SPARE_PROGRAMS = 16
 
 
 class Budget:
     """Keeps what replay costs small beside what it saves.
 
-    A stretch is compiled once NumPy has spent about a quarter of the compiler's time on it. With
+    Counting slows an op down, so replay watches a sample of the stretches, and sleeps in between.
+    One is compiled once NumPy is likely to have spent half of the compiler's time on it. With
     ``patience``, it is compiled after that many runs instead, for as long as that pays.
     """
 
     def __init__(self, patience: int | None) -> None:
         self.patience = patience
-        #: How many ops to let pass at the start, so that a program that ends at once pays nothing.
-        self.first_sleep = _OPS_ASLEEP // 20 if patience is None else 0
-        self._credit, self._counted = _MOST_CREDIT, 0
+        self._credit = _MOST_CREDIT
+        #: The time of the stretches that have been watched, and that of the sleeps.
+        self._watched = self._slept = 0.0
+        #: How many stretches to watch before each sleep, at least, and how many have been.
+        self._sample, self._counted = 3 if patience is None else 8, 0
         #: How many more programs may be made early, until some of those have been of use.
         self._spare = _SPARE_PROGRAMS
 
@@ -41,8 +45,14 @@ class Budget:
         if self.patience is not None and tally.runs > self.patience and self._spare > 0:
             self._spare -= 1
             return True
-        spent = (tally.runs - _FEWEST_RUNS) * end.cost
-        return spent > _COMPILING + end.length * _COMPILING_AN_OP or tally.runs > _ENOUGH_RUNS
+        if tally.runs == 1:
+            tally.since = self._watched, self._slept
+        if tally.runs < _FEWEST_SIGHTINGS:
+            return False
+        watched, slept = self._watched - tally.since[0], self._slept - tally.since[1]
+        runs = (tally.runs - 1) * (1 + slept / max(watched, 1))
+        compiling = _COMPILING + end.length * _COMPILING_AN_OP
+        return (runs - _TRACING) * end.cost > compiling / 2 or runs > _ENOUGH_RUNS
 
     def note_new(self, ops: int) -> None:
         """These many ops had not been seen before."""
@@ -50,19 +60,21 @@ class Budget:
 
     def note_native(self, end: Entry, tally: Tally) -> None:
         """A stretch has run natively."""
+        self._watched += end.cost
         if self._credit < _MOST_CREDIT:
             self._credit += end.cost / 2
         if tally.runs == 4:
             self._spare = min(self._spare + 1, _SPARE_PROGRAMS)
 
-    def note_counted(self, end: Entry, tally: Tally) -> int:
-        """A stretch has run on NumPy. Return how many ops to let pass unseen, as little recurs."""
+    def note_counted(self, end: Entry) -> float:
+        """A stretch has run on NumPy. Return for how long to let ops pass unseen."""
+        self._watched += end.cost
         self._counted += 1
-        if self._counted - tally.latest > _RECENT or tally.runs == 1 or tally.refusal:
-            self._credit -= end.length * _COUNTING_AN_OP
-        self._credit = min(self._credit + end.cost / 20, _MOST_CREDIT)
-        tally.latest = self._counted
-        if self._credit >= 0:
+        self._credit += end.cost * _SHARE - end.length * _COUNTING_AN_OP
+        self._credit = min(self._credit, _MOST_CREDIT)
+        if self._credit >= 0 or self._counted < self._sample:
             return 0
-        self._credit = _CREDIT_ON_WAKING
-        return _OPS_ASLEEP
+        sleep = (_CREDIT_ON_WAKING - self._credit) / _SHARE
+        self._slept += sleep
+        self._credit, self._counted = _CREDIT_ON_WAKING, 0
+        return sleep

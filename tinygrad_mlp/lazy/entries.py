@@ -22,6 +22,7 @@ Operand = int | tuple[Any, ...]
 
 # Roughly what NumPy takes, in microseconds. Only counts decide anything, never a clock.
 PER_OP, PER_ELEMENT = 3.0, 0.001
+BACKWARD = 3  # times what the op itself takes
 
 _NOTHING: Any = MappingProxyType({})
 
@@ -52,14 +53,14 @@ class Call(NamedTuple):
 class Tally:
     """What is known of the stretches that have ended at one entry."""
 
-    __slots__ = ("demands", "latest", "makers", "program", "refusal", "runs", "site", "stale")
+    __slots__ = ("demands", "makers", "program", "refusal", "runs", "since", "site", "stale")
 
     def __init__(self, site: Site | None) -> None:
         #: The user's line that asked for a value, if that is what ended the first of them.
         self.site = site
         self.runs = 0
-        #: How many stretches had been counted when the latest of these was.
-        self.latest = 0
+        #: The time that had been watched, and the time slept, when the first of them ended.
+        self.since = 0.0, 0.0
         #: How often each slot has been read after the stretch had ended.
         self.demands: Counter[int] = Counter()
         self.program: Any = None
@@ -101,6 +102,7 @@ class Entry:
         "opening",
         "operands",
         "previous",
+        "recorded",
         "shortcuts",
         "tally",
     )
@@ -134,6 +136,8 @@ class Entry:
         self.opening: Op | None = previous and previous.opening  # type: ignore[assignment]
         #: Whether there is a ``backward()`` on the path.
         self.differentiated: bool = previous.differentiated if previous else False
+        #: Whether there is an op on the path that a ``backward()`` may follow.
+        self.recorded: bool = previous.recorded if previous else False
         # Totals from the root: ops, memory, and microseconds on NumPy.
         self.length: int = previous.length if previous else 0
         self.nbytes: int = previous.nbytes if previous else 0

@@ -71,7 +71,9 @@ class SamplePass(NamedTuple):
 
         if not all(is_new(g._array) and g._alias is None for g in self.results.values()):
             return False
-        if not {*self.order} >= (self.targets or set()) or any(n.hooks for n in self.order):
+        if not {*self.order} >= (self.targets or set()):
+            return False
+        if any(node.hooks or (node.op and node.op.limit) for node in self.order):
             return False
         if not self.kind.create_graph:
             ops = [node for node in self.order if node.op is not None]

@@ -24,7 +24,7 @@ from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.lazy.budget import Budget
 from tinygrad_mlp.lazy.choice import check_indices, is_large_loan, may_fail, runs_at_once
-from tinygrad_mlp.lazy.entries import PER_ELEMENT, PER_OP, Call, Entry, Tally, frozen
+from tinygrad_mlp.lazy.entries import BACKWARD, PER_ELEMENT, PER_OP, Call, Entry, Tally, frozen
 from tinygrad_mlp.lazy.links import Links, NodeGradients, describe, operands_of
 from tinygrad_mlp.lazy.passes import PassKind, SamplePass, is_only_ops, needs_python
 from tinygrad_mlp.lazy.stretch import Stretch
@@ -35,12 +35,13 @@ from tinygrad_mlp.support.callsite import Position, user_position, user_site
 from tinygrad_mlp.support.locks import load
 
 MAX_LENGTH, MAX_BYTES = 4000, 2**28  # of one stretch, before it is ended
+GRAPHS = 5  # times as long a stretch may be, so that a graph and its backward pass stay together
 MAX_BRANCHES = 16  # more ways to go on than this, and the next op is surely different each time
 MAX_ENTRIES, MAX_PROGRAMS, MAX_ARENAS = 50_000, 256, 2**31  # before the tree starts afresh
 MAX_WRITES = 4  # to parts of tensors, in a graph whose backward pass is replayed
 MAX_KEPT = 4  # ended stretches whose inputs stay alive for the sake of an unread value
 
-_BUSY_FOR = 100  # ops that a finaliser or another thread may run while a stretch is worked on
+_BUSY_FOR = 1000.0  # microseconds of ops that a finaliser or another thread may run while a stretch is worked on
 _PLAIN = {op for op in TABLE.values() if not (op.view or op.prepare or op.family == "index")}
 """On floats, these can always be put off."""
 
@@ -70,10 +71,12 @@ class Replayer:
         self._ran_at_once = False
         self.root = Entry()
         self._entries = self._programs = self._arenas = 0
-        #: How many ops of the smallest size are still to pass unseen.
-        self._asleep: float = self._budget.first_sleep
-        #: None while it is being worked on, so that a finaliser or a debugger cannot add to it.
-        self.stretch: Stretch | None = None if self._asleep else Stretch(self)
+        #: The most ops, and the most time, of any stretch so far.
+        self._longest, self._slowest = 0, 0.0
+        #: For how long ops are still to pass unseen. It goes on down while there is no stretch.
+        self._sleep, self._is_asleep = 0.0, False
+        #: Also None while it is being worked on, so that no finaliser or debugger can add to it.
+        self.stretch: Stretch | None = Stretch(self, self.root)
         self._ended: list[ref[Stretch]] = []
         #: If this is a dict, the end of each stretch is added, with whether it ran natively.
         self.log: dict[Entry, bool] | None = None
@@ -89,7 +92,9 @@ class Replayer:
         """
         stretch = self.stretch
         if stretch is None:
-            self._sleep(args[0].size)
+            self._sleep -= (PER_OP + args[0].size * PER_ELEMENT) * (1 + BACKWARD if position else 1)
+            if self._sleep < -_BUSY_FOR - self._slowest:  # or Ctrl-C has left none open
+                self.wake(midway=True)
             return None
         is_plain, recorded = op in _PLAIN and args[0].dtype in FLOATS, position is not None
         gains = is_plain or not runs_at_once(op, args, recorded, stretch)
@@ -110,6 +115,7 @@ class Replayer:
                     self._end(stretch)
                     return self.defer(op, inputs, args, params, position)
                 entry, array = self._add_op(stretch, key, Call(op, params), args)
+                entry.recorded |= recorded
             elif not entry.hot and not (stretch.deferred and self._keeps_waiting(stretch)):
                 arrays = [x.array if type(x) is Pending else x for x in args]
                 array = entry.function.on_arrays(arrays)
@@ -129,20 +135,20 @@ class Replayer:
         self.stretch = stretch
         return result
 
-    def _sleep(self, size: int) -> None:
-        """Let an op pass. If Ctrl-C has left no stretch open, this opens one in the end too."""
-        self._asleep -= 1 + size * (PER_ELEMENT / PER_OP)
-        if self._asleep < -_BUSY_FOR:
-            self._asleep, self.stretch = 0, Stretch(self)
+    def wake(self, midway: bool) -> None:
+        """Open a stretch. One that begins ``midway`` will not recur, and has a tree of its own."""
+        self._sleep, self._is_asleep = 0.0, False
+        self.stretch = Stretch(self, Entry() if midway else self.root)
 
     def _is_full(self, tip: Entry, op: Op, recorded: bool) -> bool:
         """Whether to end a stretch rather than go on in a new way."""
         if recorded and tip.differentiated:
             return True  # the next pass of a training loop begins
-        if tip.length < MAX_LENGTH and tip.nbytes < MAX_BYTES:
-            return len(tip.next) >= MAX_BRANCHES and tip is not self.root
+        longest = MAX_LENGTH * (GRAPHS if tip.recorded else 1)
+        if tip.length < longest and tip.nbytes < MAX_BYTES:
+            return len(tip.next) >= MAX_BRANCHES and tip.previous is not None
         # Waiting for the op that it began with cuts a long loop at the same place each time.
-        return op is tip.opening or tip.length > 2 * MAX_LENGTH or tip.nbytes > 2 * MAX_BYTES
+        return op is tip.opening or tip.length > 2 * longest or tip.nbytes > 2 * MAX_BYTES
 
     def _add_op(
         self, stretch: Stretch, key: Any, call: Call, args: list[Array]
@@ -159,7 +165,7 @@ class Replayer:
         return entry, None if waits else array
 
     def _keeps_waiting(self, stretch: Stretch) -> bool:
-        if stretch.deferred and not self._budget.at_first_sight:
+        if stretch.deferred and not (self._budget.at_first_sight and stretch.root is self.root):
             stretch.catch_up()
         return stretch.deferred
 
@@ -171,7 +177,7 @@ class Replayer:
         results = [x for x in entry.layouts if x and not x.is_view]
         entry.nbytes += sum([math.prod(x.shape) * x.dtype.itemsize for x in inputs + results])
         stretch.tip.next[key] = entry
-        self._entries += ops
+        self._entries += ops if stretch.root is self.root else 0
         self._budget.note_new(ops)
 
     # Backward passes
@@ -220,7 +226,7 @@ class Replayer:
         self, order: list[Node], gradients: dict[Node, Array], targets: Any, shown: bool
     ) -> dict[Node, Array]:
         """As ``core.backward.walk``. The nodes that need no Python are one entry."""
-        if self.stretch is not None and self.stretch.tip.length > MAX_LENGTH:
+        if self.stretch is not None and self.stretch.tip.length > GRAPHS * MAX_LENGTH:
             self.finish()
         if self.stretch is None:
             return walk(order, gradients, targets, shown)
@@ -237,7 +243,7 @@ class Replayer:
                 plain = []
             else:
                 plain.append(node)
-                if len(plain) == MAX_LENGTH:
+                if len(plain) == GRAPHS * MAX_LENGTH:
                     self._pass_back(plain, gradients, wanted, shown)
                     self.finish()
                     plain = []
@@ -293,7 +299,7 @@ class Replayer:
         entry = Entry(stretch.tip, links, operands, len(stretch.values))
         arrays = entry.compute(stretch.arguments(entry))
         entry.layouts = [None if x is None else Layout.of(x) for x in arrays]
-        self._add(stretch, key, entry, len(nodes), arrays, 3)
+        self._add(stretch, key, entry, len(nodes), arrays, BACKWARD)
         return entry, None if waits else arrays
 
     # Optimisers
@@ -344,8 +350,11 @@ class Replayer:
             self._end(stretch, slot)
 
     def finish(self) -> None:
-        """Do all that has been put off."""
-        if (stretch := self.stretch) is not None and stretch.tip is not self.root:
+        """Do all that has been put off. It is a good place for a sleep to end, too."""
+        if (stretch := self.stretch) is None:
+            if self._is_asleep and self._sleep <= 0:
+                self.wake(midway=False)
+        elif stretch.tip is not self.root:
             self.stretch = None
             self._end(stretch)
 
@@ -365,7 +374,7 @@ class Replayer:
             if tally is None:
                 tally = end.tally = Tally(None if slot is None else user_site())
             tally.runs += 1
-            if tally.stale or not (tally.program or tally.refusal):
+            if stretch.root is self.root and (tally.stale or not (tally.program or tally.refusal)):
                 self._consider(stretch, tally, slot, update)
             if tally.program and stretch.deferred:
                 if stretch.rehearsed:
@@ -375,23 +384,29 @@ class Replayer:
                 stretch.leaves = ()
                 self._budget.note_native(end, tally)
             else:
-                self._keep_counting(stretch, tally)
+                self._keep_counting(stretch)
             if self.log is not None:
                 self.log[end] = results is not None
         finally:
             stretch.replayer = None
-            self.stretch = None if self._asleep > 0 else Stretch(self)
+            self.stretch = None if self._is_asleep else Stretch(self, self.root)
         self._ended.append(ref(stretch))
         if len(self._ended) > 2 * MAX_KEPT:
             self._let_go()
         return results
 
-    def _keep_counting(self, stretch: Stretch, tally: Tally) -> None:
+    def _keep_counting(self, stretch: Stretch) -> None:
         if stretch.deferred:
             stretch.catch_up()
-        self._asleep = self._budget.note_counted(stretch.tip, tally)
+        self._longest = max(self._longest, stretch.tip.length)
+        self._slowest = max(self._slowest, stretch.tip.cost)
+        if stretch.root is not self.root:
+            stretch.root.clear()
+            return
+        self._sleep = self._budget.note_counted(stretch.tip)
+        self._is_asleep = self._sleep > 0
         if (
-            self._entries > MAX_ENTRIES
+            self._entries > MAX_ENTRIES + 3 * self._longest
             or self._programs > MAX_PROGRAMS
             or self._arenas > MAX_ARENAS
         ):
@@ -401,7 +416,7 @@ class Replayer:
     def _recover(self, stretch: Stretch) -> None:
         """After an error, end the stretch as it stands. Its values can still be read."""
         if stretch.replayer is not None:
-            stretch.replayer, self.stretch = None, Stretch(self)
+            stretch.replayer, self.stretch = None, Stretch(self, self.root)
             if stretch.deferred and stretch.fallible:
                 stretch.catch_up()  # in eager mode, an earlier error would have come first
 

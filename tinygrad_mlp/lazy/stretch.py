@@ -33,15 +33,16 @@ class Stretch:
         "pendings",
         "rehearsed",
         "replayer",
+        "root",
         "slots",
         "tip",
         "values",
     )
 
-    def __init__(self, replayer: Any) -> None:
+    def __init__(self, replayer: Any, root: Entry) -> None:
         #: None once the stretch has ended.
         self.replayer = replayer
-        self.tip: Entry = replayer.root
+        self.root = self.tip = root
         #: The array in each slot, or None.
         self.values: list[Any] = []
         #: The slot of each input, by its id.

@@ -129,6 +129,9 @@ class Bucket:
 
     def replayed(self, replayer: Any, optimizer: Any, settings: dict[str, Any]) -> bool:
         """Offer the step to replay, and return whether that has done it."""
+        if replayer.stretch is None:
+            replayer.finish()
+            return False
         given = [*map(settings.get, optimizer.defaults), optimizer.live_settings]
         if given != self._given:
             self._given = map_leaves(lambda x: x, given)  # a copy, as a list may be changed
