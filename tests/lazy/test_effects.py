@@ -376,7 +376,7 @@ def test_values_that_are_kept_unread_do_not_keep_old_weights_alive():
 
 def test_ever_changing_shapes_use_bounded_memory_and_compile_nothing(own_replayer, monkeypatch):
     monkeypatch.setattr(limits, "MAX_ENTRIES", 300)
-    monkeypatch.setattr("tinygrad_mlp.lazy.budget._OPS_ASLEEP", 1)
+    monkeypatch.setattr("tinygrad_mlp.lazy.budget._SHARE", 100)
     job, sizes = Job(), []
     tracemalloc.start()
     with tg.accelerate():
@@ -488,7 +488,6 @@ def test_the_same_ops_with_other_histories():
 def test_a_large_stretch_that_runs_only_a_few_times_is_not_compiled(own_replayer, monkeypatch):
     monkeypatch.setattr("tinygrad_mlp.lazy.entries.PER_ELEMENT", 1000.0)
     x, made = tg.ones(1000), []
-    own_replayer._asleep = -1000
     with tg.accelerate():
         for _ in range(15):
             x.sin().sum().item()

@@ -102,11 +102,11 @@ def run_pass(
         replayer = None
     on_tensors = create_graph or trace is not None
     kept = create_graph if retain_graph is None else retain_graph
+    kind = create_graph, kept, shown, linear, targets is None
+    if replayer and (done := replayer.repeat_pass(outputs, gradients, targets, kind)):
+        return done
     context = copy_context()  # the modes that the pass sets end with it
     seeds = context.run(_seeds, outputs, gradients, on_tensors, create_graph)
-    kind = create_graph, kept, shown, linear, targets is None
-    if replayer and (done := replayer.repeat_pass(seeds, targets, kind)):
-        return done
     order = reverse_order(seeds, targets)
     if trace is not None:
         trace.note_pass(order)
@@ -117,7 +117,7 @@ def run_pass(
         context.run(active_replayer.set, replayer := None)
     if replayer:
         run = partial(_walked, context, replayer.walk, order, seeds, targets, on_tensors, kind)
-        return replayer.watch_pass(run, order, seeds, targets, kind)
+        return replayer.watch_pass(run, order, gradients, seeds, targets, kind)
     return _walked(context, walk, order, seeds, targets, on_tensors, kind)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tinygrad_mlp.core.backward import walk
@@ -100,15 +99,12 @@ class NodeGradients:
 
     __slots__ = ("_first", "_orders", "_stretch")
 
-    def __init__(self, stretch: Stretch, first: int, nodes: Sequence[Node]) -> None:
+    def __init__(self, stretch: Stretch, first: int, orders: Sequence[int]) -> None:
         self._stretch, self._first = stretch, first
-        self._orders: Any = [*map(_AGE, nodes)]
+        self._orders: Any = orders
 
     def __call__(self, node: Node) -> Array:
         """The gradient."""
-        if type(self._orders) is list:
+        if type(self._orders) is not dict:
             self._orders = {order: slot for slot, order in enumerate(self._orders, self._first)}
         return self._stretch.value(self._orders[node.order])
-
-
-_AGE = attrgetter("order")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.modes import Scope
@@ -50,6 +51,8 @@ class SamplePass(NamedTuple):
     start: Entry
     kind: PassKind
     order: list[Node]
+    #: The caller's gradients, and what they became.
+    gradients: Sequence[Any]
     seeds: dict[Node, Array]
     targets: set[Node] | None
     results: dict[Node, Tensor]
@@ -71,9 +74,11 @@ class SamplePass(NamedTuple):
 
         if not all(is_new(g._array) and g._alias is None for g in self.results.values()):
             return False
-        if not {*self.order} >= (self.targets or set()):
+        if len(self.seeds) != len(self.gradients) or not {*self.order} >= (self.targets or set()):
             return False
         if any(node.hooks or (node.op and node.op.limit) for node in self.order):
+            return False
+        if not all(g is None or isinstance(g, Tensor) for g in self.gradients):
             return False
         if not self.kind.create_graph:
             ops = [node for node in self.order if node.op is not None]

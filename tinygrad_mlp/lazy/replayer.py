@@ -41,7 +41,7 @@ MAX_ENTRIES, MAX_PROGRAMS, MAX_ARENAS = 50_000, 256, 2**31  # before the tree st
 MAX_WRITES = 4  # to parts of tensors, in a graph whose backward pass is replayed
 MAX_KEPT = 4  # ended stretches whose inputs stay alive for the sake of an unread value
 
-_BUSY_FOR = 1000.0  # microseconds of ops that a finaliser or another thread may run while a stretch is worked on
+_BUSY_FOR = 1000.0  # microseconds of ops that a finaliser may run while a stretch is worked on
 _PLAIN = {op for op in TABLE.values() if not (op.view or op.prepare or op.family == "index")}
 """On floats, these can always be put off."""
 
@@ -71,6 +71,8 @@ class Replayer:
         self._ran_at_once = False
         self.root = Entry()
         self._entries = self._programs = self._arenas = 0
+        #: How much more a recorded op takes in the end, if backward passes have been seen.
+        self._in_graph = 1
         #: The most ops, and the most time, of any stretch so far.
         self._longest, self._slowest = 0, 0.0
         #: For how long ops are still to pass unseen. It goes on down while there is no stretch.
@@ -92,7 +94,9 @@ class Replayer:
         """
         stretch = self.stretch
         if stretch is None:
-            self._sleep -= (PER_OP + args[0].size * PER_ELEMENT) * (1 + BACKWARD if position else 1)
+            self._sleep -= (PER_OP + args[0].size * PER_ELEMENT) * (
+                self._in_graph if position else 1
+            )
             if self._sleep < -_BUSY_FOR - self._slowest:  # or Ctrl-C has left none open
                 self.wake(midway=True)
             return None
@@ -187,12 +191,12 @@ class Replayer:
         return [node.op for node in order].count(setitem) <= MAX_WRITES
 
     def repeat_pass(
-        self, seeds: dict[Node, Array], targets: set[Node] | None, kind: tuple[bool, ...]
+        self, outputs: Any, gradients: Any, targets: set[Node] | None, kind: tuple[bool, ...]
     ) -> dict[Node, Tensor] | None:
         """The results of a pass, if it is as one has been here before."""
         if (stretch := self.stretch) is None or not (shortcut := stretch.tip.expected.get(kind)):
             return None
-        results = shortcut(stretch, seeds, targets)
+        results = shortcut(stretch, outputs, gradients, targets)
         if results and stretch.fallible and not kind[0]:
             stretch.leaves = [*stretch.leaves, *results]
         return results
@@ -201,6 +205,7 @@ class Replayer:
         self,
         run: Callable[[], dict[Node, Tensor]],
         order: list[Node],
+        gradients: Sequence[Any],
         seeds: dict[Node, Array],
         targets: set[Node] | None,
         settings: tuple[bool, ...],
@@ -218,7 +223,9 @@ class Replayer:
             self.defers_all = False
         end = stretch.tip
         if self.stretch is stretch and end.hot and end is not start and not self._ran_at_once:
-            sample = SamplePass(stretch, start, kind, order, seeds, targets, results, began, scope)
+            sample = SamplePass(
+                stretch, start, kind, order, gradients, seeds, targets, results, began, scope
+            )
             start.expect(settings, end, (start, kind), partial(self._shortcuts.for_pass, sample))
         return results
 
@@ -269,7 +276,9 @@ class Replayer:
             first, layouts = entry.first, entry.layouts
             stretch.values += [None] * len(layouts)
             stretch.tip = entry
-            found = NodeGradients(stretch, first, nodes) if shown and not arrays else None
+            found = None
+            if shown and not arrays:
+                found = NodeGradients(stretch, first, [node.order for node in nodes])
             for node, i in numbers.items():
                 layout, array = layouts[i], arrays[i] if arrays else None
                 if layout is not None and i >= len(nodes):
@@ -300,6 +309,7 @@ class Replayer:
         arrays = entry.compute(stretch.arguments(entry))
         entry.layouts = [None if x is None else Layout.of(x) for x in arrays]
         self._add(stretch, key, entry, len(nodes), arrays, BACKWARD)
+        self._in_graph = 1 + BACKWARD
         return entry, None if waits else arrays
 
     # Optimisers

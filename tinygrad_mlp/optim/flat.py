@@ -234,5 +234,7 @@ class FlatBuffers:
 
 def _watched(params: list[Tensor], states: States, keys: Any) -> list[Any]:
     """The parameters, and the arrays of their state."""
-    entries = map(states.__getitem__, params) if keys else ()
-    return params + [state[key]._array for state in entries for key in keys]
+    watched, entries = params.copy(), [*map(states.__getitem__, params)] if keys else ()
+    for key in keys:
+        watched += map(_VALUES, map(operator.itemgetter(key), entries))
+    return watched

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+import operator
 from typing import Any
 
 import numpy as np
@@ -144,10 +144,10 @@ class StretchProgram:
         self._slots = [slot for slot, _ in sources]
         self._conversions = [(i, convert) for i, (_, convert) in enumerate(sources) if convert]
         results = [output.value for output in outputs if not output.is_state]
-        self._new: list[tuple[Callable[..., np.ndarray], Any, Any]] = [
-            (np.empty if math.prod(x.shape) < _WORTH_ALIGNING else aligned_empty, x.shape, x.dtype)
-            for x in results
+        makers = [
+            np.empty if math.prod(x.shape) < _WORTH_ALIGNING else aligned_empty for x in results
         ]
+        self._new = makers, [x.shape for x in results], [x.dtype for x in results]
         self._layouts = [
             (i, layout)
             for i, layout in enumerate(map(traced.layouts.get, traced.stored))
@@ -164,10 +164,10 @@ class StretchProgram:
     def run(self, stretch: Stretch) -> list[np.ndarray] | None:
         """Fill in the stored slots, and return the update's results. It is None if an op fails."""
         values, guards = stretch.values, self._guards
-        args = [values[slot] for slot in self._slots]
+        args = [*map(values.__getitem__, self._slots)]
         for i, convert in self._conversions:
             args[i] = convert(args[i])
-        results = [make(shape, dtype) for make, shape, dtype in self._new]
+        results = [*map(operator.call, *self._new)]
         status = guards.enter(*args, *results)
         if status != _DONE:
             if status == Status.OTHER_ARGUMENTS:  # equal dtypes may be different objects

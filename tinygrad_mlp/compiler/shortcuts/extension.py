@@ -12,6 +12,7 @@ import numpy as np
 from tinygrad_mlp.compiler.shortcuts.routines import Ref, Routine
 from tinygrad_mlp.core.node import Node, Spec, clock
 from tinygrad_mlp.core.pending import Layout, Pending, computed
+from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.lazy.entries import Entry
 from tinygrad_mlp.lazy.replayer import Replayer
@@ -33,6 +34,8 @@ class Extension(Routine):
         self._values = self.field(self.stretch, Stretch, "values")
         self._inputs: dict[int, Ref] = {}
         self._results: dict[int, Ref] = {}
+        # In a long graph, the collector's walks would take as long as all the rest.
+        self._acyclic: list[Ref] = []
 
     def is_result(self, sample: Array) -> bool:
         """Whether an array of the sample is made by its stretch."""
@@ -55,11 +58,22 @@ class Extension(Routine):
         if sample.ndim:
             self.like(array, sample)
         else:  # an array or a scalar
-            self.differs(array, None)
-            self.equal(self.call(_KIND, array), _KIND(sample))
+            self.alike(array, sample)
         if slot is not None:
             self._inputs[slot] = array
         return array
+
+    def array_of(self, tensor: Ref, sample: Array) -> Ref:
+        """The same for the values of a tensor, which later writes to it must not reach."""
+        array = self.field(tensor, Tensor, "_array")
+        if not self.is_result(sample):
+            array = self.unless(self.field(tensor, Tensor, "_alias"), None, array, keep, tensor)
+        return self.operand(array, sample)
+
+    def alike(self, array: Ref, sample: Array) -> None:
+        """Check only the dtype and the shape, of any kind of array."""
+        self.differs(array, None)
+        self.equal(self.call(_KIND, array), _KIND(sample))
 
     def number(self, number: Ref, sample: np.generic) -> Ref:
         """A Python number as the new input that ``sample`` was."""
@@ -76,6 +90,7 @@ class Extension(Routine):
     def node(self, op: Op, parents: list[Any], args: list[Any], **fields: Any) -> Ref:
         """A new node, the youngest so far."""
         fields |= {"parents": self.pack(*parents), "args": self.pack(*args)}
+        self._acyclic.append(fields["args"])
         return self.new(Node, **_blank(op) | fields | {"order": self.call(next, clock)})
 
     def tensor(self, array: Ref, node: Ref | None) -> Ref:
@@ -95,6 +110,7 @@ class Extension(Routine):
         inputs = {slot: x for slot, x in enumerate(added, self.first) if x is not None}
         addresses = {slot: self.call(id, x) for slot, x in inputs.items()}
         held = {slot: self.call(ref, x) for slot, x in self._results.items()}
+        self.untrack(*self._acyclic, *self._results.values(), *held.values())
         values = self.pack(*added) if inputs else tuple(added)
         self.holds(self.stretch, Stretch, tip=self._start)
         self.holds(self.field(self.stretch, Stretch, "replayer"), Replayer, stretch=self.stretch)

@@ -18,7 +18,6 @@ from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import pass_name_on
-from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.core.views import join_view
 from tinygrad_mlp.lazy.choice import check_indices
@@ -57,7 +56,7 @@ def for_op(
         given, is_tensor = r.item(operands, i), isinstance(x, Tensor)
         is_exponent = op is pow_ and i and not array.ndim  # which ``Stretch`` tells by its value
         if is_tensor and not is_exponent:
-            arrays.append(_array_of(r, given, array))
+            arrays.append(r.array_of(given, array))
         elif not is_tensor and op.promotion and floats == {array.dtype} <= _IS_NUMBER.keys():
             r.same(r.call(_IS_NUMBER[array.dtype], r.type_of(given)), True)
             if is_exponent:
@@ -90,13 +89,6 @@ def for_op(
     if is_view:
         r.call(join_view, result, op, operands, settings)
     return r.returning(result)
-
-
-def _array_of(r: Extension, tensor: Ref, sample: Array) -> Ref:
-    array = r.field(tensor, Tensor, "_array")
-    if not r.is_result(sample):
-        array = r.unless(r.field(tensor, Tensor, "_alias"), None, array, keep, tensor)
-    return r.operand(array, sample)
 
 
 def _check_recording(

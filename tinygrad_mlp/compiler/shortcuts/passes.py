@@ -26,7 +26,7 @@ from tinygrad_mlp.support.callsite import user_position
 
 
 def for_pass(sample: SamplePass) -> Callable[..., Any] | None:
-    """``shortcut(stretch, seeds, targets)``, which gives the results of ``run_pass``."""
+    """``shortcut(stretch, outputs, gradients, targets)``, which stands for ``run_pass``."""
     if not sample.is_repeatable():
         return None
     r = _Pass(sample)
@@ -36,7 +36,7 @@ def for_pass(sample: SamplePass) -> Callable[..., Any] | None:
 
 class _Pass(Extension):
     def __init__(self, sample: SamplePass) -> None:
-        super().__init__(sample.stretch, sample.start, 3)
+        super().__init__(sample.stretch, sample.start, 4)
         self._pass, self._wanted = sample, set(sample.order)
         self._kind = sample.kind
         #: What stands for each of the sample's nodes; and, by their ids, for arrays and scopes.
@@ -47,12 +47,8 @@ class _Pass(Extension):
     # Checking that the graph is the sample's
 
     def match_graph(self) -> None:
-        _, seeds, targets = self.arguments
-        self._roots, sample = self.call(tuple, seeds), self._pass
-        self.equal(self.call(len, seeds), len(sample.seeds))
-        for i, (root, seed) in enumerate(sample.seeds.items()):
-            self._nodes[root] = self.item(self._roots, i)
-            self._match_seed(self.item(seeds, self._nodes[root]), seed)
+        sample, targets = self._pass, self.arguments[3]
+        self._match_roots()
         oldest = min(node.order for node in sample.targets) if sample.targets else 0
         reached = ancestors(sample.seeds, oldest)
         for node in reached:
@@ -77,11 +73,20 @@ class _Pass(Extension):
     def _age(self, node: Node) -> Ref:
         return self.field(self._nodes[node], Node, "order")
 
-    def _match_seed(self, seed: Ref, sample: Array) -> None:
-        if isinstance(sample, Tensor):
-            self.holds(seed, Tensor, _node=None)
-            seed, sample = self.field(seed, Tensor, "_array"), sample._array
-        self._match_array(seed, sample)
+    def _match_roots(self) -> None:
+        _, outputs, gradients, _ = self.arguments
+        self.equal(self.call(len, outputs), len(self._pass.seeds))
+        for i, (root, seed) in enumerate(self._pass.seeds.items()):
+            output, gradient = self.item(outputs, i), self.item(gradients, i)
+            self._nodes[root] = self.field(output, Tensor, "_node")
+            self.alike(self.field(output, Tensor, "_array"), seed)
+            if self._pass.gradients[i] is None:  # so the seed is a constant
+                self.same(gradient, None)
+                continue
+            array = seed._array if self._kind.create_graph else seed
+            self._arrays[self._identity(array)] = self.array_of(gradient, array)
+            if self._kind.create_graph:
+                self.holds(gradient, Tensor, _node=None)
 
     def _match_array(self, array: Ref, sample: Array) -> None:
         self._arrays[self._identity(sample)] = self.operand(array, sample)
@@ -127,7 +132,9 @@ class _Pass(Extension):
     # Making what the pass made
 
     def results(self) -> Ref:
-        sample, position = self._pass, self.call(user_position)
+        sample, end, position = self._pass, self.sample.tip, None
+        if self._kind.create_graph:
+            position = self.call(user_position)
         for node in sample.made():
             parents, args = [self._nodes[x] for x in node.parents], [*map(self._array, node.args)]
             fields = {"value": self._array(node.value), "scope": self._scope(node.scope)}
@@ -142,16 +149,21 @@ class _Pass(Extension):
         nodes = [self._nodes[node] for node in sample.order if node.op is not None]
         marks: dict[str, Any] = {"last_pass": RETAINED}
         if not self._kind.kept:
-            marks["last_pass"] = self.call(Visited, self.call(map, ref, self.pack(*nodes)))
+            marks["last_pass"] = self._visited(nodes)
         if self._kind.shown:
-            first = self.sample.tip.first
-            marks["_gradient"] = self.call(NodeGradients, self.stretch, first, self.pack(*nodes))
-        self.commit(self.sample.tip, position)
+            ages = self.pack(*[self.field(node, Node, "order") for node in nodes])
+            marks["_gradient"] = self.call(NodeGradients, self.stretch, end.first, ages)
+        self.commit(end, position)
         for node in nodes:
             self.put(node, Node, **marks)
         if not self._kind.kept:
             self.call(release_previous, marks["last_pass"], self._kind.shown)
         return results
+
+    def _visited(self, nodes: list[Ref]) -> Ref:
+        held = [self.call(ref, node) for node in nodes]
+        self.untrack(*held)
+        return self.call(Visited, self.pack(*held))
 
     def _array(self, sample: Array) -> Any:
         if self.is_result(sample) and sample.slot >= self.first:
@@ -166,7 +178,8 @@ class _Pass(Extension):
             elif type(owner) is Node:  # whose rule this is
                 scope = self.pack(self._nodes[owner], self.field(self._nodes[owner], Node, "scope"))
             elif type(owner) is Derivative:
-                owner = self.call(Derivative, self._roots, self._nodes[owner.by])
+                roots = self.pack(*map(self._nodes.get, owner.of))
+                owner = self.call(Derivative, roots, self._nodes[owner.by])
                 scope = self.pack(owner, self._scope(sample[1]))
             else:
                 scope = self.pack(owner, self._scope(sample[1]))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tinygrad_mlp.compiler import cpython
-from tinygrad_mlp.compiler.cpython import slot_offset
-from tinygrad_mlp.compiler.shortcuts.steps import Source, Table, native_steps
+from tinygrad_mlp.compiler.shortcuts.steps import Source, native_steps
 
-_TABLE, _CONSTANT, _ARGUMENT, _REGISTER = map(int, Source)
+_, _CONSTANT, _ARGUMENT, _REGISTER = map(int, Source)
 #: Routines that differ only in their constants, as most of a long loop's do, share a table.
 _tables: WeakValueDictionary[tuple[int, ...], np.ndarray] = WeakValueDictionary()
 
@@ -23,16 +24,27 @@ class Ref(int):
     __slots__ = ()
 
 
+_TYPE = Ref(8 * cpython.TYPE)
+_word = functools.lru_cache(maxsize=1024)(Ref)
+
+
+@functools.cache
+def _offset(kind: type, name: str) -> Ref:
+    return Ref(cpython.slot_offset(kind, name))
+
+
+def _slots(kind: type, slots: dict[str, Any]) -> Iterator[Any]:
+    offsets = map(_offset, itertools.repeat(kind), slots)
+    return itertools.chain.from_iterable(zip(offsets, slots.values(), strict=True))
+
+
 class Routine:
     """An operand is a ``Ref``, or any other object as a constant. A failed check gives None."""
 
     def __init__(self, arguments: int) -> None:
         self.arguments = [Ref(8 * i + _ARGUMENT) for i in range(arguments)]
         self._addresses, self._function_of = native_steps()
-        self._constants: list[Any] = [None, None]  # the table goes first
-        self._places = {id(None): 8 + _CONSTANT}
-        self._numbers: dict[int, Ref] = {}
-        self._rows: list[int] = []
+        self._rows: list[Any] = []
         self._steps = self._width = 0
         self._registers = 1
 
@@ -60,15 +72,15 @@ class Routine:
 
     def field(self, thing: Any, kind: type, name: str) -> Ref:
         """A slot of what is checked to be a ``kind``. Each slot of None is None."""
-        return self._make("_field", thing, kind, self._number(slot_offset(kind, name)), None)
+        return self._make("_field", thing, kind, _offset(kind, name), None)
 
     def type_of(self, thing: Any) -> Ref:
         """``type(thing)``, or None for None."""
-        return self._make("_field", thing, object, self._number(8 * cpython.TYPE), None)
+        return self._make("_field", thing, object, _TYPE, None)
 
     def new(self, kind: type, /, **slots: Any) -> Ref:
         """An object of a Python class, with these slots filled."""
-        return self._make("_new", kind, *self._slots(kind, slots))
+        return self._make("_new", kind, *_slots(kind, slots))
 
     def pack(self, *items: Any) -> Ref:
         """A tuple."""
@@ -78,7 +90,7 @@ class Routine:
 
     def holds(self, thing: Any, kind: type, /, **slots: Any) -> None:
         """It is a ``kind``, with these very objects in its slots."""
-        self._add("_holds", 0, (thing, kind, *self._slots(kind, slots)))
+        self._add("_holds", 0, (thing, kind, *_slots(kind, slots)))
 
     def same(self, a: Any, b: Any) -> None:
         """``a is b``."""
@@ -94,48 +106,41 @@ class Routine:
 
     def like(self, thing: Any, sample: np.ndarray) -> None:
         """It is an array with the dtype, shape and strides of ``sample``."""
-        sizes = map(self._number, sample.shape + sample.strides)
+        sizes = [Ref(8 * n) for n in sample.shape + sample.strides]
         self._add("_like", 0, (thing, np.ndarray, sample.dtype, *sizes))
 
     # Changing things
 
     def put(self, thing: Any, kind: type, /, **slots: Any) -> None:
         """Set some slots of a ``kind``."""
-        self._add("_put", 0, (thing, kind, *self._slots(kind, slots)))
+        self._add("_put", 0, (thing, kind, *_slots(kind, slots)))
 
     def set_item(self, holder: Any, key: Any, value: Any) -> None:
         """``holder[key] = value``."""
         self._add("_set_item", 0, (holder, key, value))
 
+    def untrack(self, *things: Ref) -> None:
+        """Hide objects that can be in no cycle from the cycle collector."""
+        self._add("_untrack", 0, things)
+
     def returning(self, result: Ref) -> Callable[..., Any]:
         """The finished routine, as a builtin function."""
         assert result & 7 == _REGISTER
+        constants = {id(None): None} | {id(x): x for x in self._rows if type(x) is not Ref}
+        places = dict(zip(constants, itertools.count(8 + _CONSTANT, 8)))
         head = len(self.arguments), self._registers, self._width, result >> 3, self._steps
-        words = *head, Table.SIZE + len(self._numbers), *self._numbers, *self._rows
+        words = *head, *[x if type(x) is Ref else places[id(x)] for x in self._rows]
         if (table := _tables.get(words)) is None:
             table = _tables[words] = np.array(words, np.int64)
-        return self._function_of((table, *self._constants[1:]))
-
-    def _number(self, number: int) -> Ref:
-        if number not in self._numbers:
-            self._numbers[number] = Ref(8 * (Table.SIZE + len(self._numbers)) + _TABLE)
-        return self._numbers[number]
-
-    def _slots(self, kind: type, slots: dict[str, Any]) -> list[Any]:
-        return [x for name in slots for x in (self._number(slot_offset(kind, name)), slots[name])]
+        return self._function_of((table, *constants.values()))
 
     def _make(self, step: str, *operands: Any) -> Ref:
-        self._add(step, self._registers, operands)
-        self._registers += 1
-        return Ref(8 * (self._registers - 1) + _REGISTER)
+        register, self._registers = self._registers, self._registers + 1
+        self._add(step, register, operands)
+        return _word(8 * register + _REGISTER)
 
     def _add(self, step: str, register: int, operands: tuple[Any, ...]) -> None:
-        rows, places = self._rows, self._places
-        rows += self._addresses[step], register, len(operands)
-        for x in operands:
-            if type(x) is not Ref and id(x) not in places:
-                places[id(x)] = 8 * len(self._constants) + _CONSTANT
-                self._constants.append(x)
-            rows.append(x if type(x) is Ref else places[id(x)])
+        self._rows += _word(self._addresses[step]), _word(register), _word(len(operands)), *operands
         self._steps += 1
-        self._width = max(self._width, len(operands))
+        if len(operands) > self._width:
+            self._width = len(operands)

@@ -17,7 +17,7 @@ from tinygrad_mlp.compiler.codegen.jit import Library, external, host
 
 
 class Table(IntEnum):
-    """The words at the head of a routine's table. Then come the numbers, and a row for each step.
+    """The words at the head of a routine's table. Then comes a row for each step.
 
     A row has the step's address, the register for its result, a count, and that many operands.
     """
@@ -29,14 +29,13 @@ class Table(IntEnum):
     #: The register of the routine's result.
     RESULT = 3
     STEPS = 4
-    FIRST_ROW = 5
-    SIZE = 6
+    SIZE = 5
 
 
 class Source(IntEnum):
-    """The low bits of an operand. The others are an offset in bytes."""
+    """The low bits of an operand. The others are an offset in bytes, or else the number itself."""
 
-    TABLE = 0
+    NUMBER = 0
     CONSTANT = 1
     ARGUMENT = 2
     REGISTER = 3
@@ -142,7 +141,7 @@ def _like(f: _Step) -> None:
     with f.loop(0, ndim) as axis:
         for word, first in (cpython.ARRAY_SHAPE, 3), (cpython.ARRAY_STRIDES, ndim + 3):
             found = array.at(word).load(POINTER).at(axis.index).load()
-            f.stop_if(found.ne(f[axis.index + first]))
+            f.stop_if((found * 8).ne(f[axis.index + first]))
     f.give(1)
 
 
@@ -171,19 +170,25 @@ def _pack(f: _Step) -> None:
     f.give(items)
 
 
+def _untrack(f: _Step) -> None:
+    with f.loop(0, f.count) as loop:
+        f.call(external("PyObject_GC_UnTrack"), [f[loop.index]])
+    f.give(1)
+
+
 def _steps() -> FunctionBuilder:
     """``steps(table, sources, operands)`` says whether it got through them all."""
     f = FunctionBuilder(POINTER, POINTER, POINTER, returns="i64")
     table, sources, operands = f.args
     registers = sources.at(Source.REGISTER).load(POINTER)
-    first = table.at(table.at(Table.FIRST_ROW).load())
-    with f.loop(0, table.at(Table.STEPS).load(), carried=[first]) as loop:
+    with f.loop(0, table.at(Table.STEPS).load(), carried=[table.at(Table.SIZE)]) as loop:
         (row,) = loop.carried
         step, register, count = (row.at(i).load() for i in range(3))
         with f.loop(0, count) as each:
-            word = row.at(each.index + 3).load()
-            address = sources.at(word & 7).load() + (word & -8)
-            operands.at(each.index).store(f.pointer(address).load())
+            place = row.at(each.index + 3)
+            source, offset = (word := place.load()) & 7, word & -8
+            address = f.pointer(sources.at(source).load() + offset)
+            operands.at(each.index).store(source.eq(Source.NUMBER).select(place, address).load())
         result = f.call(step, [operands, count], I64)
         with f.when(result.eq(0)):
             f.give(0)
@@ -194,7 +199,7 @@ def _steps() -> FunctionBuilder:
 
 
 def _run() -> FunctionBuilder:
-    """A Python function whose ``self`` is a tuple of a table, None, and the other constants."""
+    """A Python function whose ``self`` is a tuple of a table, None and the other constants."""
     f = FunctionBuilder(POINTER, POINTER, I64, returns="i64")
     constants, arguments, count = f.args[0].at(cpython.TUPLE_ITEMS), *f.args[1:]
     table = constants.load(POINTER).at(cpython.ARRAY_DATA).load(POINTER)
@@ -220,15 +225,15 @@ def _run() -> FunctionBuilder:
     return f
 
 
-_CHECKS = _holds, _same, _differs, _equal, _like
-_OTHERS = _call, _attempt, _unless, _attribute, _item, _field, _new, _pack, _put, _set_item
+_EFFECTS = _holds, _same, _differs, _equal, _like, _put, _set_item, _untrack
+_RESULTS = _call, _attempt, _unless, _attribute, _item, _field, _new, _pack
 
 
 @functools.cache
 def native_steps() -> tuple[dict[str, int], Callable[[object], Callable[..., object]]]:
     """The address of each step by its name, and what makes a function of a tuple for ``run``."""
     functions = {"steps": _steps(), "run": _run()}
-    for write in *_CHECKS, *_OTHERS:
+    for write in *_EFFECTS, *_RESULTS:
         write(functions.setdefault(write.__name__, _Step()))  # type: ignore[arg-type]
     addresses = cpython.immortal(Library(functions, host())).addresses
     return addresses, cpython.builtin("shortcut", addresses["run"])
