@@ -112,18 +112,15 @@ def test_cross_entropys_slopes_in_the_tails_and_on_masked_rows():
     np.testing.assert_allclose(logits.grad.numpy(), wanted, rtol=1e-14)
 
 
-def added_at(values, *arrays, index, shape):
-    out = np.zeros(shape)
-    np.add.at(out, fill(index, arrays), values)
-    return out
-
-
 # These forwards change their method with the size. Finite differences take them on trust.
 PLAIN = {
     "getitem": lambda x, *arrays, index: x[fill(index, arrays)],
-    "scatter": added_at,
+    "scatter": TABLE["scatter"].forward.__wrapped__,
     "matmul": np.matmul,
     "linear": lambda x, weight, bias: x @ weight.mT + bias[..., None, :],
+    "setitem": TABLE["setitem"].forward.__wrapped__,
+    "where": np.where,
+    "concatenate": lambda *xs, axis: np.concatenate(xs, axis),
     "relu": lambda x: np.maximum(x, 0),
     "sum": np.sum,
     "mean": np.mean,

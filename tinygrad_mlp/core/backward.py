@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Iterable
+from functools import partial
 from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from tinygrad_mlp.core.errors import GradientShapeError, ShapeError
 from tinygrad_mlp.core.modes import active_trace
@@ -13,6 +16,7 @@ from tinygrad_mlp.core.patches import Slices, add_patch
 from tinygrad_mlp.core.pending import Pending, computed
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
+from tinygrad_mlp.ops.blocks import Blocks, cores_of
 from tinygrad_mlp.ops.indexing import Patch
 from tinygrad_mlp.ops.logic import has_nan, keep_zeros
 from tinygrad_mlp.ops.op import Array
@@ -79,6 +83,16 @@ def local_gradients(
     return parts
 
 
+def _by_blocks(
+    node: Any, g: Array, out: Array, args: Any, wanted: Container[Node | None]
+) -> list[tuple[int, Array]]:
+    """``local_gradients``, on one block of a large op at a time."""
+    rules = partial(local_gradients, node, wanted=wanted)
+    cores = cores_of(node.op.signature, len(args))
+    blocks = type(g) is np.ndarray is type(out) and Blocks.of(args, cores, node.params)
+    return blocks.gradients(rules, g, out, args, cores) if blocks else rules(g, out, args)
+
+
 def _may_have_nan(part: Array) -> bool:
     if isinstance(part, Tensor):  # a trace must be right for other values too
         is_unknown = active_trace.get() is not None or type(part._array) is Pending
@@ -132,7 +146,10 @@ def walk(
             continue
         try:
             out, args = operands(node) if operands else (node.value, node.args)
-            for i, part in local_gradients(node, g, out, args, wanted):
+            least = node.op.split_from
+            is_large = least and type(args[0]) is np.ndarray and args[0].size >= least
+            link = _by_blocks if is_large else local_gradients
+            for i, part in link(node, g, out, args, wanted):
                 parent = node.parents[i]
                 if type(part) is Patch:
                     is_kept = node.hooks or node in results or type(node.value) is not Spec

@@ -38,8 +38,10 @@ def add_patch(
         return
     if patch.base is not None and not traced:
         part = patch.applied(patch.base if spare and patch.base.ndim else _copy(patch.base))
-    elif total is not None and not (traced or replayed) and _is_small(patch):
+    elif total is not None and not (traced or replayed) and _is_better_in_place(patch):
         part, total = patch.applied(total if parent in private else _copy(total)), None
+    elif not (traced or isinstance(patch.values, Tensor)):
+        part = patch.dense()
     else:
         gradients[parent] = patch.dense() if total is None else total + patch.dense()
         return
@@ -160,8 +162,10 @@ def _joined(run: list[tuple[tuple[int, int, int], Patch]]) -> Array:
     return concatenate(*parts, *gap(first.shape[axis] - end), axis=axis)
 
 
-def _is_small(patch: Patch) -> bool:
-    repeats = isinstance(patch.values, Tensor) and any(array.ndim for array in patch.arrays)
+def _is_better_in_place(patch: Patch) -> bool:
+    if not isinstance(patch.values, Tensor):  # in float16, a total of many rows would stall
+        return bool(patch.shape) and not (patch.arrays and patch.dtype.char == "e")
+    repeats = any(array.ndim for array in patch.arrays)
     return not repeats and 4 * math.prod(patch.values.shape) <= math.prod(patch.shape) > 1
 
 

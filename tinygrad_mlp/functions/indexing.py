@@ -214,7 +214,9 @@ def _extremes(own: Tensor, ids: Tensor, values: Tensor, largest: bool) -> Tensor
 def index_add(input: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> Tensor:
     """``input``, with ``alpha * source`` added where ``index_select`` would read."""
     x = as_tensor(input)
-    return added(x, _slices(x, dim, index, "index_add"), as_tensor(source, x.dtype) * alpha)
+    values = as_tensor(source, x.dtype)
+    scaled = values if type(alpha) is int and alpha == 1 else values * alpha
+    return added(x, _slices(x, dim, index, "index_add"), scaled)
 
 
 @public(in_place=True)

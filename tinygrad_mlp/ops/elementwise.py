@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.ops import shortcuts
+from tinygrad_mlp.ops.blocks import CHEAP, COSTLY
 from tinygrad_mlp.ops.logic import keep_zeros, masked
 from tinygrad_mlp.ops.op import Array, Op, Rule, declare
 
@@ -21,13 +23,15 @@ def elementwise(name: str, forward: Any, *rules: Rule | None, **facts: Any) -> O
     ufunc = facts.setdefault("ufunc", forward if isinstance(forward, np.ufunc) else None)
     facts.setdefault("public", tuple(dict.fromkeys([name, ufunc.__name__ if ufunc else name])))
     facts.setdefault("steep", True)
+    facts.setdefault("split_from", COSTLY)
     facts.setdefault("hint", "Sizes must match from the right, or be 1; try reshape or unsqueeze.")
     return declare(name, "elementwise", forward, *rules, **facts)
 
 
 # These keep integers as integers. The slopes of the second kind are never infinite or NaN.
-_on_any_dtype = functools.partial(elementwise, promotion="common")
+_on_any_dtype = functools.partial(elementwise, promotion="common", split_from=None)
 _piecewise_linear = functools.partial(_on_any_dtype, steep=False)
+_stepped = functools.partial(_piecewise_linear, promotion="float")
 
 
 def _same(g: Array, *_: Array, **__: Any) -> Array:
@@ -57,14 +61,14 @@ div = elementwise(
     ufunc=np.divide,
     public=("div", "true_divide"),
     domain=(ANY, NONZERO),
+    split_from=None,
 )
 
 
 def _power(x: Array, y: Array) -> Array:
     if y.dtype.kind == "i" and (y < 0).any():
         raise TypeError("pow: integers have no negative powers. Convert them with .float().")
-    # A Python exponent lets NumPy choose its fast square, square root and reciprocal.
-    return x ** y.item() if y.ndim == 0 and x.ndim and x.dtype.kind == "f" else x**y
+    return shortcuts.power(x, y.item()) if y.ndim == 0 and x.ndim and x.dtype.kind == "f" else x**y
 
 
 def at_limits(slope: Array, x: Array, y: Array) -> Array:
@@ -83,6 +87,7 @@ pow_ = _on_any_dtype(
     lambda g, out, x, y: g * out * np.log(x + ((x == 0) & (y >= 0)).astype(out.dtype)),
     ufunc=np.power,
     public=("pow",),
+    split_from=CHEAP,
     prepare=lambda x, y: (x, np.rint(y) if (x < 0).any() else y),  # or the power is not real
 )
 _DIVISION: dict[str, Any] = {"domain": (ANY, NONZERO), "kinks": lambda x, y: _to_integer(x / y)}
@@ -111,13 +116,11 @@ copysign = elementwise(
 nextafter = elementwise(
     "nextafter", np.nextafter, lambda g, out, x, y: masked(g, x != y), _flat, kinks=operator.sub
 )
-floor = elementwise("floor", np.floor, _flat, steep=False, kinks=_to_integer)
-round_ = elementwise(
-    "round", np.rint, _flat, steep=False, kinks=lambda x: _to_integer(x + 0.5), public=("round",)
-)
+floor = _stepped("floor", np.floor, _flat, kinks=_to_integer)
+round_ = _stepped("round", np.rint, _flat, kinks=lambda x: _to_integer(x + 0.5), public=("round",))
 
 exp = elementwise("exp", np.exp, lambda g, out, x: g * out)
-expm1 = elementwise("expm1", np.expm1, lambda g, out, x: g * np.exp(x))
+expm1 = elementwise("expm1", shortcuts.expm1, lambda g, out, x: g * np.exp(x), ufunc=np.expm1)
 log = elementwise("log", np.log, lambda g, out, x: g / x, domain=(POSITIVE,))
 log1p = elementwise("log1p", np.log1p, lambda g, out, x: g / (1 + x), domain=((-1.0, math.inf),))
 log2 = elementwise("log2", np.log2, lambda g, out, x: g / (x * math.log(2)), domain=(POSITIVE,))
@@ -226,12 +229,10 @@ _small_zeros = functools.lru_cache(maxsize=64)(np.zeros)
 
 def _relu(x: Array) -> Array:
     # NumPy's maximum is vectorised between two arrays, and much slower against a number.
-    if not x.flags.c_contiguous:
-        return np.maximum(x, x.dtype.type(0))
-    if x.size <= 1 << 14:
-        return np.maximum(x, _small_zeros(x.shape, x.dtype))
-    zeros = np.zeros(x.shape, x.dtype)
-    return np.maximum(x, zeros, out=zeros)
+    if x.size > 1 << 14:
+        zeros = np.zeros_like(x)
+        return np.maximum(x, zeros, out=zeros)
+    return np.maximum(x, _small_zeros(x.shape if x.flags.c_contiguous else (), x.dtype))
 
 
 relu = _piecewise_linear(
@@ -240,6 +241,7 @@ relu = _piecewise_linear(
     lambda g, out, x: masked(g, out != 0),
     kinks=lambda x: x,
     expansion=lambda x: np.maximum(x, x.dtype.type(0)),
+    split_from=CHEAP,
 )
 
 
@@ -281,7 +283,7 @@ clamp_max = _piecewise_linear(
     composed=True,
 )
 
-_PLUMBING: dict[str, Any] = {"promotion": None, "steep": False, "public": ()}
+_PLUMBING: dict[str, Any] = {"promotion": None, "steep": False, "public": (), "split_from": None}
 astype = elementwise(
     "astype",
     lambda x, dtype: x.astype(dtype),
@@ -290,5 +292,5 @@ astype = elementwise(
     kinks=lambda x, dtype: np.inf if dtype.kind == "f" else _to_integer(x),
     **_PLUMBING,
 )
-clone = elementwise("clone", lambda x: x.copy(), _same, **_PLUMBING)
+clone = elementwise("clone", shortcuts.copy, _same, **_PLUMBING)
 detach = elementwise("detach", lambda x: x[...], view=True, kinds="f", **_PLUMBING)

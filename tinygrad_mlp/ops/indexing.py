@@ -4,6 +4,7 @@ An ``index`` is a NumPy index tuple that holds an Ellipsis, so that even one ele
 Arrays within it are operands like any other; ``ARRAY`` marks where they go.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.ops import shortcuts
 from tinygrad_mlp.ops.logic import masked
 from tinygrad_mlp.ops.op import Array, Op, declare
 from tinygrad_mlp.ops.reductions import widened
@@ -57,13 +59,12 @@ class Patch:
 
     def applied(self, target: Array) -> Array:
         """``target``, after writing or adding the values in place."""
-        key = fill(self.index, self.arrays)
         if self.base is not None:
-            target[key] = self.values
-        elif any(array.ndim for array in self.arrays):  # repeated indices add up
-            np.add.at(target, key, self.values)
+            target[fill(self.index, self.arrays)] = self.values
+        elif type(target) is np.ndarray:
+            _add_at(target, self.values, self.arrays, self.index)
         else:
-            target[key] += self.values
+            target[fill(self.index, self.arrays)] += self.values
         return target
 
 
@@ -81,9 +82,16 @@ def _flat_indices(shape: tuple[int, ...], arrays: Sequence[Array], index: Index)
     return flat
 
 
+def _picks_rows(arrays: Sequence[Array], index: Index) -> bool:
+    """Whether an index is one array of positions on the first axis."""
+    return index == (ARRAY, ...) and arrays[0].dtype == np.intp and arrays[0].ndim > 0
+
+
 def _getitem(x: Array, *arrays: Array, index: Index) -> Array:
     if not arrays:
         return x[index]
+    if _picks_rows(arrays, index) and x.flags.c_contiguous and x.ndim and x.size:
+        return x.take(arrays[0], 0)
     is_many = len(arrays) > 1 and x.flags.c_contiguous
     if is_many and (flat := _flat_indices(x.shape, arrays, index)) is not None:
         return x.take(flat)
@@ -108,21 +116,57 @@ def numbered(shape: tuple[int, ...]) -> Array:
     return np.arange(math.prod(shape)).reshape(shape)
 
 
-def _scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]) -> Array:
-    if arrays and values.dtype.char == "e":  # a float16 total would stall at 2,048
-        return _scatter(widened(values), *arrays, index=index, shape=shape).astype(values.dtype)
-    out = np.zeros(shape, values.dtype)
-    key = fill(index, arrays)
-    if not arrays or all([array.dtype.kind == "b" for array in arrays]):
-        out[key] = values
-    elif values.size <= 32 and out.size <= 1024:  # repeated indices add up
-        np.add.at(out, key, values)
+def _add_at(target: np.ndarray, values: Array, arrays: Sequence[Array], index: Index) -> None:
+    """Add ``values`` at an index, in place. Repeated indices add up."""
+    key, shape = fill(index, arrays), target.shape
+    if not arrays:
+        shortcuts.add_into(target[key], values)
+    elif not any([array.ndim and array.dtype.kind != "b" for array in arrays]):
+        target[key] += values
+    elif _are_rows(target, values, arrays, index):
+        shortcuts.add_rows(target, arrays[0].ravel(), values)
+    elif 32 * values.size <= max(target.size, 1024):
+        np.add.at(target, key, values)
+    elif not target.flags.c_contiguous:
+        target += _tuned_scatter(values, *arrays, index=index, shape=shape)
     else:  # np.add.at is many times faster on one flat axis
         flat = _flat_indices(shape, arrays, index)
         flat = numbered(shape)[key] if flat is None else flat
         if values.shape != flat.shape:
             values = np.broadcast_to(values, flat.shape)
-        np.add.at(out.reshape(-1), flat.ravel(), values.ravel())
+        np.add.at(target.reshape(-1), flat.ravel(), values.ravel())
+
+
+def _are_rows(target: np.ndarray, values: Array, arrays: Sequence[Array], index: Index) -> bool:
+    """Whether ``values`` are whole rows of a contiguous target, at indices that count from 0."""
+    if values.size < shortcuts.LARGE or not (
+        _picks_rows(arrays, index) and target.flags.c_contiguous
+    ):
+        return False
+    fits = values.shape == arrays[0].shape + target.shape[1:] and values.size >= 4 * arrays[0].size
+    return fits and arrays[0].view(np.uintp).max() < len(target)
+
+
+def _scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]) -> Array:
+    out = widened(np.zeros(shape, values.dtype))  # a float16 total would stall at 2,048
+    if arrays:
+        np.add.at(out, fill(index, arrays), values)
+    else:
+        out[index] = values
+    return out.astype(values.dtype, copy=False)
+
+
+@functools.wraps(_scatter)  # exported source has the plain one
+def _tuned_scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]) -> Array:
+    if arrays and values.dtype.char == "e":
+        return _tuned_scatter(widened(values), *arrays, index=index, shape=shape).astype(np.float16)
+    out = np.zeros(shape, values.dtype)
+    if not arrays:
+        shortcuts.copy_into(out[index], values)
+    elif all([array.dtype.kind == "b" for array in arrays]):
+        out[fill(index, arrays)] = values
+    else:
+        _add_at(out, values, arrays, index)
     return out
 
 
@@ -130,7 +174,7 @@ def _scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]
 scatter: Op = declare(
     "scatter",
     "index",
-    _scatter,
+    _tuned_scatter,
     lambda g, out, values, *arrays, index, shape: getitem(g, *arrays, index=index),
     promotion=None,
 )
@@ -180,6 +224,15 @@ def _setitem(x: Array, values: Array, *arrays: Array, index: Index) -> Array:
     return out
 
 
+@functools.wraps(_setitem)
+def _tuned_setitem(x: Array, values: Array, *arrays: Array, index: Index) -> Array:
+    if arrays:
+        return _setitem(x, values, *arrays, index=index)
+    out = np.array(x)
+    shortcuts.copy_into(out[index], values)
+    return out
+
+
 def _written_rule(g: Array, out: Array, x: Array, _: Array, *arrays: Array, index: Index) -> Array:
     picked = getitem(g, *arrays, index=index)
     if all(array.dtype == bool or math.prod(array.shape) <= 1 for array in arrays):
@@ -194,7 +247,7 @@ def _written_rule(g: Array, out: Array, x: Array, _: Array, *arrays: Array, inde
 setitem: Op = declare(
     "setitem",
     "index",
-    _setitem,
+    _tuned_setitem,
     lambda g, out, x, values, *arrays, index: Patch(g, g.dtype.type(0), arrays, index, x.shape),
     _written_rule,
     promotion=None,

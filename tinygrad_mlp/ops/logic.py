@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.ops import shortcuts
+from tinygrad_mlp.ops.blocks import CHEAP
 from tinygrad_mlp.ops.op import Array, Op, declare
 
 
@@ -30,22 +32,23 @@ left_shift = _exact("left_shift", np.left_shift, np.left_shift, "ii", "bitwise_l
 where = declare(
     "where",
     "elementwise",
-    np.where,
+    shortcuts.where,
     None,
     lambda g, out, condition, x, y: masked(g, condition),
     lambda g, out, condition, x, y: masked(g, ~condition),
     promotion="common",
     promoted=slice(1, None),
     kinds="bff",
+    split_from=CHEAP,
 )
 
 
 def _masked(x: Array, keep: Array) -> Array:
+    if x.size >= shortcuts.LARGE and x.shape == keep.shape and x.flags.c_contiguous and keep.all():
+        return x
     # Multiplying the bits is exact for infinity and NaN, and several times faster than np.where.
-    return (x.view(_BITS[x.itemsize]) * keep).view(x.dtype)
+    return (x.view(shortcuts.BITS[x.itemsize]) * keep).view(x.dtype)
 
-
-_BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 masked: Op = declare(
     "masked",
@@ -67,9 +70,9 @@ def nan_from_zero(gradient: Array, incoming: Array) -> Array:
 
 def has_nan(x: Array) -> bool:
     """Whether an array holds a NaN."""
-    if x.ndim:
-        flat = x.ravel("K")
-        x = flat.dot(flat)  # the fastest search: squares add up to NaN only if one of them is NaN
+    if x.ndim:  # the fastest searches: a NaN counts as the largest element
+        is_small = 0 < x.size < shortcuts.LARGE
+        x = x.item(x.argmax()) if is_small else np.maximum.reduce(x, None, initial=0)
     return x != x
 
 

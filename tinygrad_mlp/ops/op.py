@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from tinygrad_mlp.ops.blocks import in_blocks
+
 Array: TypeAlias = Any
 """An array, a NumPy scalar, or anything that speaks NumPy's protocols, as a Tensor does."""
 
@@ -70,6 +72,8 @@ class Op:
     limit: Limit | None = None
     #: The result may share the first operand's memory.
     view: bool = False
+    #: From this many elements on, the forward and the rules run on blocks, in several threads.
+    split_from: int | None = None
     #: The same function in terms of simpler ops. The compiler traces it; nobody differentiates it.
     expansion: Callable[..., Array] | None = None
     #: If the op stands for a whole function: runs that again, so that its own ops are recorded.
@@ -111,5 +115,7 @@ def declare(
     """Add an op to the table. ``composed`` says that ``forward`` is its own expansion."""
     if composed:
         facts["expansion"] = forward
+    if least := facts.get("split_from"):
+        forward = in_blocks(forward, least, facts.get("signature"))
     TABLE[name] = Op(name, family, forward, rules, **facts)
     return TABLE[name]

@@ -117,6 +117,13 @@ def _sum(x: Array, axis: Axes, keepdims: Any) -> Array:
         matrix, weights = x.reshape(plan[0]), ones(terms, x.dtype)
         total = matrix.dot(weights) if plan[1] else weights.dot(matrix)
         return total.reshape(plan[2 + keepdims])
+    if (
+        axis == (x.ndim - 1,)
+        and x.size > _BLAS_RUN >= x.shape[-1] > LONG_RUN
+        and x.flags.c_contiguous
+    ):
+        total = np.vecdot(x, ones(x.shape[-1], x.dtype))
+        return total[..., None] if keepdims else total
     if x.ndim > 1 and (long := _long_run(x.shape, x.strides, axis)) is not None:
         return _sum(_in_slabs(x, long), axis, keepdims)
     return np.add.reduce(x, axis, keepdims=keepdims)
@@ -143,11 +150,14 @@ def _scaled_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
     return sum_(x * scale, axis=axis, keepdims=keepdims) / (n * scale)
 
 
+def _is_finite(x: Array) -> bool:
+    return math.isfinite(np.add.reduce(x, None) if x.ndim else x)
+
+
 def _mean(x: Array, axis: Axes, keepdims: bool) -> Array:
     total = _sum(x, axis, keepdims)
     result = total / (x.size // (total.size or 1))
-    finite = math.isfinite(np.add.reduce(result, None) if result.ndim else result)
-    return result if finite else _scaled_mean(x, axis, keepdims)
+    return result if _is_finite(result) else _scaled_mean(x, axis, keepdims)
 
 
 def _mean_rule(g: Array, out: Array, x: Array, axis: Axes, keepdims: bool) -> Array:
@@ -212,12 +222,28 @@ def _scaled_norm(x: Array, axis: Axes, keepdims: bool) -> Array:
     return np.sqrt(total) * scale.reshape(total.shape)
 
 
+def _sum_of_squares(x: Array, axis: Axes, keepdims: bool) -> Array:
+    if axis == (x.ndim - 1,) and SHORT_ROW < x.shape[-1] <= _BLAS_RUN:  # with no array of squares
+        return np.vecdot(x, x)[..., None] if keepdims else np.vecdot(x, x)
+    return _sum(x * x, axis, keepdims)
+
+
+def _mean_square(x: Array, axis: Axes, keepdims: bool) -> Array:
+    result = _sum_of_squares(x, axis, keepdims) / count(x, axis)
+    return result if _is_finite(result) else _mean(x * x, axis, keepdims)
+
+
+mean_square = declare(
+    "mean_square",
+    "reduction",
+    _mean_square,
+    lambda g, out, x, axis, keepdims: times_slopes(g, x, axis, 2 / (count(x, axis) or 1)),
+    expansion=lambda x, axis, keepdims: mean(x * x, axis=axis, keepdims=keepdims),
+)
+
+
 def _norm(x: Array, axis: Axes, keepdims: bool) -> Array:
-    if axis == (x.ndim - 1,) and SHORT_ROW < x.shape[-1] <= 4096:  # without an array of squares
-        total = np.vecdot(x, x)[..., None] if keepdims else np.vecdot(x, x)
-    else:
-        total = _sum(x * x, axis, keepdims)
-    limits = np.finfo(x.dtype)
+    total, limits = _sum_of_squares(x, axis, keepdims), np.finfo(x.dtype)
     in_range = (total > limits.tiny / limits.eps) & (total < np.inf)
     return np.sqrt(total) if in_range.all() else _scaled_norm(x, axis, keepdims)
 

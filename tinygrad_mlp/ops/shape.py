@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tinygrad_mlp.ops import shortcuts
 from tinygrad_mlp.ops.logic import masked
 from tinygrad_mlp.ops.op import Array, Op, declare
 
@@ -79,7 +80,7 @@ def _split(needed: Sequence[bool], g: Array, out: Array, *xs: Array, axis: int) 
 concatenate = declare(
     "concatenate",
     "shape",
-    lambda *xs, axis: np.concatenate(xs, axis),
+    lambda *xs, axis: shortcuts.concatenate(xs, axis),
     joint=_split,
     promotion="common",
     hint="All sizes must match, except along the joined axis.",

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.ops.blocks import COSTLY
+from tinygrad_mlp.ops.elementwise import expm1
 from tinygrad_mlp.ops.indexing import check_range
 from tinygrad_mlp.ops.logic import keep_zeros, masked
 from tinygrad_mlp.ops.op import Array, declare
@@ -64,7 +66,15 @@ def _softmax_rule(g: Array, out: Array, x: Array, axis: int | Axes) -> Array:
 
 
 # Along one axis, or over several.
-softmax = declare("softmax", "along", _tuned_softmax, _softmax_rule, steep=True, expansion=_softmax)
+softmax = declare(
+    "softmax",
+    "along",
+    _tuned_softmax,
+    _softmax_rule,
+    steep=True,
+    expansion=_softmax,
+    split_from=COSTLY,
+)
 
 
 def _log_softmax(x: Array, axis: int) -> Array:
@@ -78,11 +88,17 @@ def _log_softmax(x: Array, axis: int) -> Array:
 
 def _log_softmax_rule(g: Array, out: Array, x: Array, axis: int) -> Array:
     # This is g - exp(out) * sum(g), arranged so that nothing cancels where exp(out) is near 1.
-    return np.exp(out) * (g - sum_(g, axis=(axis,), keepdims=True)) - g * np.expm1(out)
+    return np.exp(out) * (g - sum_(g, axis=(axis,), keepdims=True)) - g * expm1(out)
 
 
 log_softmax = declare(
-    "log_softmax", "along", _log_softmax, _log_softmax_rule, steep=True, composed=True
+    "log_softmax",
+    "along",
+    _log_softmax,
+    _log_softmax_rule,
+    steep=True,
+    composed=True,
+    split_from=COSTLY,
 )
 
 
@@ -125,6 +141,7 @@ probability_cross_entropy = declare(
     domain=((0.0, 1.0),),
     kinks=lambda p, y, least: np.minimum(p, 1 - p) >= least,
     settings={"least": [1e-30]},
+    split_from=COSTLY,
     steep=True,
     composed=True,
 )
@@ -181,6 +198,7 @@ cross_entropy = declare(
     None,
     signature="(c),()->()",
     expansion=_cross_entropy,
+    split_from=COSTLY,
     promoted=slice(1),
     kinds="fi",
     prepare=lambda logits, labels: (logits, labels % logits.shape[-1]),

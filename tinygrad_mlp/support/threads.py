@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import operator
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -67,17 +70,25 @@ class _Helpers:
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._count = 0
+        self._threads: list[Any] = []
 
     def offer(self, jobs: Sequence[Callable[[], None]]) -> None:
-        while self._count < len(jobs):
-            try:
-                threading.Thread(target=self._serve, name="tinygrad_mlp", daemon=True).start()
-            except RuntimeError:  # no more threads are to be had, so the caller does the work
-                break
-            self._count += 1
-        for job in jobs[: self._count]:
+        with contextlib.suppress(RuntimeError):  # with no threads to be had, the caller does it all
+            while len(self._threads) < len(jobs):
+                thread = threading.Thread(target=self._serve, name="tinygrad_mlp", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        self._keep_off_this_cpu()
+        for job in jobs[: len(self._threads)]:
             self._jobs.put(job)
+
+    def _keep_off_this_cpu(self) -> None:
+        """While BLAS's threads spin, Linux finds no idle CPU, and wakes ours on their waker's."""
+        if sys.platform == "linux":
+            others = os.sched_getaffinity(0) - {_system().sched_getcpu()}
+            with contextlib.suppress(OSError):  # there is no other, or this is not allowed
+                for thread in self._threads:
+                    os.sched_setaffinity(thread.native_id, others)
 
     def _serve(self) -> None:
         while True:
@@ -85,6 +96,7 @@ class _Helpers:
 
 
 _helpers = _Helpers()
+_system = functools.cache(functools.partial(ctypes.PyDLL, None))
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
 
@@ -111,6 +123,8 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
                     errors.append(error)
 
     count = min(get_num_threads() - 1, len(items) - 1, _MOST_HELPERS)
+    if count < 1:
+        return list(map(function, items))
     locks = [threading.Lock() for _ in range(count)]
     try:
         _helpers.offer([functools.partial(copy_context().run, work, lock) for lock in locks])

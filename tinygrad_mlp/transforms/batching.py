@@ -5,9 +5,7 @@ Like derivative rules, these run on plain arrays for speed, and on Tensors to be
 
 from __future__ import annotations
 
-import functools
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.ops import elementwise, indexing, linalg, shape
+from tinygrad_mlp.ops.blocks import cores_of
 from tinygrad_mlp.ops.indexing import ARRAY, Index
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.trace.steps import Step, Value
@@ -93,7 +92,7 @@ def _shifted(step: Step, args: list[Any], batched: Flags, size: int) -> Array:
 def _stacked(step: Step, args: list[Any], batched: Flags, size: int) -> Array:
     """The batch is one more leading axis. Two cases that BLAS would do slowly are rewritten."""
     op = step.op
-    *cores, out = _core_sizes(op.signature)
+    *cores, out = cores_of(op.signature, len(args))
     shared = zip(step.args[1:], cores[1:], batched[1:], strict=True)
     if op in (linalg.matmul, linalg.linear) and all(
         not has and len(arg.shape) == core for arg, core, has in shared
@@ -109,11 +108,6 @@ def _stacked(step: Step, args: list[Any], batched: Flags, size: int) -> Array:
     on_tensors = not isinstance(args[0], np.ndarray)  # compiled code fuses a plain product
     outer_product = op is linalg.matmul and args[0].shape[-1] == 1 and on_tensors
     return (elementwise.mul if outer_product else op)(*args, **step.params)
-
-
-@functools.cache
-def _core_sizes(signature: str) -> list[int]:
-    return [len(re.findall(r"\w+", core)) for core in re.findall(r"\(.*?\)", signature)]
 
 
 def _indexed(step: Step, args: list[Any], batched: Flags, size: int) -> Array:

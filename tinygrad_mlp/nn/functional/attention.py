@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.modes import active_replayer, active_trace
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.functions.joining import cat
@@ -20,14 +21,22 @@ from tinygrad_mlp.nn.functional.layers import linear
 from tinygrad_mlp.nn.functional.sliding import padded
 from tinygrad_mlp.ops.logic import where
 from tinygrad_mlp.ops.reductions import widened
+from tinygrad_mlp.transforms.checkpoint import checkpoint
 
 __all__ = ["multi_head_attention_forward", "scaled_dot_product_attention"]
 
 
-def _not_later(queries: int, keys: int) -> Tensor:
-    """The causal mask: True where a key comes no later than the query."""
+MOST_SCORES = 1 << 21
+"""Eager attention works on blocks of up to this many scores, which stay in the cache."""
+
+LONG = 1024
+"""From this many keys on, a block's scores are not kept but computed again in the backward pass."""
+
+
+def _not_later(queries: int, keys: int, first: int = 0) -> Tensor:
+    """The causal mask: True where a key comes no later than the query. Those start at ``first``."""
     rows, columns = (np.arange(n, dtype=np.int32) for n in (queries, keys))
-    return constant(rows[:, None]) >= constant(columns)
+    return constant(first + rows[:, None]) >= constant(columns)
 
 
 def _shares(
@@ -35,13 +44,16 @@ def _shares(
     k: Tensor,
     masks: Iterable[Tensor],
     dropout_p: float,
-    is_causal: bool,
+    causal_from: int | None,
     scale: float | None,
 ) -> Tensor:
-    """How much each query takes of each value. A boolean mask is True where it may take any."""
-    scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
-    if is_causal:
-        scores = where(_not_later(*scores.shape[-2:]), scores, -math.inf)
+    """How much each query takes of each value. A boolean mask is True where it may take any.
+
+    For causal attention, ``causal_from`` is the position of the first query.
+    """
+    scores = q @ k.mT if scale is None else q @ k.mT * scale
+    if causal_from is not None:
+        scores = where(_not_later(*scores.shape[-2:], causal_from), scores, -math.inf)
     for mask in masks:
         if mask.dtype.kind not in "bf":
             raise TypeError(
@@ -50,6 +62,65 @@ def _shares(
         boolean = mask.dtype == bool
         scores = where(mask, scores, -math.inf) if boolean else scores + mask.astype(q.dtype)
     return dropout(scores.softmax(-1), dropout_p)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    masks: list[Tensor],
+    dropout_p: float,
+    is_causal: bool,
+    scale: float,
+) -> Tensor:
+    causal_from = 0 if is_causal else None
+    if (
+        active_trace.get() is not None
+        or active_replayer.get() is not None
+        or min(q.ndim, k.ndim, v.ndim) < 2
+    ):
+        return _shares(q, k, masks, dropout_p, causal_from, scale) @ v  # the compiler divides it up
+    return _by_blocks([q * scale, k, v, *masks], dropout_p, causal_from)
+
+
+def _by_blocks(
+    tensors: list[Tensor], dropout_p: float, causal_from: int | None, is_part: bool = False
+) -> Tensor:
+    """Attention on scaled queries, keys, values and masks, with memory in proportion to theirs.
+
+    The blocks follow the order of the scores' elements, so dropout draws what it would for the whole.
+    """
+    q, k, v, *masks = tensors
+
+    def whole() -> Tensor:
+        return _shares(q, k, masks, dropout_p, causal_from, None) @ v
+
+    sizes = _rows_of_scores(q, k, masks)
+    count = math.prod(sizes) * k.shape[-2]
+    if count <= MOST_SCORES or max(sizes) == 1:
+        return (
+            checkpoint(whole, use_reentrant=False) if is_part and k.shape[-2] >= LONG else whole()
+        )
+    axis, size = next((i - len(sizes) - 1, n) for i, n in enumerate(sizes) if n > 1)
+    step, blocks = max(MOST_SCORES * size // count, 1), []
+    for start in range(0, size, step):
+        block = [
+            x.narrow(axis, start, min(step, size - start))
+            if x.ndim >= -axis and x.shape[axis] == size and not (axis == -2 and i in (1, 2))
+            else x
+            for i, x in enumerate(tensors)
+        ]
+        first = causal_from if causal_from is None or axis != -2 else causal_from + start
+        blocks.append(_by_blocks(block, dropout_p, first, True))
+    return cat(blocks, axis)
+
+
+def _rows_of_scores(q: Tensor, k: Tensor, masks: list[Tensor]) -> tuple[int, ...]:
+    """The shape of the scores without its last axis, or (1,) if the tensors do not fit together."""
+    try:
+        return np.broadcast_shapes(q.shape[:-1], (*k.shape[:-2], 1), *[x.shape[:-1] for x in masks])
+    except ValueError:  # the op that meets them will say how
+        return (1,)
 
 
 @composite
@@ -78,7 +149,8 @@ def scaled_dot_product_attention(
             )
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     masks = [] if attn_mask is None else [as_tensor(attn_mask)]
-    return (_shares(q, k, masks, dropout_p, is_causal, scale) @ v).astype(query.dtype)
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+    return _attend(q, k, v, masks, dropout_p, is_causal, scale).astype(query.dtype)
 
 
 def _masks(
@@ -166,11 +238,16 @@ def multi_head_attention_forward(
 
     extra = (bias_k is not None) + add_zero_attn
     shape = (batch, num_heads, first[0], k.shape[2] - extra)
-    if is_causal and attn_mask is None:
-        attn_mask = ~_not_later(*shape[2:])
-    masks = _masks(attn_mask, key_padding_mask, shape, batched, extra)
-    shares = _shares(q, k, masks, dropout_p if training else 0.0, False, None)
-    mixed = (shares @ v).transpose(1, 2).reshape(inputs[0].shape)
+    is_causal = is_causal and attn_mask is None
+    if is_causal and (extra or need_weights):
+        attn_mask, is_causal = ~_not_later(*shape[2:]), False
+    masks = list(_masks(attn_mask, key_padding_mask, shape, batched, extra))
+    dropout_p, scale = dropout_p if training else 0.0, 1 / math.sqrt(size)
+    if need_weights:
+        mixed = (shares := _shares(q, k, masks, dropout_p, None, scale)) @ v
+    else:
+        mixed = _attend(q, k, v, masks, dropout_p, is_causal, scale)
+    mixed = mixed.transpose(1, 2).reshape(inputs[0].shape)
     out = linear(mixed, out_proj_weight, out_proj_bias).transpose(0, -2)
     if not need_weights:
         return out, None

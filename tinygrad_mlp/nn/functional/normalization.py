@@ -18,7 +18,7 @@ from tinygrad_mlp.nn.arguments import floating
 from tinygrad_mlp.nn.functional.precision import in_float32
 from tinygrad_mlp.nn.functional.sliding import padded, windows_of
 from tinygrad_mlp.ops.logic import where
-from tinygrad_mlp.ops.reductions import deviations, widened
+from tinygrad_mlp.ops.reductions import deviations, mean_square, widened
 
 __all__ = [
     "batch_norm",
@@ -33,7 +33,7 @@ __all__ = [
 
 def as_shape(sizes: int | Sequence[int]) -> tuple[int, ...]:
     """One size or several, as a tuple."""
-    return tuple(np.atleast_1d(sizes).tolist())
+    return tuple(map(int, sizes) if type(sizes) is tuple else np.atleast_1d(sizes).tolist())
 
 
 def _prepared(
@@ -66,7 +66,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, like: Tensor)
 def _standardised(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor]:
     """``x`` with mean 0 and variance 1, and the variance that it had."""
     centred = deviations(widened(x), axis=axes)
-    variance = (centred**2).mean(axes, keepdim=True)
+    variance = mean_square(centred, axis=axes, keepdims=True)
     return centred * (1 / (variance + eps).sqrt()), variance
 
 
@@ -203,7 +203,7 @@ def rms_norm(
     sizes = as_shape(normalized_shape)
     x, weight = _prepared("rms_norm", input, -len(sizes), sizes, weight=weight)
     wide = widened(x)
-    power = (wide**2).mean(tuple(range(-len(sizes), 0)), keepdim=True)
+    power = mean_square(wide, axis=tuple(range(x.ndim - len(sizes), x.ndim)), keepdims=True)
     eps = float(np.finfo(wide.dtype).eps) if eps is None else eps
     return _affine(wide * (1 / (power + eps).sqrt()), weight, None, x)
 

@@ -71,10 +71,11 @@ def _largest(window: Window, x: Tensor, axis: int) -> Tensor:
     """The first largest element of each window, or its NaN."""
     if window.size > MOST_SLICES:
         return window.cut(x, axis, at=0).max(0).values
-    best, *others = window.slices(x, axis)
+    # Each slice is read several times, which is quicker once it is contiguous.
+    best, *others = (part.clone() for part in window.slices(x, axis))
     for other in others:
         best = where((other > best) | (other != other), other, best)
-    return best if others else best.clone()
+    return best
 
 
 def largest_and_place(candidates: Tensor, places: Tensor, axis: int) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,95 @@
+"""The quicker ways that large arrays take give what the plain ones do."""
+
+import numpy as np
+import pytest
+
+import tinygrad_mlp as tg
+from tinygrad_mlp.ops import TABLE, shortcuts
+from tinygrad_mlp.ops.indexing import ARRAY
+
+SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-38, -1e30, 1e-45]
+
+
+def sample(*shape, dtype=np.float32, special=False):
+    x = np.random.default_rng(sum(shape)).standard_normal(shape) * 3
+    if special:
+        x.flat[: len(SPECIAL)] = SPECIAL
+    with np.errstate(all="ignore"):
+        return x.astype(dtype)
+
+
+def assert_same_bits(found, wanted):
+    assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    assert found.tobytes() == wanted.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int8, np.int64, bool])
+def test_where_keeps_every_bit(dtype):
+    condition, x = sample(70, 70) > 0, sample(70, 70, dtype=dtype, special=True)
+    for pair in [(x, x.T), (x[0], x[:, :1]), (dtype(1), x), (x[::-1], np.stack([x, x.T]))]:
+        assert_same_bits(shortcuts.where(condition, *pair), np.where(condition, *pair))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("exponent", [3, 4, 5, 16, -2, -3, -16, 1.5, -0.5, 7.5, 2.25, 17, np.inf])
+def test_powers_are_right_to_rounding(dtype, exponent):
+    for x in (sample(600, dtype=dtype, special=True), np.abs(sample(600, dtype=dtype))):
+        with np.errstate(all="ignore"):
+            found = shortcuts.power(x, float(exponent))
+            wanted = (x.astype(np.longdouble) ** exponent).astype(dtype)
+        numbers = ~np.isnan(wanted)
+        assert found.dtype == dtype
+        assert np.isnan(found[~numbers]).all()
+        np.testing.assert_array_max_ulp(found[numbers], wanted[numbers], 1 + (dtype is np.float64))
+        assert (np.signbit(found) == np.signbit(wanted))[numbers].all()
+
+
+def test_expm1_keeps_its_digits_when_most_elements_are_far_below_zero():
+    x = np.concatenate([-2 - np.abs(sample(5000)), sample(500, special=True) * 1e-3]).reshape(-1, 5)
+    for each in (x, x.T):
+        wanted = np.expm1(each.astype(np.float64))
+        np.testing.assert_allclose(shortcuts.expm1(each), wanted, rtol=1.2e-7, atol=1e-45)
+
+
+@pytest.mark.parametrize("key", [np.s_[..., 1:8], np.s_[:, ::-2, 2:], np.s_[..., ::2], np.s_[1:]])
+def test_short_rows_are_copied_added_and_joined(key):
+    x = sample(40, 30, 9)
+    part, other = x[key], sample(*x[key].shape)
+    assert_same_bits(shortcuts.copy(part), part.copy())
+    for axis in range(3):
+        for parts in ([part, other, part], [part, other.astype(np.float64)]):
+            assert_same_bits(shortcuts.concatenate(parts, axis), np.concatenate(parts, axis))
+    for values in (other, other[0], other[..., :1], other.astype(np.float64), np.float32(2)):
+        found, wanted = x.copy(), x.copy()
+        shortcuts.add_into(found[key], values)
+        wanted[key] += values
+        assert_same_bits(found, wanted)
+        shortcuts.copy_into(found[key], values)
+        wanted[key] = values
+        assert_same_bits(found, wanted)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 2000), (0, 300), (0, 2), (-2000, 2000)])
+@pytest.mark.parametrize("shape", [(1500,), (30, 50)])
+def test_repeated_rows_add_up_in_their_order(low, high, shape):
+    rows, values = np.random.default_rng(0).integers(low, high, shape), sample(*shape, 4, 8)
+    wanted = np.zeros((2000, 4, 8), np.float32)
+    np.add.at(wanted, rows, values)
+    assert_same_bits(TABLE["scatter"](values, rows, index=(ARRAY, ...), shape=wanted.shape), wanted)
+
+    table = tg.zeros(wanted.shape, requires_grad=True)  # and on top of a gradient that is there
+    tg.autograd.backward([table[rows], table[rows], table * 1], [values, values, wanted])
+    np.testing.assert_allclose(table.grad, 3 * wanted, atol=1e-3)
+
+
+def test_a_row_out_of_range_is_refused():
+    with pytest.raises(IndexError, match="2000"):
+        tg.zeros(2000, 8).index_put((tg.arange(1000, 2001),), tg.ones(1001, 8), accumulate=True)
+
+
+def test_a_mask_that_keeps_everything_still_gives_a_tensor_of_its_own():
+    x = tg.ones(5000)
+    view, kept = x[:2], TABLE["masked"](x, x > 0)
+    view += 1
+    kept[2] = 5
+    assert (x[:3].tolist(), kept[:3].tolist()) == ([2, 2, 1], [1, 1, 5])

@@ -1,0 +1,131 @@
+"""Running an op on large arrays a block at a time, in several threads.
+
+A block's temporaries stay in the cache. The blocks depend only on shapes and layouts, so the
+results are the same bits with any number of threads.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.support.threads import parallel_map
+
+BLOCK = 1 << 18
+"""The most elements in a block. Smaller ones would have threads queue for the interpreter."""
+
+# Values of ``Op.split_from``, by what an element costs: several passes over memory, or about one.
+COSTLY, CHEAP = 300_000, 1_000_000
+
+
+@functools.cache
+def cores_of(signature: str | None, operands: int) -> list[int]:
+    """How many core axes each operand of an op has, and then its result."""
+    if signature is None:
+        return [0] * (operands + 1)
+    return [len(re.findall(r"\w+", core)) for core in re.findall(r"\(.*?\)", signature)]
+
+
+class Blocks:
+    """An op's work, divided along an axis on which its results do not depend on each other."""
+
+    def __init__(self, whole: np.ndarray, core: int, axis: int, count: int) -> None:
+        self._whole = whole
+        self._length = length = whole.shape[axis]
+        self._later = whole.ndim - core - 1 - axis
+        edges = [length * i // count for i in range(count + 1)]
+        self._spans = list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+    @classmethod
+    def of(cls, args: Sequence[Any], cores: Sequence[int], params: dict[str, Any]) -> Blocks | None:
+        """The blocks of the first operand, if it has the op's whole shape and can be divided."""
+        whole, plain = args[0], all(type(x) is np.ndarray or np.isscalar(x) for x in args)
+        if not plain or any(np.result_type(x).char in "eFD" for x in args):
+            return None
+        stacks = [np.shape(x)[: np.ndim(x) - n] for x, n in zip(args, cores, strict=False)]
+        used = np.ravel(params.get("axis", ())).tolist()
+        free = [i for i, n in enumerate(stacks[0]) if n > 1 and i not in used]
+        if not free or np.broadcast_shapes(*stacks) != stacks[0]:
+            return None
+        count = 2 * math.ceil(whole.size / (2 * BLOCK))
+        axis = max(free, key=lambda i: (min(whole.shape[i], count), abs(whole.strides[i])))
+        return cls(whole, cores[0], axis, min(count, whole.shape[axis]))
+
+    def _key(self, x: Any, core: int, span: slice) -> Any:
+        """Where one block is in ``x``, or None if all blocks share the whole of ``x``."""
+        axis = np.ndim(x) - core - 1 - self._later
+        return (slice(None),) * axis + (span,) if axis >= 0 and x.shape[axis] > 1 else None
+
+    def _parts(self, arrays: Sequence[Any], cores: Sequence[int], span: slice) -> list[Any]:
+        keys = [self._key(x, core, span) for x, core in zip(arrays, cores, strict=False)]
+        return [x if key is None else x[key] for x, key in zip(arrays, keys, strict=True)]
+
+    def _blank(self, part: np.ndarray, core: int) -> np.ndarray:
+        shape = list(part.shape)
+        shape[part.ndim - core - 1 - self._later] = self._length
+        return np.empty_like(self._whole, part.dtype, shape=shape)
+
+    def result(self, forward: Any, args: Sequence[Any], cores: Sequence[int]) -> np.ndarray:
+        """``forward(*args)``. The last of ``cores`` is that of the result."""
+        found: dict[None, np.ndarray] = {}
+
+        def block(span: slice) -> None:
+            part = forward(*self._parts(args, cores, span))
+            if not found:  # of two threads that get here at once, the first one's array stays
+                found.setdefault(None, self._blank(part, cores[-1]))
+            found[None][self._key(found[None], cores[-1], span)] = part
+
+        if isinstance(forward, np.ufunc) and len(args) == 1 and args[0].dtype.kind == "f":
+            out = np.empty_like(args[0])
+            parallel_map(lambda span: forward(*self._parts([*args, out], cores, span)), self._spans)
+            return out
+        parallel_map(block, self._spans)
+        return found[None]
+
+    def gradients(
+        self,
+        rules: Callable[..., Iterable[tuple[int, Any]]],
+        g: np.ndarray,
+        out: np.ndarray,
+        args: Sequence[Any],
+        cores: Sequence[int],
+    ) -> list[tuple[int, Any]]:
+        """``rules(g, out, args)``: operands' positions, and gradients in those operands' shapes."""
+        found: dict[int, Any] = {}
+
+        def block(span: slice) -> list[tuple[int, Any]]:
+            shared, results = [], self._parts([g, out], [cores[-1]] * 2, span)
+            for i, part in rules(*results, self._parts(args, cores, span)):
+                if (key := self._key(args[i], cores[i], span)) is None:
+                    shared.append((i, part))
+                    continue
+                if i not in found:
+                    found.setdefault(i, self._blank(part, cores[i]))
+                found[i][key] = part
+            return shared
+
+        for parts in zip(*parallel_map(block, self._spans), strict=True):
+            terms = [part for _, part in parts]
+            found[parts[0][0]] = np.add.reduce(terms, dtype=np.float64).astype(terms[0].dtype)
+        return sorted(found.items())
+
+
+def in_blocks(forward: Callable[..., Any], least: int, signature: str | None) -> Callable[..., Any]:
+    """``forward``, by blocks if its first operand has at ``least`` so many elements."""
+
+    @functools.wraps(forward)
+    def divided(*args: Any, **params: Any) -> Any:
+        if type(args[0]) is np.ndarray and args[0].size >= least:
+            cores = cores_of(signature, len(args))
+            if blocks := Blocks.of(args, cores, params):
+                bound = functools.partial(forward, **params) if params else forward
+                return blocks.result(bound, args, cores)
+        return forward(*args, **params)
+
+    return divided

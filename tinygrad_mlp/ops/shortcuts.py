@@ -1,0 +1,133 @@
+"""Quicker ways to what NumPy gives, for the large arrays on which its own way is slow."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+
+LARGE = 1 << 12
+"""Below this many elements, one slow call takes less time than several quick ones."""
+
+BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
+"""The integers that have the bits of an element, by its size in bytes."""
+
+_SHORT_ROW = 256  # bytes
+
+
+def where(condition: Array, x: Array, y: Array) -> Array:
+    """``np.where``, without its branch on each element, which the processor cannot predict."""
+    if type(condition) is not np.ndarray or condition.size < LARGE or condition.dtype != bool:
+        return np.where(condition, x, y)
+    dtype = np.result_type(x, y)
+    if dtype.itemsize not in BITS:
+        return np.where(condition, x, y)
+    first, second = (np.asarray(each, dtype).view(BITS[dtype.itemsize]) for each in (x, y))
+    bits = (first ^ second) * condition
+    bits ^= second
+    return bits.view(dtype)
+
+
+def power(x: Array, exponent: float) -> Array:
+    """``x ** exponent``. Small whole and half powers are products, taken in float64."""
+    halves = 2 * exponent
+    if x.size < LARGE // 8 or exponent in (-1, 0, 0.5, 1, 2):  # NumPy has its own way to these
+        return x**exponent
+    if x.dtype.itemsize == 8 and exponent not in (3, 4):  # it has no digits to spare
+        return x**exponent
+    if not (abs(halves) <= 32 and halves.is_integer()) or (halves % 2 and not x.min() > 0):
+        return x**exponent
+    wide = x.astype(np.float64, copy=False)
+    base, count = (np.sqrt(wide), abs(halves)) if halves % 2 else (wide, abs(exponent))
+    product = base
+    for bit in f"{int(count):b}"[1:]:
+        product = product * product
+        if bit == "1":
+            product *= base
+    return (product if exponent > 0 else 1 / product).astype(x.dtype, copy=False)
+
+
+def expm1(x: Array) -> Array:
+    """``np.expm1``, which takes ten times as long as ``np.exp``. Below -2 nothing cancels."""
+    if x.size < LARGE or x.dtype != np.float32 or np.count_nonzero(near := x > -2) > x.size // 4:
+        return np.expm1(x)
+    out = np.exp(x)
+    out -= 1
+    out[near] = np.expm1(x[near])
+    return out
+
+
+def _has_short_rows(x: np.ndarray) -> bool:
+    """Whether a large array lies in memory as many short rows, with gaps between them."""
+    if x.size < LARGE or x.ndim < 2 or x.strides[-1] != x.itemsize or x.dtype.hasobject:
+        return False
+    return x.strides[-2] != x.shape[-1] * x.itemsize <= _SHORT_ROW
+
+
+def copy_into(target: np.ndarray, source: Array) -> None:
+    """``target[...] = source``. NumPy starts a loop for each row, so a short one is one element."""
+    alike = target.size >= LARGE and source.shape == target.shape and source.dtype == target.dtype
+    if (
+        alike
+        and source.strides[-1] == target.strides[-1]
+        and _has_short_rows(target) | _has_short_rows(source)
+    ):
+        row = f"V{target.shape[-1] * target.itemsize}"
+        target, source = target.view(row), source.view(row)
+    target[...] = source
+
+
+def copy(x: Array) -> Array:
+    """``x.copy()``."""
+    if not _has_short_rows(x):
+        return x.copy()
+    copy_into(out := np.empty(x.shape, x.dtype), x)
+    return out
+
+
+def add_into(target: np.ndarray, values: Array) -> None:
+    """``target += values``."""
+    if _has_short_rows(target):
+        total = copy(target)
+        total += values
+        copy_into(target, total)
+    else:
+        target += values
+
+
+def concatenate(xs: Sequence[Array], axis: int) -> Array:
+    """``np.concatenate``."""
+    first = xs[0]
+    if not _has_short_rows(first) or axis == first.ndim - 1:
+        return np.concatenate(xs, axis)
+    form = first.dtype, first.shape[-1:], first.strides[-1:]
+    if any((x.dtype, x.shape[-1:], x.strides[-1:]) != form for x in xs):
+        return np.concatenate(xs, axis)
+    row = f"V{first.shape[-1] * first.itemsize}"
+    return np.concatenate([x.view(row) for x in xs], axis).view(first.dtype)
+
+
+def add_rows(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+    """``np.add.at(target, rows, values)``, for a contiguous ``target`` and ``rows`` in its range.
+
+    The first values of all the rows are added at once, then the second of those that have two, and
+    so on. The terms of each sum keep their order.
+    """
+    count, width = len(rows), math.prod(target.shape[1:])
+    target, values = target.reshape(-1, width), values.reshape(count, width)
+    shift = count.bit_length()
+    keys = np.sort(rows << shift | np.arange(count))  # quicker than a stable argsort
+    ranked, order = keys >> shift, keys & (1 << shift) - 1
+    edges = np.flatnonzero(np.concatenate([[True], ranked[1:] != ranked[:-1], [True]]))
+    starts, repeats = edges[:-1], edges[1:] - edges[:-1]
+    if repeats.max() * LARGE > 2 * values.size:  # the rounds would be many and small
+        places = (rows * width)[:, None] + np.arange(width)
+        np.add.at(target.reshape(-1), places.ravel(), values.ravel())
+        return
+    starts = starts[np.argsort(-repeats)]
+    totals = target.take(named := ranked[starts], 0)
+    for turn, left in enumerate(np.bincount(repeats)[:0:-1].cumsum()[::-1].tolist()):
+        totals[:left] += values.take(order[starts[:left] + turn], 0)
+    target[named] = totals
