@@ -79,7 +79,7 @@ def test_repeated_rows_add_up_in_their_order(low, high, shape):
 
     table = tg.zeros(wanted.shape, requires_grad=True)  # and on top of a gradient that is there
     tg.autograd.backward([table[rows], table[rows], table * 1], [values, values, wanted])
-    np.testing.assert_allclose(table.grad, 3 * wanted, atol=1e-3)
+    np.testing.assert_allclose(table.grad, 3 * wanted, rtol=1e-6)
 
 
 def test_a_row_out_of_range_is_refused():

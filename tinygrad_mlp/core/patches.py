@@ -163,9 +163,10 @@ def _joined(run: list[tuple[tuple[int, int, int], Patch]]) -> Array:
 
 
 def _is_better_in_place(patch: Patch) -> bool:
-    if not isinstance(patch.values, Tensor):  # in float16, a total of many rows would stall
-        return bool(patch.shape) and not (patch.arrays and patch.dtype.char == "e")
-    repeats = any(array.ndim for array in patch.arrays)
+    on_tensors = isinstance(patch.values, Tensor)
+    if not (on_tensors or patch.arrays):
+        return bool(patch.shape)
+    repeats = on_tensors and any(array.ndim for array in patch.arrays)
     return not repeats and 4 * math.prod(patch.values.shape) <= math.prod(patch.shape) > 1
 
 

@@ -88,7 +88,7 @@ def _by_blocks(
 ) -> Tensor:
     """Attention on scaled queries, keys, values and masks, with memory in proportion to theirs.
 
-    The blocks follow the order of the scores' elements, so dropout draws what it would for the whole.
+    The blocks follow the order of the scores, so dropout draws what it would for the whole.
     """
     q, k, v, *masks = tensors
 
