@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import re
 
 import numpy as np
@@ -115,12 +116,8 @@ def test_cross_entropys_slopes_in_the_tails_and_on_masked_rows():
 # These forwards change their method with the size. Finite differences take them on trust.
 PLAIN = {
     "getitem": lambda x, *arrays, index: x[fill(index, arrays)],
-    "scatter": TABLE["scatter"].forward.__wrapped__,
     "matmul": np.matmul,
     "linear": lambda x, weight, bias: x @ weight.mT + bias[..., None, :],
-    "setitem": TABLE["setitem"].forward.__wrapped__,
-    "where": np.where,
-    "concatenate": lambda *xs, axis: np.concatenate(xs, axis),
     "relu": lambda x: np.maximum(x, 0),
     "sum": np.sum,
     "mean": np.mean,
@@ -128,6 +125,8 @@ PLAIN = {
     "amin": np.min,
     "norm": np.linalg.vector_norm,
 }
+for name in ("scatter", "setitem", "where", "concatenate", "clone"):
+    PLAIN[name] = inspect.unwrap(TABLE[name].forward)
 
 
 @each(map(TABLE.get, PLAIN))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.ops import shortcuts
+from tinygrad_mlp.ops import tuned
 from tinygrad_mlp.ops.blocks import CHEAP, COSTLY
 from tinygrad_mlp.ops.logic import keep_zeros, masked
 from tinygrad_mlp.ops.op import Array, Op, Rule, declare
@@ -68,7 +68,7 @@ div = elementwise(
 def _power(x: Array, y: Array) -> Array:
     if y.dtype.kind == "i" and (y < 0).any():
         raise TypeError("pow: integers have no negative powers. Convert them with .float().")
-    return shortcuts.power(x, y.item()) if y.ndim == 0 and x.ndim and x.dtype.kind == "f" else x**y
+    return tuned.power(x, y.item()) if y.ndim == 0 and x.ndim and x.dtype.kind == "f" else x**y
 
 
 def at_limits(slope: Array, x: Array, y: Array) -> Array:
@@ -120,7 +120,7 @@ floor = _stepped("floor", np.floor, _flat, kinks=_to_integer)
 round_ = _stepped("round", np.rint, _flat, kinks=lambda x: _to_integer(x + 0.5), public=("round",))
 
 exp = elementwise("exp", np.exp, lambda g, out, x: g * out)
-expm1 = elementwise("expm1", shortcuts.expm1, lambda g, out, x: g * np.exp(x), ufunc=np.expm1)
+expm1 = elementwise("expm1", tuned.expm1, lambda g, out, x: g * np.exp(x), ufunc=np.expm1)
 log = elementwise("log", np.log, lambda g, out, x: g / x, domain=(POSITIVE,))
 log1p = elementwise("log1p", np.log1p, lambda g, out, x: g / (1 + x), domain=((-1.0, math.inf),))
 log2 = elementwise("log2", np.log2, lambda g, out, x: g / (x * math.log(2)), domain=(POSITIVE,))
@@ -292,5 +292,5 @@ astype = elementwise(
     kinks=lambda x, dtype: np.inf if dtype.kind == "f" else _to_integer(x),
     **_PLUMBING,
 )
-clone = elementwise("clone", shortcuts.copy, _same, **_PLUMBING)
+clone = elementwise("clone", tuned.copy, _same, **_PLUMBING)
 detach = elementwise("detach", lambda x: x[...], view=True, kinds="f", **_PLUMBING)

@@ -4,7 +4,6 @@ An ``index`` is a NumPy index tuple that holds an Ellipsis, so that even one ele
 Arrays within it are operands like any other; ``ARRAY`` marks where they go.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.ops import shortcuts
+from tinygrad_mlp.ops import tuned
 from tinygrad_mlp.ops.logic import masked
 from tinygrad_mlp.ops.op import Array, Op, declare
 from tinygrad_mlp.ops.reductions import widened
@@ -120,11 +119,11 @@ def _add_at(target: np.ndarray, values: Array, arrays: Sequence[Array], index: I
     """Add ``values`` at an index, in place. Repeated indices add up."""
     key, shape = fill(index, arrays), target.shape
     if not arrays:
-        shortcuts.add_into(target[key], values)
+        tuned.add_into(target[key], values)
     elif not any([array.ndim and array.dtype.kind != "b" for array in arrays]):
         target[key] += values
     elif _are_rows(target, values, arrays, index):
-        shortcuts.add_rows(target, arrays[0].ravel(), values)
+        tuned.add_rows(target, arrays[0].ravel(), values)
     elif 32 * values.size <= max(target.size, 1024):
         np.add.at(target, key, values)
     elif not target.flags.c_contiguous:
@@ -139,9 +138,7 @@ def _add_at(target: np.ndarray, values: Array, arrays: Sequence[Array], index: I
 
 def _are_rows(target: np.ndarray, values: Array, arrays: Sequence[Array], index: Index) -> bool:
     """Whether ``values`` are whole rows of a contiguous target, at indices that count from 0."""
-    if values.size < shortcuts.LARGE or not (
-        _picks_rows(arrays, index) and target.flags.c_contiguous
-    ):
+    if values.size < tuned.LARGE or not (_picks_rows(arrays, index) and target.flags.c_contiguous):
         return False
     fits = values.shape == arrays[0].shape + target.shape[1:] and values.size >= 4 * arrays[0].size
     return fits and arrays[0].view(np.uintp).max() < len(target)
@@ -156,13 +153,13 @@ def _scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]
     return out.astype(values.dtype, copy=False)
 
 
-@functools.wraps(_scatter)  # exported source has the plain one
+@tuned.instead_of(_scatter)
 def _tuned_scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]) -> Array:
     if arrays and values.dtype.char == "e":
         return _tuned_scatter(widened(values), *arrays, index=index, shape=shape).astype(np.float16)
     out = np.zeros(shape, values.dtype)
     if not arrays:
-        shortcuts.copy_into(out[index], values)
+        tuned.copy_into(out[index], values)
     elif all([array.dtype.kind == "b" for array in arrays]):
         out[fill(index, arrays)] = values
     else:
@@ -224,12 +221,12 @@ def _setitem(x: Array, values: Array, *arrays: Array, index: Index) -> Array:
     return out
 
 
-@functools.wraps(_setitem)
+@tuned.instead_of(_setitem)
 def _tuned_setitem(x: Array, values: Array, *arrays: Array, index: Index) -> Array:
     if arrays:
         return _setitem(x, values, *arrays, index=index)
     out = np.array(x)
-    shortcuts.copy_into(out[index], values)
+    tuned.copy_into(out[index], values)
     return out
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.ops import shortcuts
+from tinygrad_mlp.ops import tuned
 from tinygrad_mlp.ops.blocks import CHEAP
 from tinygrad_mlp.ops.op import Array, Op, declare
 
@@ -32,7 +32,7 @@ left_shift = _exact("left_shift", np.left_shift, np.left_shift, "ii", "bitwise_l
 where = declare(
     "where",
     "elementwise",
-    shortcuts.where,
+    tuned.where,
     None,
     lambda g, out, condition, x, y: masked(g, condition),
     lambda g, out, condition, x, y: masked(g, ~condition),
@@ -44,10 +44,10 @@ where = declare(
 
 
 def _masked(x: Array, keep: Array) -> Array:
-    if x.size >= shortcuts.LARGE and x.shape == keep.shape and x.flags.c_contiguous and keep.all():
+    if x.size >= tuned.LARGE and x.shape == keep.shape and x.flags.c_contiguous and keep.all():
         return x
     # Multiplying the bits is exact for infinity and NaN, and several times faster than np.where.
-    return (x.view(shortcuts.BITS[x.itemsize]) * keep).view(x.dtype)
+    return (x.view(tuned.BITS[x.itemsize]) * keep).view(x.dtype)
 
 
 masked: Op = declare(
@@ -71,7 +71,7 @@ def nan_from_zero(gradient: Array, incoming: Array) -> Array:
 def has_nan(x: Array) -> bool:
     """Whether an array holds a NaN."""
     if x.ndim:  # the fastest searches: a NaN counts as the largest element
-        is_small = 0 < x.size < shortcuts.LARGE
+        is_small = 0 < x.size < tuned.LARGE
         x = x.item(x.argmax()) if is_small else np.maximum.reduce(x, None, initial=0)
     return x != x
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tinygrad_mlp.ops import shortcuts
+from tinygrad_mlp.ops import tuned
 from tinygrad_mlp.ops.logic import masked
 from tinygrad_mlp.ops.op import Array, Op, declare
 
@@ -80,7 +80,7 @@ def _split(needed: Sequence[bool], g: Array, out: Array, *xs: Array, axis: int) 
 concatenate = declare(
     "concatenate",
     "shape",
-    lambda *xs, axis: shortcuts.concatenate(xs, axis),
+    tuned.concatenate,
     joint=_split,
     promotion="common",
     hint="All sizes must match, except along the joined axis.",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tinygrad_mlp as tg
-from tinygrad_mlp.ops import TABLE, shortcuts
+from tinygrad_mlp.ops import TABLE, tuned
 from tinygrad_mlp.ops.indexing import ARRAY
 
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-38, -1e30, 1e-45]
@@ -27,7 +27,7 @@ def assert_same_bits(found, wanted):
 def test_where_keeps_every_bit(dtype):
     condition, x = sample(70, 70) > 0, sample(70, 70, dtype=dtype, special=True)
     for pair in [(x, x.T), (x[0], x[:, :1]), (dtype(1), x), (x[::-1], np.stack([x, x.T]))]:
-        assert_same_bits(shortcuts.where(condition, *pair), np.where(condition, *pair))
+        assert_same_bits(tuned.where(condition, *pair), np.where(condition, *pair))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
@@ -35,7 +35,7 @@ def test_where_keeps_every_bit(dtype):
 def test_powers_are_right_to_rounding(dtype, exponent):
     for x in (sample(600, dtype=dtype, special=True), np.abs(sample(600, dtype=dtype))):
         with np.errstate(all="ignore"):
-            found = shortcuts.power(x, float(exponent))
+            found = tuned.power(x, float(exponent))
             wanted = (x.astype(np.longdouble) ** exponent).astype(dtype)
         numbers = ~np.isnan(wanted)
         assert found.dtype == dtype
@@ -48,23 +48,23 @@ def test_expm1_keeps_its_digits_when_most_elements_are_far_below_zero():
     x = np.concatenate([-2 - np.abs(sample(5000)), sample(500, special=True) * 1e-3]).reshape(-1, 5)
     for each in (x, x.T):
         wanted = np.expm1(each.astype(np.float64))
-        np.testing.assert_allclose(shortcuts.expm1(each), wanted, rtol=1.2e-7, atol=1e-45)
+        np.testing.assert_allclose(tuned.expm1(each), wanted, rtol=1.2e-7, atol=1e-45)
 
 
 @pytest.mark.parametrize("key", [np.s_[..., 1:8], np.s_[:, ::-2, 2:], np.s_[..., ::2], np.s_[1:]])
 def test_short_rows_are_copied_added_and_joined(key):
     x = sample(40, 30, 9)
     part, other = x[key], sample(*x[key].shape)
-    assert_same_bits(shortcuts.copy(part), part.copy())
+    assert_same_bits(tuned.copy(part), part.copy())
     for axis in range(3):
         for parts in ([part, other, part], [part, other.astype(np.float64)]):
-            assert_same_bits(shortcuts.concatenate(parts, axis), np.concatenate(parts, axis))
+            assert_same_bits(tuned.concatenate(*parts, axis=axis), np.concatenate(parts, axis))
     for values in (other, other[0], other[..., :1], other.astype(np.float64), np.float32(2)):
         found, wanted = x.copy(), x.copy()
-        shortcuts.add_into(found[key], values)
+        tuned.add_into(found[key], values)
         wanted[key] += values
         assert_same_bits(found, wanted)
-        shortcuts.copy_into(found[key], values)
+        tuned.copy_into(found[key], values)
         wanted[key] = values
         assert_same_bits(found, wanted)
 

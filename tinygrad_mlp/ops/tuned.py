@@ -1,12 +1,14 @@
 """Quicker ways to what NumPy gives, for the large arrays on which its own way is slow."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
-Array: TypeAlias = Any
+from tinygrad_mlp.ops.op import Array
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 LARGE = 1 << 12
 """Below this many elements, one slow call takes less time than several quick ones."""
@@ -17,6 +19,17 @@ BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 _SHORT_ROW = 256  # bytes
 
 
+def instead_of(plain: Callable[..., Array]) -> Callable[[Function], Function]:
+    """Mark a function as a quicker way to what ``plain`` gives. Exported source has ``plain``."""
+
+    def marked(function: Function) -> Function:
+        function.__wrapped__ = plain  # type: ignore[attr-defined]
+        return function
+
+    return marked
+
+
+@instead_of(np.where)
 def where(condition: Array, x: Array, y: Array) -> Array:
     """``np.where``, without its branch on each element, which the processor cannot predict."""
     if type(condition) is not np.ndarray or condition.size < LARGE or condition.dtype != bool:
@@ -49,6 +62,7 @@ def power(x: Array, exponent: float) -> Array:
     return (product if exponent > 0 else 1 / product).astype(x.dtype, copy=False)
 
 
+@instead_of(np.expm1)
 def expm1(x: Array) -> Array:
     """``np.expm1``, which takes ten times as long as ``np.exp``. Below -2 nothing cancels."""
     if x.size < LARGE or x.dtype != np.float32 or np.count_nonzero(near := x > -2) > x.size // 4:
@@ -79,6 +93,7 @@ def copy_into(target: np.ndarray, source: Array) -> None:
     target[...] = source
 
 
+@instead_of(lambda x: x.copy())
 def copy(x: Array) -> Array:
     """``x.copy()``."""
     if not _has_short_rows(x):
@@ -97,7 +112,8 @@ def add_into(target: np.ndarray, values: Array) -> None:
         target += values
 
 
-def concatenate(xs: Sequence[Array], axis: int) -> Array:
+@instead_of(lambda *xs, axis: np.concatenate(xs, axis))
+def concatenate(*xs: Array, axis: int) -> Array:
     """``np.concatenate``."""
     first = xs[0]
     if not _has_short_rows(first) or axis == first.ndim - 1:
