@@ -5,7 +5,7 @@ import pytest
 import tinygrad_mlp as tg
 from tinygrad_mlp.compiler.codegen import jit
 from tinygrad_mlp.compiler.runtime import executable
-from tinygrad_mlp.compiler.schedule import plan
+from tinygrad_mlp.compiler.schedule import loops, plan
 
 X86 = platform.machine() in ("x86_64", "AMD64")
 FEATURES = jit.host().features.split(",")
@@ -39,6 +39,7 @@ def target(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def canaries(monkeypatch):
     monkeypatch.setattr(executable.options, "gap", 64)
+    monkeypatch.setattr(loops, "APART", 0)  # which would hide a write past the end
     threads = tg.get_num_threads()
     yield
     tg.set_num_threads(threads)

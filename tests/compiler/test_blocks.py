@@ -160,3 +160,21 @@ def test_the_memory_of_attention_grows_with_the_length(monkeypatch, is_causal):
     short, long = (executable_of(agree(attention, *[(n, 2)] * 3)).nbytes for n in (160, 640))
     assert long < 5 * short
     assert long < 640 * 640 * 8 / 4
+
+
+def residual_of_a_pde(x, w, v):
+    (slopes,) = tg.autograd.grad(((x @ w).tanh() @ v).tanh().sum(), x, create_graph=True)
+    return slopes
+
+
+@pytest.mark.parametrize("rows", [600, pytest.param(601, marks=pytest.mark.slow)])
+def test_threads_take_rows_through_a_chain_of_small_kernels(rows):
+    assert loops_of(agree(residual_of_a_pde, (rows, 2), (2, 12), (12, 12)))[0][0] < 8
+
+
+def test_trying_without_the_workers_changes_no_bit():
+    tg.set_num_threads(2)
+    w, x = tg.randn(64, 64), tg.randn(64, 64)
+    layer = tg.compile(lambda x: (x @ w).tanh().sum(0), strict="pure")
+    assert len({layer(x).numpy().tobytes() for _ in range(200)}) == 1
+    assert executable_of(layer).threads == 2

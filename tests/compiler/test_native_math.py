@@ -66,3 +66,21 @@ def test_whole_and_half_turns_give_exactly_one(dtype):
     x = tg.tensor([0, np.pi, 2 * np.pi], dtype=dtype)
     cosines, sines = tg.compile(lambda x: (x.cos(), (x + np.pi / 2).sin()), strict="pure")(x)
     assert cosines.tolist() == sines.tolist() == [1, -1, 1]
+
+
+def test_only_a_polynomial_is_rounded_otherwise_than_in_numpy():
+    def both(x):
+        return (x * 0.3 + 0.7) * 0.9 + 0.1, ((x * 0.3 + 0.7) * x + 0.1) * x + 0.2
+
+    x = tg.rand(3, 1, 100)
+    (line, cubic), expected = tg.compile(both, strict="pure")(x), both(x)
+    np.testing.assert_array_equal(line, expected[0])
+    np.testing.assert_allclose(cubic, expected[1], 1e-6)
+
+
+@pytest.mark.parametrize("factor", [3.0, 0.0, np.inf, np.nan])
+def test_an_unused_element_gets_no_gradient_whatever_its_factor(factor):
+    gradient = tg.grad(lambda x: (x * factor)[1] + (x / factor)[1])
+    x = tg.ones(9)
+    np.testing.assert_array_equal(tg.compile(gradient, strict="pure")(x), gradient(x))
+    assert gradient(x)[0] == 0

@@ -49,12 +49,21 @@ def restrided(body: Sequence[Instr], change: Callable[[Strides], Sequence[int]])
 
 def cycles(body: Sequence[Instr]) -> float:
     """A rough cost for one vector of elements."""
-    return sum(COSTS.get(instr.op, 0.5) for instr in body if instr.op != "literal")
+    return sum(map(_cost, body))
+
+
+def _cost(instr: Instr) -> float:
+    if instr.op == "mul" and instr.dtype.kind in "iu" and instr.dtype.itemsize == 8:
+        return 4  # most processors have no instruction for it
+    return COSTS.get(instr.op, 0.5) if instr.op != "literal" else 0
 
 
 def has_long_waits(body: Sequence[Instr]) -> bool:
     """Whether it is mostly a chain of dependent arithmetic, best done two vectors at a time."""
-    return len(body) < 64 and any(10 < COSTS.get(instr.op, 0) < 100 for instr in body)
+    chains: list[float] = []
+    for instr in body:
+        chains.append(_cost(instr) + max((chains[i] for i in instr.args), default=0))
+    return len(body) < 100 and 12 < max(chains) < 100
 
 
 def open_kernel(count: int) -> tuple[FunctionBuilder, list[Var], Var]:

@@ -35,6 +35,7 @@ def _right_shift(x: Var, count: Var) -> Var:
 
 _ON_FLOATS: dict[str, Callable[..., Var]] = {
     "div": operator.truediv,
+    "fma": Var.fma,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "floor": lambda x: x.intrinsic("floor"),
     "round": lambda x: x.intrinsic("rint"),
@@ -73,7 +74,8 @@ _ON_ALL: dict[str, Callable[..., Var]] = {
     "astype": lambda x: x,
 }
 
-COSTS = dict.fromkeys(_ON_FLOATS, 12) | {"div": 4, "sqrt": 5, "floor": 1, "round": 1, "pow": 400}
+COSTS = dict.fromkeys(_ON_FLOATS, 12) | {"div": 4, "sqrt": 5, "pow": 400}
+COSTS |= dict.fromkeys(("floor", "round", "fma"), 1)
 """Rough cycles for one vector. Other ops take about half a cycle."""
 
 
@@ -85,7 +87,7 @@ def has_native_form(op: str, dtype: np.dtype) -> bool:
 
 
 def compute(op: str, args: list[Var], dtype: np.dtype) -> Var:
-    """Emit ``op``. Multiplies and adds stay apart, so that results round as NumPy's do."""
+    """Emit ``op``. A multiply and an add stay apart, so that results round as NumPy's do."""
     lanes = max(arg.lanes for arg in args)
     function = _ON_ALL.get(op) or _ON_FLOATS[op]
     return function(*[arg.splat(lanes) for arg in args]).astype(dtype)

@@ -28,7 +28,7 @@ from tinygrad_mlp.compiler.codegen.body import (
 from tinygrad_mlp.compiler.codegen.builder import I32, FunctionBuilder, Var
 from tinygrad_mlp.compiler.codegen.jit import Target
 
-_LINE = 64  # bytes in a cache line
+_FAR = 1024  # bytes: the processor does not guess a stride as long as this
 _UNROLLED = 3  # terms of a sum that are not worth a loop
 
 Runs = tuple[tuple[int, int], ...]
@@ -82,8 +82,6 @@ class ProductKernel(NamedTuple):
     panels: int = 1
     #: Copy those panels to contiguous memory first. Long strides would thrash the cache.
     pack: bool = False
-    #: Ask early for the memory that the body will use, as it is not in the cache.
-    prefetch: bool = False
     parts: int = 1
     split: int = 0
 
@@ -150,8 +148,6 @@ class _ProductWriter:
                 rows = [(a.at(_position(top + i, runs), dtype), 0) for i in range(self.rows)]
             with each_panel() as (left, source, copy):
                 tile = self.strip.at(left - first, dtype)
-                if kernel.prefetch:
-                    self.prefetch([*at, top, left])
                 if kernel.tiling.inner:
                     self.inner(top_row, source, tile)
                 elif kernel.pack:
@@ -188,6 +184,10 @@ class _ProductWriter:
                 return totals
             with self.f.loop(0, size, 1, totals) as loop:
                 k = loop.index
+                if not rest and stride * dtype.itemsize >= _FAR:
+                    ahead = rows[-1][0].at(k * stride + (16 * stride + rows[-1][1]), dtype)
+                    hints = [self.f.number(n, I32) for n in (0, 2, 1)]
+                    self.f.call("llvm.prefetch.p0", [ahead.at(in_a, dtype), *hints])
                 loop.carried = summed(rest, k * stride + in_a, k * apart + in_b, loop.carried)
             return loop.carried
 
@@ -229,17 +229,6 @@ class _ProductWriter:
                     picks = range(lane, lane + min(self.columns, lanes))
                     place = tile.at(left + (row * self.pitch + first), dtype)
                     place.store(sums[vector].shuffle(sums[vector], picks))
-
-    def prefetch(self, corner: list[Any]) -> None:
-        hints = [self.f.number(n, I32) for n in (0, 2, 1)]
-        with self.f.loop(0, self.rows) as row:
-            at = [*corner[:-2], corner[-2] + row.index, corner[-1]]
-            for instr in self.kernel.body:
-                plain = instr.pointer >= 0 and len(instr.args) == (instr.op == "store")
-                if plain and all((instr.strides or ())[-2:]):
-                    start = self.body.address(instr, at, 1)
-                    for column in range(0, self.panel, _LINE // instr.dtype.itemsize):
-                        self.f.call("llvm.prefetch.p0", [start.at(column, instr.dtype), *hints])
 
     def finish(self, at: list[Var], top: Var, done: Any, first: Var, last: Var) -> None:
         """Run the body on the strip, but for its first ``done`` rows."""

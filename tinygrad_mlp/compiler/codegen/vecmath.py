@@ -115,32 +115,35 @@ def log1p(x: Var) -> Var:
     return log(rounded) + correction.eq(correction).select(correction, 0)
 
 
-def _sine(x: Var, quarter_turns: int, name: str) -> Var:
+def _sine(x: Var, quarter_turns: int) -> Var:
     f, single = x.f, x.dtype == F32
-    n, r = _remainder(x.astype(F64), _pieces(Fraction(_PI) / 2, 32, 2 if single else 4))
-    n, r = n.astype(_integers(x)) + quarter_turns, r.astype(x.dtype)
+    n, r = _remainder(x, _pieces(Fraction(_PI) / 2, 11 if single else 32, 5 if single else 4))
+    n += quarter_turns
     series = [(-1) ** (k // 2) / math.factorial(k) for k in range(11 if single else 19)]
     sine = (r * r * r).fma(_polynomial(r * r, series[3::2]), r)
     result = (n & 1).eq(0).select(sine, _polynomial(r * r, series[::2]))
     memory = f.scratch(x.dtype, x.lanes)
-    memory.store((n & 2).eq(0).select(result, -result))
-    # The reduction above is exact only for moderate arguments. The C library takes the rest.
-    far = x.intrinsic("fabs") > 1e6
+    memory.store(result.view(n.dtype) ^ (n >> 1 << 8 * x.dtype.itemsize - 1))  # the sign
+    # The reduction above is exact only for moderate arguments. The rest take a slower way.
+    far = x.intrinsic("fabs") > (6000 if single else 1e6)
     if x.lanes > 1:
         far = f.call(f"llvm.vector.reduce.or.{far.suffix}", [far], far.dtype)
     with f.when(far):
-        memory.store(x)
-        with f.loop(0, x.lanes) as lane:
-            element = memory.at(lane.index, x.dtype)
-            element.store(element.load(x.dtype).intrinsic(name))
+        if single:
+            memory.store(_sine(x.astype(F64), quarter_turns).astype(F32))
+        else:
+            memory.store(x)
+            with f.loop(0, x.lanes) as lane:
+                element = memory.at(lane.index, F64)
+                element.store(element.load(F64).intrinsic("cos" if quarter_turns else "sin"))
     return memory.load(x.dtype, x.lanes)
 
 
 def sin(x: Var) -> Var:
     """The sine."""
-    return _sine(x, 0, "sin")
+    return _sine(x, 0)
 
 
 def cos(x: Var) -> Var:
     """The cosine."""
-    return _sine(x, 1, "cos")
+    return _sine(x, 1)

@@ -16,6 +16,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.compiler.ir import simplify
+
 Shape = tuple[int, ...]
 NodeKind = Literal[
     "input",  # in C order, unless its op is "strided"
@@ -273,9 +275,15 @@ class IRGraph:
         views = [x if type(x) is IRView else self.constant(x, like) for x in operands]
         dtype = like if dtype is None else np.dtype(dtype)
         shape = _broadcast(*[view.shape for view in views])
-        if (simpler := _simplified(op, views, dtype)) is not None:
+        if (simpler := simplify.unchanged_operand(op, views, dtype)) is not None:
             return simpler.broadcast(shape)
-        if op == "where" and (zeros := self._zeros_kept(*views)):
+        if op == "bitwise_not" and views[0].literal is not None:
+            return self.constant(~views[0].literal).broadcast(shape)
+        if op == "bitwise_and" and simplify.is_never_nan_from_zero(*views):
+            return self.constant(False).broadcast(shape)
+        if op == "add" and (terms := simplify.horner_step(*views)):
+            op, views = "fma", terms
+        if op == "where" and (zeros := simplify.zeros_kept(*views)):
             views[0] = zeros
         views = [self._untransposed(view).broadcast(shape) for view in views]
         # Along an axis on which no operand varies, the result is computed once and repeated.
@@ -285,24 +293,6 @@ class IRGraph:
         varying = list(itertools.compress(itertools.count(), varies))
         args = [view.pick(varying) for view in views]
         return self.shared("map", op, args, args[0].shape, dtype).spread(shape, varying)
-
-    def _zeros_kept(self, condition: IRView, zero: IRView, x: IRView) -> IRView | None:
-        """``where(isnan(x) & (g == 0), 0, x)`` needs only ``g == 0``, if x is a multiple of g.
-
-        Backward passes are full of these.
-        """
-        if zero.literal != 0 or condition.node.op != "bitwise_and" or not x.is_whole:
-            return None
-        is_nan, is_zero = condition.node.args
-        whole, test = IRView.of(x.node), is_zero.node
-        if not (condition.is_whole and condition.shape == x.shape and is_zero.is_whole):
-            return None
-        if (is_nan.node.op, is_nan.node.args, test.op) != ("ne", (whole, whole), "eq"):
-            return None
-        matches = (
-            is_nan.is_whole and test.args[1].literal == 0 and _is_multiple(whole, test.args[0])
-        )
-        return IRView.of(test, x.shape) if matches else None
 
     def reduce(self, op: str, x: IRView, axes: Sequence[int]) -> IRView:
         """Combine along ``axes`` with the elementwise ``op``. They stay, with size 1."""
@@ -366,30 +356,6 @@ class IRGraph:
         if source.shape == squeezed(shape):
             return IRView.of(source, shape)
         return self.shared("alias", "", [IRView.of(source)], shape, x.dtype)
-
-
-def _simplified(op: str, args: list[IRView], dtype: np.dtype) -> IRView | None:
-    """The operand that an op leaves unchanged, bit for bit, if there is one."""
-    first, last = args[0], args[-1]
-    if op == "astype" and first.dtype == dtype:
-        return first
-    if op == "where" and first.literal is not None:
-        return args[1] if first.literal else last
-    if op in ("mul", "div") and last.literal == 1:
-        return first
-    if op == "mul" and first.literal == 1:
-        return last
-    if op == "bitwise_and" and dtype == BOOL and last.literal is not None:
-        return first if last.literal else last
-    return None
-
-
-def _is_multiple(x: IRView, g: IRView, depth: int = 3) -> bool:
-    """Whether ``x`` is zero or NaN wherever ``g`` is zero."""
-    if x == g or not depth or not x.is_whole or x.node.kind != "map":
-        return x == g
-    factors = x.node.args[: {"mul": 2, "div": 1, "neg": 1}.get(x.node.op, 0)]
-    return any(_is_multiple(factor, g, depth - 1) for factor in factors)
 
 
 def live_nodes(graph: IRGraph, outputs: Iterable[IRNode]) -> list[IRNode]:

@@ -16,16 +16,19 @@ def in_pieces(graph: IRGraph, node: IRNode) -> IRView | None:
     """What to compute in place of ``node``, if it is long."""
     if node.kind == "product" and not node.data and _pieces(*node.args):
         return _product(graph, *node.args)
-    if node.kind == "reduce" and node.op == "add" and node.dtype == np.float64:
-        x, axes = node.args[0], list(node.data)  # kernels add up float32 in float64
-        return _sum(graph, x, axes) if _is_long(x, axes) else None
+    if node.kind == "reduce" and node.op == "add" and node.dtype.kind == "f":
+        x, axes = node.args[0], list(node.data)
+        # Kernels add up float32 in float64. But they pass down the columns a vector at a time.
+        is_tall = len(x.shape) - 1 not in axes and math.prod(x.shape) > 2 * _ELEMENTS
+        if _is_long(x, axes) and (node.dtype == np.float64 or is_tall):
+            return _sum(graph, x, axes)
     return None
 
 
 def _pieces(a: IRView, b: IRView) -> int:
     (m, depth), n = a.shape[-2:], b.shape[-1]
     pieces = depth * (m + n) // _ELEMENTS // 4 * 4
-    return pieces if pieces and depth // pieces >= max(128, 2 * m * n // (m + n)) else 0
+    return pieces if pieces and depth // pieces >= max(128, 6 * m * n // (m + n)) else 0
 
 
 def _product(graph: IRGraph, a: IRView, b: IRView) -> IRView:

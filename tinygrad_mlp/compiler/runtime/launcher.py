@@ -17,6 +17,7 @@ from tinygrad_mlp.compiler import cpython
 from tinygrad_mlp.compiler.codegen.builder import BOOL, F64, I32, I64, POINTER, FunctionBuilder, Var
 from tinygrad_mlp.compiler.codegen.jit import Library, external, host
 from tinygrad_mlp.compiler.cpython import immortal
+from tinygrad_mlp.compiler.runtime import threads
 
 
 class Header(IntEnum):
@@ -51,7 +52,9 @@ class Header(IntEnum):
     GRADIENTS = 22
     #: ``np.ndarray``. The code holds no addresses, so that it can be kept on disk.
     ARRAY_TYPE = 24
-    SIZE = 25
+    #: The words of ``threads.Pace``.
+    PACE = 25
+    SIZE = 25 + threads.Pace.SIZE
 
 
 class Argument(IntEnum):
@@ -125,16 +128,20 @@ def _steps() -> FunctionBuilder:
     with f.when(first.eq(0)), _rows(header, Header.LINKS, 3) as word:
         word(0, POINTER).store(word(1, POINTER).load() + word(2))
     start, width = header.at(Header.STEPS).load(), 8 * StepRow.SIZE
+    pace, started = header.at(Header.PACE), threads.now(f)
     with f.loop(start + first * width, header.at(Header.STEPS + 1).load(), width) as loop:
         kernel, pointers, parts = (f.pointer(loop.index).at(i).load() for i in range(StepRow.SIZE))
-        with f.when(parts.eq(1)):
-            f.call(kernel, [pointers, 0])
-        with f.when(parts > 1):
+        is_shared = (parts > 1) & pace.at(threads.Pace.ALONE).load().eq(0)
+        with f.when(~is_shared), f.loop(0, parts) as part:
+            f.call(kernel, [pointers, part.index])
+        with f.when(is_shared):
             pool = header.at(Header.POOL).load(POINTER)
             f.call(pool.load(), [pool, kernel, pointers, parts])
         with f.when(parts.eq(0)):
             _stop_if(pointers.eq(0), (loop.index - start) // width)
             _stop_if(f.pointer(pointers).load(POINTER).load(BOOL), Status.CHECK_FAILED)
+    with f.when(first.eq(0)):
+        threads.keep_pace(pace, threads.now(f) - started)
     f.give(Status.DONE)
     return f
 

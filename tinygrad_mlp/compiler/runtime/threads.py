@@ -11,6 +11,7 @@ import ctypes
 import functools
 import os
 import sys
+from enum import IntEnum
 
 import numpy as np
 
@@ -26,6 +27,8 @@ _STATE, _KERNEL, _POINTERS, _PART, _ASLEEP, _LOCK, _THREAD = range(7)
 _IDLE, _POSTED, _RUNNING = range(3)
 _SPINS = 8000  # about 0.1 to 0.3 ms
 _FOREVER = 2**62
+_SETTLING, _TRIAL = 40, 6  # runs before a trial, and of each way in it
+_LONGEST_TRIED = 2**25  # cycles: a longer run is sure to gain by the workers
 
 
 def _read(word: Var) -> Var:
@@ -62,8 +65,7 @@ def _fork() -> FunctionBuilder:
         f.give()
 
     rest = pool.at(_REST)
-    with f.when(rest.load() > 0):
-        rest.store(rest.load() - 1)
+    with f.when(now(f) < rest.load()):
         alone()
     with f.when(~_swapped(pool.at(_BUSY), 0, 1)):  # another program has the workers
         alone()
@@ -76,18 +78,18 @@ def _fork() -> FunctionBuilder:
         with f.when(_read(asleep).ne(0)), f.when(_swapped(asleep, 1, 0)):
             _keep_off_this_cpu(f, mailbox.at(_THREAD).load())
             f.call(external("PyThread_release_lock"), [mailbox.at(_LOCK).load()])
-    started = _now(f)
+    started = now(f)
     f.call(kernel, [pointers, 0])
-    finished = _now(f)
+    finished = now(f)
     with f.loop(1, parts) as part, f.when(_swapped(pool.at(part.index * _ROW), _POSTED, _IDLE)):
         f.call(kernel, [pointers, part.index])
-    waiting = _now(f)
+    waiting = now(f)
     with f.loop(1, parts) as part:
         f.call(f.include("await_idle", _await_idle()), [pool.at(part.index * _ROW)])
     # A long wait means that a worker lost its CPU to other work. Do without them for a while.
-    own, lost = finished - started, _now(f) - waiting
+    own, lost = finished - started, now(f) - waiting
     with f.when(lost > own * 4 + 1_000_000):
-        rest.store((lost * 2 // (own + 1)).intrinsic("smin", 10_000))
+        rest.store(now(f) + (lost * 2).intrinsic("smin", 10**8))
     _write(pool.at(_BUSY), 0)
     return f
 
@@ -107,11 +109,46 @@ def _keep_off_this_cpu(f: FunctionBuilder, thread: Var) -> None:
         f.call(external("sched_setaffinity", system), [thread, 8 * words, allowed], I32)
 
 
-def _now(f: FunctionBuilder) -> Var:
+def now(f: FunctionBuilder) -> Var:
     """A count of cycles, on the processors that let programs read one."""
     return (
         f.call("llvm.readcyclecounter", [], I64) if host().triple.startswith("x86") else f.number(0)
     )
+
+
+class Pace(IntEnum):
+    """The words by which a program finds out whether it is quicker without the workers.
+
+    That depends on how far apart the cores are, which can change. The results are the same.
+    """
+
+    ALONE = 0
+    #: Counts up to a trial, and through it.
+    RUN = 1
+    #: The best speed of each way in the trial.
+    USUAL = 2
+    OTHER = 3
+    SIZE = 4
+
+
+def keep_pace(pace: Var, cycles: Var) -> None:
+    """Count a run. Now and then, try a few the other way, and keep to the quicker."""
+    f, alone, run = pace.f, pace.at(Pace.ALONE), pace.at(Pace.RUN).load()
+    run += ((run >= _SETTLING) | (cycles < _LONGEST_TRIED) | alone.load().ne(0)).astype(I64)
+    pace.at(Pace.RUN).store(run)
+    with f.when((run > _SETTLING) & (cycles > 0)):
+        best = pace.at((run > _SETTLING + _TRIAL).select(Pace.OTHER, Pace.USUAL))
+        best.store(best.load().intrinsic("smax", f.number(2**50) // cycles))
+        with f.when(run.eq(_SETTLING + _TRIAL)):
+            alone.store(alone.load() ^ 1)
+        with f.when(run.eq(_SETTLING + 2 * _TRIAL)):
+            usual, other = (pace.at(word).load() + 1 for word in (Pace.USUAL, Pace.OTHER))
+            alone.store(alone.load() ^ (usual >= other).astype(I64))
+            # The next trial is so far off that the slower way costs a hundredth of the time.
+            faster, slower = usual.intrinsic("smax", other), usual.intrinsic("smin", other)
+            wait = (100 * _TRIAL * (faster - slower) // slower).intrinsic("smin", 10_000)
+            for word, value in (Pace.RUN, -wait), (Pace.USUAL, 0), (Pace.OTHER, 0):
+                pace.at(word).store(value)
 
 
 def _await_idle() -> FunctionBuilder:

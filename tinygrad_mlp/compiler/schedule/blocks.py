@@ -1,7 +1,8 @@
 """Running chains of row-wise nodes a block of rows at a time, so that they stay in the cache.
 
-The largest nodes suggest cuts, and each stage of a cut that is worth it becomes one loop. The sizes
-of blocks depend on the graph alone, so results do not depend on the number of threads.
+Threads then meet once for each chain, and not for each kernel. The largest nodes suggest cuts, and
+each stage of a cut that is worth it becomes one loop. The sizes of blocks depend on the graph
+alone, so results do not depend on the number of threads.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from tinygrad_mlp.compiler.schedule.fuse import SOURCES, fuse
 BLOCK_BYTES = 2**16  # of the largest array in a block
 LEAST_BLOCKS = 8  # with fewer than this, the arrays fit in the cache anyway
 RECOMPUTED_BLOCKS = 32  # an array of more blocks than this is better computed twice than stored
-_TRIES = 32
+_TRIES, _MOST_NODES = 32, 3000
 
 
 class _Stage(NamedTuple):
@@ -34,6 +35,8 @@ class _Stage(NamedTuple):
     #: Each cut axis is a multiple of this long.
     rows: int
     blocks: int
+    #: Threads share at least so many chunks of them.
+    chunks: int
     #: The bytes that never leave the loop, less those that do.
     saved: int
 
@@ -45,18 +48,11 @@ def run_in_blocks(
     tried: set[IRNode] = set()
     search = None
     for _ in range(_TRIES):
-        large = [
-            node
-            for node in graph.nodes
-            if node.kind in ("map", "product")
-            and node.nbytes >= LEAST_BLOCKS * BLOCK_BYTES
-            and not (node in tried or node in last)
-        ]
-        # Searching takes time for each node, and a long loop of small steps has little to gain.
-        if LEAST_BLOCKS * sum(node.nbytes for node in large) <= BLOCK_BYTES * len(graph.nodes):
+        fresh = [node for node in graph.nodes if not (node in tried or node in last)]
+        if not (seeds := _seeds(fresh, len(graph.nodes), chunks)):
             return
         search = search or _Search(graph, outputs, last, chunks)
-        seed = max(large, key=lambda node: node.nbytes)
+        seed = max(seeds, key=lambda node: node.nbytes)
         options = [(cut, search.stages(cut)) for cut in search.cuts(seed)]
         savings = [sum(stage.saved for stage in stages.values()) for _, stages in options]
         if any(savings):
@@ -64,6 +60,23 @@ def run_in_blocks(
             search = None
         else:
             tried.update([seed], *[cut for cut, _ in options])
+
+
+def _seeds(nodes: list[IRNode], count: int, chunks: int) -> list[IRNode]:
+    """Those of ``nodes`` from which a search of a graph of ``count`` nodes might pay."""
+    large = [
+        node
+        for node in nodes
+        if node.kind in ("map", "product") and node.nbytes >= LEAST_BLOCKS * BLOCK_BYTES
+    ]
+    # Searching takes time for each node, and a long loop of small steps has little to gain.
+    if LEAST_BLOCKS * sum(node.nbytes for node in large) > BLOCK_BYTES * count:
+        return large
+    products = [node for node in nodes if node.kind == "product"]
+    weights = {x.node for node in products for x in node.args if x.node.kind == "input"}
+    least = max(2 * BLOCK_BYTES, 6 * sum(node.nbytes for node in weights), 128 * count)
+    is_worth_sharing = chunks > 1 and count < _MOST_NODES
+    return products if is_worth_sharing and sum(x.nbytes for x in products) >= least else []
 
 
 class _Search(Cutter):
@@ -84,7 +97,7 @@ class _Search(Cutter):
             members[level[node]].append(node)
         recomputed = _cheap_and_large(self.nodes, cut)
         found = {at: self._stage(nodes, cut, recomputed) for at, nodes in members.items()}
-        return {at: stage for at, stage in found.items() if stage.blocks >= max(2, self.chunks)}
+        return {at: stage for at, stage in found.items() if stage.blocks >= max(2, stage.chunks)}
 
     def _stage(self, members: list[IRNode], cut: Cut, recomputed: set[IRNode]) -> _Stage:
         rows, inside = math.gcd(*[cut[node].length for node in members]), set(members)
@@ -101,10 +114,15 @@ class _Search(Cutter):
         whole = [node for node in members if node.op != "take"]
         shared = {x for node in whole for x, axis in cut[node].sources(node) if axis is None}
         shared |= {node for node in members if cut[node].axis is None}
-        blocks = max(passed, default=0) // BLOCK_BYTES
         affordable = sum(passed) // (1 + 2 * sum(node.nbytes for node in shared))
-        blocks = min(blocks, affordable, rows) if blocks >= LEAST_BLOCKS and saved > 0 else 0
-        return _Stage(members, rows, blocks, saved)
+        most, blocks = min(affordable, rows) * (saved > 0), max(passed, default=0) // BLOCK_BYTES
+        if blocks >= LEAST_BLOCKS and (most >= self.chunks or blocks >= 2 * LEAST_BLOCKS):
+            return _Stage(members, rows, min(blocks, most), self.chunks, saved)
+        # Small kernels share badly. Each thread had better take some rows through them all.
+        total = sum(passed) // (4 * BLOCK_BYTES)
+        chunks = min(max(total // 2, 2 * bool(total)), most, affordable // 2, self.chunks)
+        chunks = 1 << chunks.bit_length() >> 1
+        return _Stage(members, rows, chunks, chunks, saved)
 
     def rewrite(self, cut: Cut, stages: dict[int, _Stage]) -> None:
         """Turn the stages into loops. The last goes first, as it says what the others must keep."""
@@ -118,7 +136,7 @@ class _Search(Cutter):
             if at in stages:
                 graph.restart()
                 results = [node for node in nodes if node in needed]
-                _Blocks(graph, cut, stages[at], results, recomputed).build(self.chunks)
+                _Blocks(graph, cut, stages[at], results, recomputed).build()
                 nodes = graph.nodes
             for node in reversed(nodes):
                 if node in needed or node.kind in ("check", "call"):
@@ -164,8 +182,8 @@ class _Blocks:
                     self.inside.add(x)
                     waiting.append(x)
 
-    def build(self, least_chunks: int) -> None:
-        graph, rows, wanted = self.graph, self.stage.rows, self.stage.blocks
+    def build(self) -> None:
+        graph, (_, rows, wanted, least_chunks, _) = self.graph, self.stage
         # A number of blocks that leaves no rows over is best, as they need code of their own.
         even = [
             (abs(chunks * steps - wanted) + chunks % 2 * wanted / 4, chunks, steps)
@@ -175,7 +193,7 @@ class _Blocks:
         ]
         _, chunks, steps = min(even, default=(0, least_chunks, wanted // least_chunks))
         block, left = divmod(rows, chunks * steps)
-        arrays = {node: self._blank(node, chunks) for node in self.results}
+        arrays = {node: self._blank(node, chunks, steps) for node in self.results}
         arrays = self._loop(Loop(chunks, steps), 0, block, arrays)
         if left:
             count = left if block == 1 and left <= chunks else 1  # the same code, if it can be
@@ -187,13 +205,15 @@ class _Blocks:
             else:
                 graph.replace(node, array)
 
-    def _blank(self, node: IRNode, chunks: int) -> IRView:
+    def _blank(self, node: IRNode, chunks: int, steps: int) -> IRView:
         """Memory for a result: the node's own, or a running total for each chunk."""
         graph = self.graph
         if self.cut[node].axis is not None:
             return graph.new("blank", "", (), node.shape, node.dtype)
         is_sum = (node.kind, node.op, node.dtype) == ("reduce", "add", np.float32)
         dtype = np.dtype(np.float64) if is_sum else node.dtype
+        if steps == 1:  # the one term is the total
+            return graph.new("blank", "", (), (chunks, *node.shape), dtype)
         start = graph.constant(neutral(_combining(node), dtype), dtype)
         return graph.copy(start.broadcast((chunks, *node.shape)))
 
@@ -245,7 +265,9 @@ class _Blocks:
                 first_chunks, others = array.slice(0, range(chunks)), range(2, len(node.shape) + 2)
                 totals = first_chunks.spread((chunks, steps, *node.shape), [0, *others])
                 term = body.map("astype", values[node], dtype=array.dtype)
-                loop.write(totals, body.map(_combining(node), loop.read(totals), term))
+                if array.node.kind != "blank":
+                    term = body.map(_combining(node), loop.read(totals), term)
+                loop.write(totals, term)
             else:
                 loop.write(sliced(array, cut[node].axis), values[node])
         after = loop.finish(self.graph)

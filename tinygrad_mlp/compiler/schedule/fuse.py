@@ -92,7 +92,11 @@ def fuse(nodes: list[IRNode], overwrites: dict[IRNode, IRNode | None]) -> list[G
                 fusible = aligned and source.kind in ("map", "product")
                 group.after[other] = fusible and group.after.get(other, True)
         depth[group] = 1 + max((depth[other] for other in group.after), default=0)
-    return _merged(sorted(depth, key=depth.__getitem__), reads)
+    # Whatever can fail goes first, so that it does not come between the parts of an update.
+    urgent = {group_of[fallible]} if fallible else set()
+    for group in reversed(depth):
+        urgent.update(group.after if group in urgent else ())
+    return _merged(sorted(depth, key=lambda group: (group not in urgent, depth[group])), reads)
 
 
 def _is_running_total(node: IRNode) -> bool:

@@ -325,11 +325,12 @@ class _ProductPlanner(_KernelPlanner):
         unit = {m: tiling.rows, n: max(tiling.columns, self.lanes)}.get(split, 1)
         parts = planner.parts(work, shape[split] // unit)
         full = [array for array in self.arrays if all(array.strides)]
-        prefetch = math.prod(shape) * sum(a.dtype.itemsize for a in full) > CACHE_BYTES * parts
+        is_large = math.prod(shape) * sum(a.dtype.itemsize for a in full) > CACHE_BYTES * parts
         long_rows = right.strides[-2] * dtype.itemsize >= 512
         pack = not tiling.inner and long_rows and self.depth >= 32 and shape[m] >= 6 * tiling.rows
         panels = 1
-        if prefetch and not tiling.inner:  # memory is read fastest in order
+        is_shallow = self.depth * shape[n] * dtype.itemsize <= CACHE_BYTES // 32
+        if (is_large or is_shallow) and not tiling.inner:  # memory is read fastest in order
             fitting = min(CACHE_BYTES // 2 // self.depth, _LONGEST_ROW) // dtype.itemsize
             panels = max(1, -(-min(fitting, shape[n]) // tiling.columns))
         self.arrays += left.array, right.array
@@ -337,7 +338,7 @@ class _ProductPlanner(_KernelPlanner):
             width = -(-tiling.columns // self.lanes) * self.lanes
             self.arrays.append(allocate((parts, panels, self.depth, width), range(4), dtype))
         described = shape, self.depth, left.axes, right.strides, dtype
-        return ProductKernel(*described, tiling, body, panels, pack, prefetch, parts, split)
+        return ProductKernel(*described, tiling, body, panels, pack, parts, split)
 
     def strategies(self, left: _Factor, right: _Factor, axes: list[int]) -> list[_Strategy]:
         *stack, m, n = (self.full_shape[axis] for axis in axes)

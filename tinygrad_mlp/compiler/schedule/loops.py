@@ -22,6 +22,9 @@ from tinygrad_mlp.compiler.schedule.plan import Access, Buffer, Planner, Task
 from tinygrad_mlp.support import progress
 
 CHUNKS = 8  # or a few more, for threads to share. Each chunk adds up its own part of a sum.
+APART = (
+    4160  # bytes between the arrays of two threads, as each core fetches past the end of its own
+)
 
 
 def plan_graph(
@@ -82,7 +85,7 @@ def _plan_loop(planner: Planner, node: IRNode) -> None:
             arrays.append(array)
             moves.append([0, 0, 0, 0])
         else:
-            nbytes = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+            nbytes = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT + APART * (parts > 1)
             arrays.append(array._replace(buffer=private(offsets[buffer], nbytes)))
             moves.append([0, 0, 0, nbytes])
 

@@ -193,7 +193,8 @@ class Planner:
         if ordered and not _distinct_lanes(body):
             lanes = 1
         elif (any(reduced) and len(body) < 8) or has_long_waits(body):
-            lanes *= 1 if shape[-1] % (2 * lanes) else 2  # each vector hides the other's waits
+            is_even = shape[-1] % (2 * lanes) == 0 or shape[-1] > 8 * lanes
+            lanes *= 1 + is_even  # each vector hides the other's waits
         steps = [*shape[:-1], -(-shape[-1] // lanes)]
         work = math.prod(steps) * (1 + cycles(body) * max(1, lanes // native))
         kept = [axis for axis in range(len(shape)) if not reduced[axis]]
