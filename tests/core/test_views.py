@@ -324,3 +324,29 @@ def test_a_new_shape_keeps_a_tensor_with_a_history_tied_to_its_views(prepare):
         (whole.sum() + second.sum()).backward()
         assert (whole.tolist(), second.tolist()) == ([[10, 6]], [[6]])
         assert w.grad.tolist() == [[10], [12]]
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, tg.compile(strict="pure")])
+def test_integers_go_before_arrays_as_in_pytorch(prepare):
+    x, rows = tg.arange(18.0).reshape(2, 3, 3), tg.tensor([2, 0, 1])
+
+    @prepare
+    def picked(x, i):
+        y = x.clone()
+        y[i, :, rows] = x[0]
+        return x[i, :, rows], x[None, 1, ..., [0, 2]], y[1][:, rows]
+
+    for _ in range(3):
+        found = [part.tolist() for part in picked(x, tg.tensor(1))]
+        assert found == [x[1][:, rows].tolist(), x[1:, :, ::2].tolist(), x[0].tolist()]
+
+
+def test_an_array_under_a_transform_keeps_numpys_order_of_axes():
+    def function(x):
+        y = x * 1
+        y[0, :, [2, 0, 1]] = x[1]
+        np.add.at(y, (1, slice(None), [1, 1, 0]), x[0])
+        return (y[1, :, [2, 0, 1]] * y[0] * [1, 2, 5]).sum()
+
+    x = np.arange(18.0).reshape(2, 3, 3)
+    assert tg.value_and_grad(function)(x)[0] == function(x)

@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -221,3 +222,11 @@ def test_checkpoint_by_pytorch_s_path():
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_in_a_program_for_pytorch_axis_is_dim(monkeypatch):
+    x = tg.tensor([[1.0, 5.0], [3.0, 2.0]])
+    assert x.max(axis=1)[0] == 5
+    monkeypatch.setitem(sys.modules, "torch", tg)
+    assert [part.tolist() for part in x.max(axis=1)] == [[5, 3], [1, 0]]
+    assert tg.min(x, axis=0).values.tolist() == np.min(x, axis=0).tolist() == [1, 2]

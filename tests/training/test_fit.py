@@ -248,6 +248,15 @@ def test_schedulers_step_once_an_epoch():
         fit(model, X, y, **given | {"metrics": None})
 
 
+@pytest.mark.parametrize(("setting", "value"), [("reduction", "sum"), ("ignore_index", 0)])
+def test_a_callback_cannot_change_how_the_loss_adds_up(setting, value):
+    loss = nn.CrossEntropyLoss()
+    with pytest.raises(ValueError, match="call fit again"):
+        fit(
+            network(), X, y, loss=loss, epochs=2, callbacks=lambda *_: setattr(loss, setting, value)
+        )
+
+
 def test_callbacks_see_each_epoch_and_only_true_stops():
     seen = []
     callbacks = [lambda *args: seen.append(args) or 7, lambda epoch, logs: np.int64(epoch) == 2]

@@ -343,3 +343,19 @@ def test_each_example_may_write_to_an_array_of_its_own():
         return own
 
     assert tg.vmap(filled)(tg.tensor([1.0, 2.0])).tolist() == [[0, 1], [0, 2]]
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_an_example_that_is_stored_away_cannot_pass_for_the_batch(replayed):
+    w, kept = tg.ones(2, requires_grad=True), []
+
+    def function(x):
+        kept[:] = w * 2, x, (x * w).sum()
+        return x * w
+
+    with tg.accelerate(replayed):
+        assert tg.vmap(function)(tg.eye(2)).tolist() == [[1, 0], [0, 1]]
+        assert kept[0].tolist() == [2, 2]
+        for leaked in kept[1:]:
+            with pytest.raises(tg.BatchingError, match="stored away"):
+                (leaked * w).tolist()

@@ -7,14 +7,13 @@ refuses a graph that they have added to.
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from tinygrad_mlp.core.backward import ancestors, reverse_order
-from tinygrad_mlp.core.modes import active_trace
+from tinygrad_mlp.core.modes import active_trace, stands_in_for_torch
 from tinygrad_mlp.core.node import Node, clock
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.support.callsite import Position, Site, user_frame, warn
@@ -79,7 +78,7 @@ def refuse_cuts(outputs: Sequence[Tensor], targets: Collection[Node] | None) -> 
         if use is not None:
             del noted[position]
             message = f"{where}, which is used at {use.site}: its gradient would be lost. {_ADVICE}"
-            if sys.modules.get("torch") is not sys.modules[__name__.partition(".")[0]]:
+            if not stands_in_for_torch():
                 raise DroppedGradient(message)
             warn(message)  # a program that was written for PyTorch may mean it as a detach()
         elif cut.is_stored and later and cut.sources:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Generator
 from contextvars import Context, ContextVar
 from typing import Any, ParamSpec, TypeAlias, TypeVar, overload
@@ -121,3 +122,8 @@ class set_grad_enabled(_GradMode):
         """Decorate a function, and leave the mode outside it as it was."""
         self.__exit__()
         return super().__call__(function)
+
+
+def stands_in_for_torch() -> bool:
+    """Whether the program calls this package ``torch``, and so means only what PyTorch would."""
+    return sys.modules.get("torch") is sys.modules[__name__.partition(".")[0]]

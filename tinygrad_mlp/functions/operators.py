@@ -11,11 +11,14 @@ import numpy as np
 from tinygrad_mlp.core.mutation import assign, set_data, set_items, split_index
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
+from tinygrad_mlp.core.views import is_position
 from tinygrad_mlp.functions.products import matmul
 from tinygrad_mlp.functions.registry import Function
 from tinygrad_mlp.ops import elementwise, indexing, logic
+from tinygrad_mlp.ops.indexing import Index
 from tinygrad_mlp.ops.op import Op
 
+_PLAIN_PARTS = frozenset({int, slice})
 KNOWN_TYPES = frozenset({Tensor, float, int, bool, np.ndarray, np.float32, np.float64})
 """The commonest types of operand, which need no look from ``is_foreign``."""
 
@@ -92,10 +95,35 @@ def _refuse_byte_mask(x: Tensor, key: Any) -> None:
         )
 
 
+def _apart(index: Index, arrays: list[Tensor]) -> tuple[list[Any], list[Any]] | None:
+    """A key for the integers and then one for the arrays, if that differs from one for both.
+
+    That is PyTorch's order. To NumPy an integer is an array, and arrays that are apart come first.
+    """
+    picks = [i for i, part in enumerate(index) if part == indexing.ARRAY or type(part) is int]
+    if picks[-1] - picks[0] < len(picks):
+        return None
+    first, second = [], []
+    for part in indexing.fill(index, arrays):
+        if isinstance(part, Tensor) and not is_position(part):
+            first += [slice(None)] * (part.ndim if part.dtype == bool else 1)
+            second.append(part)
+        else:
+            first.append(part)
+            second += (
+                [] if isinstance(part, int | Tensor) else [... if part is ... else slice(None)]
+            )
+    return (first, second) if 0 < sum(isinstance(p, Tensor) for p in second) < len(picks) else None
+
+
 @method
 def __setitem__(self: Tensor, key: Any, values: Any) -> None:
     if type(key) is not int:
         _refuse_byte_mask(self, key)
+    if type(key) is tuple and len(key) > 2 and not _PLAIN_PARTS.issuperset(map(type, key)):
+        index, arrays = split_index(key)
+        if arrays and (keys := _apart(index, arrays)):
+            self, key = self[*keys[0]], tuple(keys[1])
     set_items(self, key, values)
 
 
@@ -104,6 +132,8 @@ def __getitem__(self: Tensor, key: Any) -> Tensor:
     index, arrays = split_index(key)
     if arrays:
         _refuse_byte_mask(self, key)
+        if len(index) > 2 and (keys := _apart(index, arrays)):
+            return self[*keys[0]][*keys[1]]
     return apply(indexing.getitem, self, *arrays, index=index)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_mlp.core.modes import stands_in_for_torch
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.functions.arguments import Dims, axes_of, axis_of, floating
@@ -58,6 +59,8 @@ def _extreme(name: str, x: Tensor, dim: Any, keepdim: bool, axis: Dims, other: A
         raise TypeError(f"{name} takes only one of dim, axis and other.")
     if other is not None:
         return getattr(x, f"{name}imum")(other)
+    if isinstance(axis, int) and stands_in_for_torch():
+        dim = axis
     if dim is None:
         return getattr(x, f"a{name}")(axis, keepdim)
     return _pick(x, getattr(x, f"arg{name}")(dim, True), dim, keepdim)

@@ -18,11 +18,14 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tinygrad_mlp.core.dtypes import default_dtype, float64
 from tinygrad_mlp.core.modes import active_trace
+from tinygrad_mlp.core.mutation import set_items, split_index
+from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.functions.conversion import is_differentiating
 from tinygrad_mlp.functions.operators import KNOWN_TYPES, is_foreign
 from tinygrad_mlp.functions.registry import Function
 from tinygrad_mlp.interop.methods import ATTRIBUTES, METHODS
+from tinygrad_mlp.ops.indexing import getitem
 from tinygrad_mlp.support.tree import leaves, map_leaves
 
 _PLAIN = KNOWN_TYPES - {Tensor}
@@ -92,12 +95,16 @@ class GraphArray(NDArrayOperatorsMixin):
             found = values[key]
             if not np.may_share_memory(found, values):
                 return as_buffer(found) if is_differentiating() else found
-        part = x[key]
+        index, arrays = split_index(key)  # a Tensor would take its integers first
+        part = apply(getitem, x, *arrays, index=index)
         return stand_in(part if part.ndim else part.clone())  # a scalar is no view
 
     def __setitem__(self, key: Any, values: Any) -> None:
         is_plain = type(values) in _PLAIN and not is_followed(self._tensor)
-        (self._tensor.numpy() if is_plain else self._tensor)[key] = values
+        if is_plain:
+            self._tensor.numpy()[key] = values
+        else:
+            set_items(self._tensor, key, values)
 
     def __len__(self) -> int:
         return len(self._tensor)

@@ -111,6 +111,8 @@ class Trace:
         self.rebound: set[Tensor] = set()
         #: What to make of some inputs, which keeps their values, before they are differentiated.
         self.preparations: dict[Value, Callable[[Tensor], Tensor]] = {}
+        #: If its owner sets a list here: each result of an op.
+        self.results: list[weakref.ref[Tensor]] | None = None
         self.start = next(clock)
         self.outer: Trace | None = None
         self._labels: dict[int, tuple[weakref.ref[np.ndarray], Value, Views | None]] = {}
@@ -266,6 +268,8 @@ class Trace:
         values, node = list(map(self.value_of, operands)), result._node
         out = Value(result._array.shape, result._array.dtype)
         result._array = self.label(result._array, out)
+        if self.results is not None:
+            self.results.append(weakref.ref(result))
         if (alias := result._alias) and (views := self._views_of(alias.storage)) is not None:
             views.setdefault(id(alias.path), (alias.path, out))
         if node is None or node.op is None:

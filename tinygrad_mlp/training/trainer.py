@@ -245,10 +245,16 @@ class Trainer:
         if self._bar is not None:
             self._bar.set_description(f"epoch {epoch + 1}/{self.epochs}", refresh=False)
             self._bar.set_postfix(logs, refresh=False)
+        planned = self.objective.kind_of_loss()
         for callback in self.callbacks:
             answer = callback(epoch, dict(logs))
             if isinstance(answer, bool | np.bool_) and answer:
                 self.history.stopped_early = True
+        if self.objective.kind_of_loss() != planned and not self._is_over():
+            raise ValueError(
+                "A callback changed the loss's reduction or ignore_index, by which fit adds up "
+                "its figures. Stop this run there, and call fit again with the new loss."
+            )
         if not self.model.training:  # a callback has called eval()
             self.model.train()
         if self.checkpoint is not None:

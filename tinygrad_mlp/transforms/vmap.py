@@ -8,7 +8,7 @@ import math
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import active_trace, enable_grad, set_grad_enabled
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.passes import own
+from tinygrad_mlp.core.pending import Layout, Pending
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot, wrap
@@ -94,6 +95,7 @@ def vmap(
             call.note_writes()
         result = map_leaves(lambda y: None if y is None else ..., result)  # only its form matters
         stacked = iter(call.replay(outputs))
+        call.revoke(examples.values())
         places = matching(result, out_axes, "out_axes", prefix=True)
         results = [
             None if y is None else _placed(*next(stacked), axis, call.size)
@@ -130,6 +132,23 @@ def _first_example(batch: Tensor) -> Tensor:
         return example if batch.is_leaf else example.clone()
 
 
+class _Revoked:
+    """Stands where a ``Pending`` would get its values from."""
+
+    def read(self, _: Pending) -> None:
+        raise BatchingError(
+            "this tensor was stored away inside vmap, and so is not that of the whole batch",
+            "Return it from the function instead.",
+        )
+
+
+def _make_unreadable(x: Tensor) -> None:
+    array, old = Pending(), np.asarray(x._array)
+    array.shape, array.dtype, array.flags = old.shape, old.dtype, Layout.of(old)
+    array.array, array.slot, array.stretch = None, -1, _Revoked()
+    x._array, x._node, x._alias = array, None, None
+
+
 def _placed(y: Tensor, varies: bool, axis: int | None, size: int) -> Tensor:
     if axis is None:
         if varies:
@@ -149,6 +168,7 @@ class _OneExample(Replayable):
     def __init__(self, size: int, randomness: str) -> None:
         self.size, self._randomness = size, randomness
         self.trace = Trace(weakref.proxy(self))
+        self.trace.results = []
         self.varying: set[Value] = set()
         self._batches: dict[Value, Tensor] = {}
         self._reads: list[Escape] = []
@@ -212,6 +232,14 @@ class _OneExample(Replayable):
         for first, x in self.trace.written.items():
             recorded = x.grad_fn is not None and x.grad_fn.order > self.trace.start
             self._writes[first] = self.trace.with_history(x), recorded
+
+    def revoke(self, examples: Iterable[Tensor]) -> None:
+        """A tensor that the function has stored away must not pass for the whole batch."""
+        for x in map(operator.call, self.trace.results or ()):
+            if x is not None and self.trace.current(x) in self.varying:
+                _make_unreadable(x)
+        for x in examples:
+            _make_unreadable(x)
 
     def _note_wrapped(self, x: Tensor) -> None:
         if x._alias is None or not x._alias.storage.loans or x in set(self.trace.written.values()):

@@ -84,6 +84,13 @@ class Objective:
             elif by_batch:
                 raise self.weighting_refusal(name)
 
+    def kind_of_loss(self) -> list[Any]:
+        """The settings of the loss that the way to aggregate it depends on."""
+        loss = self.loss
+        holders = map(vars, loss.modules()) if isinstance(loss, nn.Module) else []
+        settings = [*holders, getattr(loss, "keywords", {})]
+        return [each.get(key) for each in settings for key in ("reduction", "ignore_index")]
+
     def for_step(self) -> Callable[..., tuple[Tensor, tuple[Any, ...]]]:
         """A function from a batch to the loss to differentiate, and the batch's results.
 
