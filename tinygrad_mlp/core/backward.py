@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -62,9 +62,10 @@ def local_gradients(
     given, params = (g, out, *args), node.params
     if type(out) is Pending or type(g) is Pending:
         given = tuple(map(computed, given))
-    joint = op.joint and op.joint([p in wanted for p in node.parents], *given, **params)
-    parts = []
-    for i, parent in enumerate(node.parents):
+    joint = op.joint and op.joint([*map(wanted.__contains__, node.parents)], *given, **params)
+    parts, i = [], -1
+    for parent in node.parents:
+        i += 1  # noqa: SIM113  (enumerate takes longer)
         if parent not in wanted:
             continue
         if joint:
@@ -74,7 +75,7 @@ def local_gradients(
             part = rule and (rule(*given, **params) if params else rule(*given))
         if part is None:
             continue
-        if op.steep and _may_have_nan(part):
+        if op.steep and (_may_have_nan(part) if isinstance(part, Tensor) else has_nan(part)):
             part = keep_zeros(part, g)
         arg = args[i]
         if part.shape != arg.shape:
@@ -93,23 +94,29 @@ def _by_blocks(
     return blocks.gradients(rules, g, out, args, cores) if blocks else rules(g, out, args)
 
 
-def _may_have_nan(part: Array) -> bool:
-    if isinstance(part, Tensor):  # a trace must be right for other values too
-        is_unknown = active_trace.get() is not None or type(part._array) is Pending
-        return is_unknown or has_nan(part._array)
-    return has_nan(part)
+def _may_have_nan(part: Tensor) -> bool:
+    # A trace must be right for other values too.
+    return active_trace.get() is not None or type(part._array) is Pending or has_nan(part._array)
 
 
 def unbroadcast(gradient: Array, shape: tuple[int, ...], name: str) -> Array:
     """An operand that was stretched to fit was used many times, so its gradients add up."""
     extra = gradient.ndim - len(shape)
     if extra < 0 and shape[:-extra] == (1,) * -extra:
-        gradient, extra = gradient.reshape(shape[:-extra] + gradient.shape), 0
-    padded = (1,) * extra + shape
-    axis = tuple([i for i, n in enumerate(gradient.shape) if n != padded[i]])
-    if extra < 0 or any(padded[i] != 1 for i in axis):
+        gradient = gradient.reshape(shape[:-extra] + gradient.shape)
+    if (axis := _stretched_axes(shape, gradient.shape)) is None:
         raise GradientShapeError(name, gradient.shape, shape)
     return sum_(gradient, axis=axis, keepdims=True).reshape(shape)
+
+
+@lru_cache(maxsize=256)
+def _stretched_axes(old: tuple[int, ...], new: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The axes along which broadcasting repeats one shape to give another, if it can."""
+    if len(new) < len(old):
+        return None
+    padded = (1,) * (len(new) - len(old)) + old
+    axis = tuple(i for i, n in enumerate(new) if n != padded[i])
+    return axis if all(padded[i] == 1 for i in axis) else None
 
 
 def walk(
@@ -129,9 +136,9 @@ def walk(
     wanted, results = wanted or set(order), {}
     private: set[Node] = set()
     for node in order:
-        if node not in gradients:
+        g = gradients.pop(node, None)  # all its consumers have had their turn: it is complete
+        if g is None:
             continue
-        g = gradients.pop(node)  # all its consumers have had their turn, so this is complete
         if type(g) is Slices:
             g = g.total()
         if node.hooks:

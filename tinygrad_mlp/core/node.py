@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from tinygrad_mlp.core.modes import Scope
 from tinygrad_mlp.core.pending import Pending
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import Position, Site
+from tinygrad_mlp.support.collector import collector_paused
 
 clock = itertools.count()
 """Numbers the nodes. A node is younger than its parents, so age is a topological order."""
@@ -177,6 +179,7 @@ class Visited(list["weakref.ref[Node]"]):
 
 previous_pass: ContextVar[weakref.ref[Visited] | None] = ContextVar("previous_pass", default=None)
 RETAINED = object()
+_MANY = 1000
 
 
 def retain(order: list[Node]) -> None:
@@ -188,6 +191,9 @@ def retain(order: list[Node]) -> None:
 
 def take_over(order: list[Node], tell: bool) -> None:
     """Keep this pass's graph whole, and let go of the arrays that only the last one held."""
+    if len(order) > _MANY and gc.isenabled():  # or the new references would keep setting it off
+        with collector_paused():
+            return take_over(order, tell)
     visited = Visited()
     for node in order:
         if node.op is not None and node.last_pass is not RELEASED:

@@ -35,12 +35,12 @@ def promote(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     for x in operands:  # the commonest case, quickly: Tensors of one floating dtype
         if not isinstance(x, Tensor):
             break
-        if x._array.dtype is not dtype:
-            if dtype is not None:
-                break
+        if dtype is None:
             dtype = x._array.dtype
+        elif x._array.dtype is not dtype:
+            break
     else:
-        if dtype in FLOATS:
+        if dtype is float32 or dtype in FLOATS:
             return operands
     if op.promotion is None:
         return [x if isinstance(x, Tensor) else as_tensor(x) for x in operands]

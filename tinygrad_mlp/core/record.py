@@ -25,13 +25,17 @@ from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import user_position
 from tinygrad_mlp.support.locks import computing
 
+# Python 3.11 makes a bound method for each call on an imported name, and every op makes these.
+_replayer, _trace, _scope = active_replayer.get, active_trace.get, current_scope.get
+_is_recording, _quiet = grad_enabled.get, quiet.copy
+
 
 def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Tensor:
     """Run ``op`` on tensors, arrays or numbers, and record it if a gradient will be needed.
 
     A caller that computes the result in its own way passes the array as ``_value``.
     """
-    replayer = active_replayer.get()
+    replayer = _replayer()
     if replayer is not None and _value is None and (stretch := replayer.stretch) is not None:
         shortcut = stretch.tip.expected.get(op)  # replay has met this op here before
         if shortcut is not None and (result := shortcut(stretch, operands, params)) is not None:
@@ -57,7 +61,7 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
         else:
             args.append(x)
             parents.append(None)
-    if recorded and not ((op.rules or op.joint) and grad_enabled.get()):
+    if recorded and not ((op.rules or op.joint) and _is_recording()):
         recorded = False
     is_view = op.view and (len(args) == 1 or all(map(is_position, args[1:])))
     if shared and recorded and not is_view:  # later writes must not reach what the node keeps
@@ -65,19 +69,23 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
 
     # Compute the result, unless that can be put off.
     position = user_position() if recorded else None
-    value, trace = _value, active_trace.get()
+    value, trace = _value, _trace()
     if replayer and value is trace is None and (pending or not is_view or replayer.defers_all):
         value = replayer.defer(op, inputs, args, params, position)
     if value is None or _value is not None:
         if pending:
             value, args = computed(value), _computed_operands(inputs, args)
         try:
-            with computing.lock:  # a fork in another thread waits for this
-                if value is None and trace is None:
-                    run = quiet.copy().run
-                    value = run(op.forward, *args, **params) if params else run(op.forward, *args)
-                elif value is None:
-                    value = trace.evaluate(op, inputs, args, params)
+            if value is trace is None and is_view:
+                value = op.forward(*args, **params)
+            elif value is trace is None and op.family == "elementwise" and not params:
+                value = _quiet().run(op.forward, *args)
+            elif value is None:
+                with computing.lock:  # it may call BLAS, so a fork in another thread waits for it
+                    if trace is None:
+                        value = _quiet().run(op.forward, *args, **params)
+                    else:
+                        value = trace.evaluate(op, inputs, args, params)
         except (ValueError, IndexError) as error:
             raise explained(error, op, args) from None
         if shared and not is_view:
@@ -85,7 +93,7 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
 
     # Give it a history.
     if recorded and value.dtype in FLOATS:
-        node = Node(op, tuple(parents), tuple(args), params, value, current_scope.get(), position)
+        node = Node(op, tuple(parents), tuple(args), params, value, _scope(), position)
         result = wrap(value, node)
     else:
         result = wrap(value)

@@ -120,12 +120,12 @@ def in_blocks(forward: Callable[..., Any], least: int, signature: str | None) ->
     """``forward``, by blocks if its first operand has at ``least`` so many elements."""
 
     @functools.wraps(forward)
-    def divided(*args: Any, **params: Any) -> Any:
-        if type(args[0]) is np.ndarray and args[0].size >= least:
-            cores = cores_of(signature, len(args))
+    def divided(x: Any, /, *others: Any, **params: Any) -> Any:
+        if type(x) is np.ndarray and x.size >= least:
+            args, cores = (x, *others), cores_of(signature, 1 + len(others))
             if blocks := Blocks.of(args, cores, params):
                 bound = functools.partial(forward, **params) if params else forward
                 return blocks.result(bound, args, cores)
-        return forward(*args, **params)
+        return forward(x, *others, **params) if others or params else forward(x)
 
     return divided

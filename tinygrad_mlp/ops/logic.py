@@ -71,7 +71,7 @@ def nan_from_zero(gradient: Array, incoming: Array) -> Array:
 def has_nan(x: Array) -> bool:
     """Whether an array holds a NaN."""
     if x.ndim:  # the fastest searches: a NaN counts as the largest element
-        is_small = 0 < x.size < tuned.LARGE
+        is_small = 0 < x.size < 4 * tuned.LARGE
         x = x.item(x.argmax()) if is_small else np.maximum.reduce(x, None, initial=0)
     return x != x
 
