@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tinygrad_mlp as tg
-from tests.optim.cases import CYCLES, OPTIMIZERS, SCHEDULERS
+from tests.optim.cases import CYCLES, FOR_MATRICES, OPTIMIZERS, SCHEDULERS, trained
 from tinygrad_mlp import nn
 
 torch = pytest.importorskip("torch")
@@ -11,8 +11,9 @@ X, Y = np.random.default_rng(0).normal(size=(2, 40, 4))
 
 
 @pytest.fixture(autouse=True)
-def scalars_in_float64():
-    """NAdam keeps its product of momenta in the default dtype."""
+def in_float64(monkeypatch):
+    """NAdam keeps its product of momenta in the default dtype, and Muon works in bfloat16."""
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
@@ -27,7 +28,7 @@ class Run:
         tg.manual_seed(0)
         weights = nn.MLP([4, 6, 4]).state_dict()
         self.model.double().load_state_dict({k: lib.tensor(v.numpy()) for k, v in weights.items()})
-        self.opt = getattr(lib.optim, name)(self.model.parameters(), **settings)
+        self.opt = getattr(lib.optim, name)(trained(self.model, name), **settings)
 
     def closure(self):
         self.opt.zero_grad()
@@ -43,7 +44,7 @@ class Run:
 
 
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
-@pytest.mark.parametrize(("name", "settings"), OPTIMIZERS)
+@pytest.mark.parametrize(("name", "settings"), OPTIMIZERS + FOR_MATRICES)
 def test_thirty_steps(name, settings, mode):
     ours, theirs = Run(tg, name, settings), Run(torch, name, settings)
     step = tg.compile(ours.step, strict="pure") if mode == "compiled" else ours.step
@@ -78,7 +79,9 @@ def test_thirty_steps_of_lbfgs(settings, mode):
     assert counts[0] == counts[1]
 
 
-@pytest.mark.parametrize(("name", "settings"), [*OPTIMIZERS, ("LBFGS", {"max_iter": 2, "lr": 0.2})])
+@pytest.mark.parametrize(
+    ("name", "settings"), [*OPTIMIZERS, *FOR_MATRICES, ("LBFGS", {"max_iter": 2, "lr": 0.2})]
+)
 def test_a_run_begun_in_torch_continues_here(name, settings):
     ours, theirs = Run(tg, name, settings), Run(torch, name, settings)
     for _ in range(3):

@@ -20,7 +20,22 @@ OPTIMIZERS = [
         {"lr": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.1, "decoupled_weight_decay": True},
     ),
     ("Rprop", {"step_sizes": (1e-3, 0.03)}),
+    ("ASGD", {"lr": 0.1, "lambd": 0.05, "t0": 3, "weight_decay": 0.1}),
+    ("Adafactor", {"lr": 0.3, "weight_decay": 0.1}),
+    ("Adafactor", {"eps": (1e-4, 0.5), "d": 1.1, "beta2_decay": -0.5, "maximize": True}),
 ]
+
+#: These take only matrices.
+FOR_MATRICES = [
+    ("Muon", {"lr": 0.02}),
+    ("Muon", {"nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}),
+]
+
+
+def trained(model, name):
+    """The parameters that the optimiser of this name can take."""
+    return [p for p in model.parameters() if p.ndim == 2 or name != "Muon"]
+
 
 SCHEDULERS = {
     "step": lambda s, opt: s.StepLR(opt, 3, 0.5),

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
-from tests.optim.cases import OPTIMIZERS
+from tests.optim.cases import FOR_MATRICES, OPTIMIZERS, trained
 from tinygrad_mlp import nn, optim
 from tinygrad_mlp.optim import flat
 from tinygrad_mlp.trace.tracer import Trace
@@ -23,7 +23,7 @@ class Run:
         tg.manual_seed(0)
         self.model = nn.MLP([3, 4, 3], "tanh", dtype=np.float64)
         kind = getattr(optim, kind) if isinstance(kind, str) else kind
-        self.opt = kind(self.model.parameters(), **options)
+        self.opt = kind(trained(self.model, kind.__name__), **options)
 
     def closure(self):
         self.opt.zero_grad()
@@ -56,6 +56,8 @@ class Run:
         ("NAdam", {"betas": (0.5, 0), "momentum_decay": 0}, 0.9 - 0.04 / 3 - 0.08 - 0.1 * 10 / 63),
         ("RAdam", {"betas": (0.5, 0.6)}, 1 - 0.1 * 2 - 0.1 * 2.5 / 0.75),
         ("Rprop", {}, 1 - 0.1 - 0.12),
+        ("ASGD", {"lambd": 10, "alpha": 1}, -0.2 - 0.05 * (4 - 2)),
+        ("Adafactor", {"beta2_decay": -1, "d": 2}, 0.9 - 0.09 * 4 / 10**0.5),
     ],
 )
 def test_two_steps_by_hand(name, options, expected):
@@ -145,7 +147,7 @@ def test_a_users_rule_sees_whole_tensors():
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [*OPTIMIZERS, (Normalised, {}), (NormalisedAsInPyTorch, {})]
+    ("kind", "options"), [*OPTIMIZERS, *FOR_MATRICES, (Normalised, {}), (NormalisedAsInPyTorch, {})]
 )
 def test_compiled_and_eager_steps_mix(kind, options):
     plain, mixed = Run(kind, **options), Run(kind, **options)
@@ -175,7 +177,9 @@ def through_json(state):
     )
 
 
-@pytest.mark.parametrize(("name", "options"), [*OPTIMIZERS, ("LBFGS", {"max_iter": 2, "lr": 0.3})])
+@pytest.mark.parametrize(
+    ("name", "options"), [*OPTIMIZERS, *FOR_MATRICES, ("LBFGS", {"max_iter": 2, "lr": 0.3})]
+)
 def test_copies_continue_bit_for_bit(name, options):
     run, loaded = Run(name, **options), Run(name)
     for _ in range(3):
@@ -281,6 +285,8 @@ W = tg.ones(1, requires_grad=True)
         (lambda: optim.SGD([{"params": [W], "lr": -1}]), "lr >= 0"),
         (lambda: optim.SGD([W], nesterov=True), "momentum"),
         (lambda: optim.Adam([W], betas=(0.9, 1)), "betas"),
+        (lambda: optim.Muon([W]), "only matrices"),
+        (lambda: optim.Adafactor([W], d=0.5), "d >= 1"),
         (lambda: optim.LBFGS([W], line_search_fn="wolfe"), "strong_wolfe"),
         (lambda: optim.LBFGS([W], history_size=0), "history_size"),
         (lambda: optim.LBFGS([{"params": [W]}, {"params": []}]), "one group"),

@@ -156,7 +156,7 @@ def _in_training(make_optimizer, make_schedule=None):
 
 sgd = functools.partial(optim.SGD, lr=0.1, momentum=0.9)
 OPTIMIZERS = {name: getattr(optim, name) for name in ("Adam", "AdamW", "RMSprop", "Adagrad")}
-_LATER = "Adadelta", "Adamax", "NAdam", "RAdam", "Rprop"
+_LATER = "Adadelta", "Adamax", "NAdam", "RAdam", "Rprop", "ASGD", "Adafactor"
 OPTIMIZERS |= {name: getattr(optim, name) for name in _LATER}
 OPTIMIZERS |= {"SGD": sgd, "LBFGS": functools.partial(optim.LBFGS, lr=0.1, max_iter=2)}
 SCHEDULES = {

@@ -5,19 +5,23 @@ from typing import TYPE_CHECKING, Any
 from tinygrad_mlp.optim import lr_scheduler
 from tinygrad_mlp.optim.adam import Adam, Adamax, AdamW, NAdam, RAdam
 from tinygrad_mlp.optim.lbfgs import LBFGS
+from tinygrad_mlp.optim.matrix_rules import Adafactor, Muon
 from tinygrad_mlp.optim.optimizer import Optimizer
-from tinygrad_mlp.optim.rules import SGD, Adadelta, Adagrad, RMSprop, Rprop
+from tinygrad_mlp.optim.rules import ASGD, SGD, Adadelta, Adagrad, RMSprop, Rprop
 from tinygrad_mlp.support.locks import load as _load
 from tinygrad_mlp.support.publishing import publish as _publish
 
 __all__ = [
+    "ASGD",
     "LBFGS",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
+    "Muon",
     "NAdam",
     "Optimizer",
     "RAdam",

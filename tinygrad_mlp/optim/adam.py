@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Unpack
 
 import numpy as np
 
-from tinygrad_mlp.core.tensor import as_tensor
 from tinygrad_mlp.optim.optimizer import Group, State
 from tinygrad_mlp.optim.rules import FirstOrder, Hints, downhill
 
@@ -130,6 +129,7 @@ class NAdam(FirstOrder):
     """Adam with Nesterov's momentum, which rises as training goes on (Dozat, 2016)."""
 
     elementwise = True
+    _numbers = ("mu_product",)
 
     def __init__(
         self,
@@ -150,23 +150,8 @@ class NAdam(FirstOrder):
         super().__init__(params, defaults, hints)
 
     def initial_state(self, group: Group) -> dict[str, float]:
-        """As Adam's, and the product of the momenta so far, which each element keeps alike."""
+        """As Adam's, and the product of the momenta so far."""
         return {"step": 0, "mu_product": 1, "exp_avg": 0, "exp_avg_sq": 0}
-
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the state and the settings. As in PyTorch, each product is one number."""
-        saved = super().state_dict()
-        for state in saved["state"].values():
-            state["mu_product"] = state["mu_product"].flatten()[:1].sum()
-        return saved
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take over what ``state_dict()`` gave. If it does not fit, nothing changes."""
-        states = {number: dict(state) for number, state in state_dict.get("state", {}).items()}
-        for state in states.values():
-            if "mu_product" in state and "exp_avg" in state:
-                state["mu_product"] = as_tensor(state["mu_product"]).expand(state["exp_avg"].shape)
-        super().load_state_dict({**state_dict, "state": states} if states else state_dict)
 
     def update(self, param: Any, grad: Any, state: State, group: Group) -> None:
         """One step."""

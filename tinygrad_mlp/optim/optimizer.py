@@ -19,7 +19,7 @@ from tinygrad_mlp.functions.construction import tensor
 from tinygrad_mlp.optim import advice
 from tinygrad_mlp.optim.flat import FlatBuffers, flush_subnormals, working_dtype
 from tinygrad_mlp.support.tree import map_leaves
-from tinygrad_mlp.trace.hooks import live_setting, setting_up
+from tinygrad_mlp.trace.hooks import live_setting, setting_up, untraced
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -155,7 +155,11 @@ class Optimizer:
                     settings[key] = live_setting(group, key) if traced else float(group[key])
             fills = self.initial_state(settings)
             if traced:
-                setting_up(partial(self._prepare, params, fills))
+                if self.elementwise:
+                    setting_up(partial(self._prepare, params, fills))
+                else:  # the rule may add to the new state, so the compiler must see a change
+                    with untraced():
+                        self._prepare(params, fills)
                 states = [self.state.get(p, {}) for p in params]
                 added = self._step_traced(params, [p.grad for p in params], states, settings)
                 for p, entries in zip(params, added, strict=True):

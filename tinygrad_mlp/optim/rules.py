@@ -5,12 +5,13 @@ Scalars are combined before they meet an array, so that each element costs as li
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.construction import tensor
 from tinygrad_mlp.optim.optimizer import Group, Optimizer, State
 
@@ -32,6 +33,9 @@ _HINTS = frozenset(Hints.__optional_keys__)
 class FirstOrder(Optimizer):
     """What the built-in rules share: the checks of their arguments."""
 
+    #: The state that PyTorch saves as one number. Each element keeps it alike, to stay elementwise.
+    _numbers: tuple[str, ...] = ()
+
     def __init__(self, params: Iterable[Any], defaults: Group, hints: Hints | None = None) -> None:
         name, hints = type(self).__name__, hints or {}
         if unknown := hints.keys() - _HINTS:
@@ -50,6 +54,23 @@ class FirstOrder(Optimizer):
         betas = group["betas"] if "betas" in self.defaults else (0, 0)
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {betas}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state and the settings, with parameters numbered in order."""
+        saved = super().state_dict()
+        for state, key in itertools.product(saved["state"].values(), self._numbers):
+            state[key] = state[key].flatten()[:1].sum()
+        return saved
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over what ``state_dict()`` gave. If it does not fit, nothing changes."""
+        states = {number: dict(state) for number, state in state_dict.get("state", {}).items()}
+        for state, key in itertools.product(states.values(), self._numbers):
+            if key in state:
+                state[key] = as_tensor(state[key]).expand(
+                    max(map(np.shape, state.values()), key=len)
+                )
+        super().load_state_dict({**state_dict, "state": states} if states else state_dict)
 
 
 def _has_momentum(group: Group) -> bool:
@@ -118,6 +139,43 @@ class SGD(FirstOrder):
             velocity += grad
             grad = grad + momentum * velocity if group["nesterov"] else velocity
         param -= group["lr"] * grad
+
+
+class ASGD(FirstOrder):
+    """Descent at a falling rate. ``state["ax"]`` averages the weights from step ``t0`` on."""
+
+    elementwise = True
+    _numbers = ("eta", "mu")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        **hints: Unpack[Hints],
+    ) -> None:
+        defaults = dict(lr=lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay)
+        super().__init__(params, dict(defaults, maximize=maximize), hints)
+
+    def initial_state(self, group: Group) -> dict[str, float]:
+        """The count, the next step's rate and its share in the average, and the average."""
+        return {"step": 0, "eta": 0, "mu": 1, "ax": 0}
+
+    def update(self, param: Any, grad: Any, state: State, group: Group) -> None:
+        """One step."""
+        grad, lr, step = downhill(param, grad, group), group["lr"], state["step"]
+        rate = state["eta"]
+        rate += lr * np.maximum(2 - step, 0)  # it starts at lr
+        grad += group["lambd"] * param
+        param -= rate * grad
+        state["ax"] += (param - state["ax"]) * state["mu"]
+        state["eta"] = lr / (1 + group["lambd"] * lr * step) ** group["alpha"]
+        state["mu"] = 1 / np.maximum(step - group["t0"], 1)
 
 
 class RMSprop(FirstOrder):
