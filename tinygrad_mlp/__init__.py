@@ -46,6 +46,7 @@ from tinygrad_mlp.functions.generator import (
     seed,
     set_rng_state,
 )
+from tinygrad_mlp.functions.memory import UntypedStorage
 from tinygrad_mlp.functions.sampling import standard_gamma as _standard_gamma
 from tinygrad_mlp.functions.switches import (
     get_default_device,
@@ -179,6 +180,7 @@ __all__ = [
     "Size",
     "Tensor",
     "TensorDataset",
+    "UntypedStorage",
     "accelerate",
     "accelerator",
     "amp",
@@ -297,7 +299,7 @@ for _path in __name__, linalg.__name__, return_types.__name__, special.__name__:
 # The rest loads on first use, so that importing this package costs little more than NumPy.
 _PACKAGES = "autograd check compiler nn optim sklearn training transforms utils viz".split()  # noqa: SIM905
 _PACKAGES += ["accelerator", "amp", "backends", "cuda", "distributions", "func", "jit", "onnx"]
-_PACKAGES += ["distributed", "functional", "testing"]
+_PACKAGES += ["distributed", "functional", "testing", "types"]
 _PACKAGES += ["multiprocessing", "numpy", "random", "version"]  # in __all__, they would hide others
 _EXPORTS = {
     "amp": "autocast GradScaler",

@@ -158,6 +158,7 @@ sgd = functools.partial(optim.SGD, lr=0.1, momentum=0.9)
 OPTIMIZERS = {name: getattr(optim, name) for name in ("Adam", "AdamW", "RMSprop", "Adagrad")}
 _LATER = "Adadelta", "Adamax", "NAdam", "RAdam", "Rprop", "ASGD", "Adafactor"
 OPTIMIZERS |= {name: getattr(optim, name) for name in _LATER}
+OPTIMIZERS["Muon"] = lambda params: optim.Muon([p for p in params if p.ndim == 2])
 OPTIMIZERS |= {"SGD": sgd, "LBFGS": functools.partial(optim.LBFGS, lr=0.1, max_iter=2)}
 SCHEDULES = {
     "StepLR": lambda o: schedules.StepLR(o, 2),

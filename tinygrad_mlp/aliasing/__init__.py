@@ -11,10 +11,12 @@ from types import ModuleType
 from typing import Any
 
 import tinygrad_mlp
+from tinygrad_mlp.aliasing import left_out
 from tinygrad_mlp.support.locks import load
 
 TORCH_VERSION = "2.13.0"
 """The release of PyTorch whose names this package follows."""
+
 
 
 def stand_in_for_torch(eager: bool) -> None:
@@ -23,6 +25,7 @@ def stand_in_for_torch(eager: bool) -> None:
     sys.excepthook = functools.partial(_report, sys.excepthook)
     # Programs choose their code by PyTorch's version, or refuse to run on an old one.
     tinygrad_mlp.__version__ = f"{TORCH_VERSION}+tinygrad.mlp.{tinygrad_mlp.__version__}"
+    left_out.attach_to(tinygrad_mlp)
     if not eager:
         tinygrad_mlp.accelerate()
 
@@ -33,6 +36,8 @@ class _TorchImporter:
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if name.partition(".")[0] != "torch":
             return None
+        if left_out.covers(name):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         ours = importlib.util.find_spec(_our_name(name))
         return ours and ModuleSpec(name, self, origin=ours.origin)  # type: ignore[arg-type]
 
@@ -40,7 +45,13 @@ class _TorchImporter:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = load(_our_name(module.__name__))  # what the import gives
+        name = module.__name__
+        if left_out.covers(name):
+            left_out.fill(module)
+            return
+        ours = sys.modules[name] = load(_our_name(name))  # what the import gives
+        if left_out.covers(f"{name}.distributed"):
+            vars(ours).setdefault("__path__", [])  # so that it may have submodules
 
 
 def _our_name(name: str) -> str:

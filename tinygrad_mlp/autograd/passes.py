@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core.modes import set_grad_enabled
 from tinygrad_mlp.core.passes import add_gradients, nodes_of, run_pass
-from tinygrad_mlp.core.tensor import Tensor, constant
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.interop.graph_array import unwrapped
 from tinygrad_mlp.support.tree import map_leaves
+from tinygrad_mlp.transforms.jacobians import batched
 
 
 def backward(
@@ -39,12 +41,22 @@ def grad(
 ) -> tuple[Any, ...]:
     """The gradient of ``outputs`` with respect to each of ``inputs``. No ``.grad`` changes.
 
+    With ``is_grads_batched``, ``grad_outputs`` and the results have one more dimension, in front.
     ``only_inputs`` has no effect, as in PyTorch.
     """
-    if is_grads_batched:
-        raise NotImplementedError("is_grads_batched: use tg.vmap on the pullback of tg.vjp.")
     outputs, inputs = map_leaves(unwrapped, (outputs, inputs))
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    if is_grads_batched:
+        outputs, stacks = _paired(outputs, grad_outputs)
+        if any(stack is None for stack in stacks):
+            raise ValueError("is_grads_batched needs a batch in grad_outputs for each output.")
+
+        def for_one(*seeds: Tensor) -> tuple[Any, ...]:
+            options = create_graph, True, allow_unused, False, materialize_grads
+            return grad(outputs, inputs, seeds, True, *options)
+
+        with set_grad_enabled(create_graph):
+            return tuple(batched(for_one, *map(as_tensor, stacks)))
     nodes = nodes_of(inputs)
     results = run_pass(*_paired(outputs, grad_outputs), set(nodes), retain_graph, create_graph)
     for position, (x, node) in enumerate(zip(inputs, nodes, strict=True)):

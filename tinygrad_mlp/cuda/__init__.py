@@ -3,6 +3,7 @@
 from typing import Any
 
 from tinygrad_mlp.cuda import amp
+from tinygrad_mlp.support.absent import absent_from
 
 
 def is_available() -> bool:
@@ -27,4 +28,12 @@ def empty_cache() -> None:
     """Free the memory of every GPU, of which there are none."""
 
 
+def memory_allocated(device: Any = None) -> int:
+    """0: no tensor is on a GPU."""
+    return 0
+
+
+OutOfMemoryError = MemoryError
+max_memory_allocated = memory_reserved = max_memory_reserved = memory_allocated
 manual_seed_all, is_initialized, is_bf16_supported = manual_seed, is_available, is_available
+__getattr__ = absent_from("cuda")

@@ -17,6 +17,7 @@ from tinygrad_mlp.functions import (
     indexing,
     joining,
     matrices,
+    memory,
     operators,
     pointwise,
     products,

@@ -9,9 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from tinygrad_mlp.core.errors import check_device
-from tinygrad_mlp.core.storage import alias_of
-from tinygrad_mlp.core.tensor import Tensor, method, wrap
-from tinygrad_mlp.functions.arranging import in_memory_order
+from tinygrad_mlp.core.tensor import Tensor, method
 
 
 class Device(str):
@@ -104,29 +102,6 @@ def is_contiguous(self: Tensor, memory_format: Any = None) -> bool:
 def contiguous(self: Tensor, memory_format: Any = None) -> Tensor:
     """The tensor itself if it is contiguous, and otherwise a copy that is."""
     return self if is_contiguous(self) else self.clone()
-
-
-@method
-def storage(self: Tensor) -> Tensor:
-    """All the memory that this tensor is a view of, as a vector with no history."""
-    self._peek("storage()")
-    memory = alias_of(self).storage
-    memory.join(whole := wrap(memory.array))
-    return in_memory_order(whole).reshape(-1)
-
-
-@method
-def data_ptr(self: Tensor) -> int:
-    """The address of the first element, to compare with another's. A write may move both."""
-    self._peek("data_ptr()")
-    alias_of(self)  # which gives even a 0-d tensor an array of its own
-    return self._array.ctypes.data
-
-
-@method
-def storage_offset(self: Tensor) -> int:
-    """How many elements into its ``storage()`` this tensor starts."""
-    return (data_ptr(self) - alias_of(self).storage.array.ctypes.data) // self.dtype.itemsize
 
 
 _ANSWERS = {"device": CPU, "is_cpu": True, "layout": Layout.strided}

@@ -14,6 +14,7 @@ from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.core.views import apply_view
 from tinygrad_mlp.functions.arguments import Dims, axes_in_order, axes_of, axis_of, integers
+from tinygrad_mlp.functions.memory import reinterpreted
 from tinygrad_mlp.functions.registry import Function, public
 from tinygrad_mlp.ops import shape as ops
 
@@ -88,8 +89,15 @@ def _fitted(x: Tensor, wanted: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @only_method
-def view(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
-    """The same elements in a new shape. A write to either tensor reaches the other."""
+def view(input: Tensor, *sizes: Any, size: Any = None, dtype: Any = None) -> Tensor:
+    """The same elements in a new shape, or the same bytes as a ``dtype``, with no history.
+
+    A write to either tensor reaches the other.
+    """
+    if len(sizes) == 1 and isinstance(sizes[0], np.dtype):
+        dtype = sizes[0]
+    if dtype is not None:
+        return as_tensor(reinterpreted(input.detach().numpy(), dtype))
     return apply_view(ops.reshape, input, shape=_fitted(input, integers(sizes, size)))
 
 
@@ -335,5 +343,6 @@ def stride(input: Tensor, dim: int | None = None) -> Any:
 
 
 _GETTERS: dict[str, Function] = {"size": _size, "T": _reversed_axes, "mT": _matrix_transpose}
+_GETTERS |= {"H": _reversed_axes, "mH": _matrix_transpose}  # no number is complex
 for _name, _getter in _GETTERS.items():
     setattr(Tensor, _name, property(_getter))

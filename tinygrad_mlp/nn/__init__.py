@@ -1,6 +1,6 @@
 """Modules, layers, losses and initialisers, all composed from ops."""
 
-from tinygrad_mlp.nn import functional, init, modules, parallel, parameter, utils
+from tinygrad_mlp.nn import attention, functional, init, modules, parallel, parameter, utils
 from tinygrad_mlp.nn.loading import IncompatibleKeys
 from tinygrad_mlp.nn.mlp import MLP, LayerValues
 from tinygrad_mlp.nn.module import Module

@@ -106,6 +106,10 @@ class Module(Stateful):
                 value = as_tensor(value)
             elif isinstance(value, Buffer):
                 self._persistent = {**self._persistent, name: value.persistent}
+        elif name == "parameters" and isinstance(value, Module):  # a child, but the method stays
+            vars(self).pop(name, None)
+            vars(self).setdefault(ITEMS, {})[name] = value
+            return
         object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:

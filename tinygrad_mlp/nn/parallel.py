@@ -5,8 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from tinygrad_mlp.nn.module import Module
+from tinygrad_mlp.support.absent import absent
 
 __all__ = ["DataParallel"]
+
+DistributedDataParallel = absent("nn.parallel.DistributedDataParallel")
 
 
 class DataParallel(Module):

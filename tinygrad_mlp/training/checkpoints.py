@@ -17,6 +17,8 @@ import numpy as np
 from tinygrad_mlp.core.dtypes import to_array
 from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.tensor import Tensor, constant
+from tinygrad_mlp.functions.devices import bfloat16
+from tinygrad_mlp.functions.memory import reinterpreted
 from tinygrad_mlp.support import locks, tree
 
 FORMAT_VERSION = 1
@@ -207,11 +209,11 @@ def _arrays(source: Any, file: IO[bytes], label: str) -> Iterator[tuple[str, np.
         entry = header[name]
         if entry["dtype"] in _DTYPES:
             yield name, source.get_tensor(name)
-        elif entry["dtype"] == "BF16":  # which NumPy lacks. It is the upper half of a float32
+        elif entry["dtype"] == "BF16":
             first, last = entry["data_offsets"]
             file.seek(start + first)
-            bits = np.frombuffer(file.read(last - first), "<u2").astype(np.uint32)
-            yield name, np.left_shift(bits, 16, out=bits).view(np.float32).reshape(entry["shape"])
+            bits = np.frombuffer(file.read(last - first), np.uint8)
+            yield name, reinterpreted(bits, bfloat16).reshape(entry["shape"])
         else:
             raise CheckpointError(
                 f"{label} holds {name!r} as {entry['dtype']}, which a tensor cannot hold. Convert "

@@ -92,9 +92,14 @@ def _on_units(linear: Function, places: list[Any], chosen: Tensor) -> list[Any]:
     units = constant(np.eye(size, dtype=chosen.dtype).reshape(size, *shape))
     if not shape:
         return on(units[0])
-    try:
-        stacks = vmap(on)(units)
-    except BatchingError:  # a hook or a Function's backward reads its gradient in Python
-        results = zip(*map(on, units), strict=True)
-        stacks = [None if parts[0] is None else as_tensor(parts) for parts in results]
+    stacks = batched(on, units)
     return [None if stack is None else stack.reshape(shape + stack.shape[1:]) for stack in stacks]
+
+
+def batched(linear: Function, *seeds: Tensor) -> Any:
+    """A backward pass for each row of the seeds, with each of its results stacked."""
+    try:
+        return vmap(linear)(*seeds)
+    except BatchingError:  # a hook or a Function's backward reads its gradient in Python
+        results = zip(*map(linear, *seeds), strict=True)
+        return [None if parts[0] is None else as_tensor(parts) for parts in results]

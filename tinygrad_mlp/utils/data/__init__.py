@@ -12,6 +12,7 @@ from tinygrad_mlp.utils.data.dataset import (
     TensorDataset,
     random_split,
 )
+from tinygrad_mlp.utils.data.distributed import DistributedSampler as DistributedSampler
 from tinygrad_mlp.utils.data.sampler import (
     BatchSampler,
     RandomSampler,

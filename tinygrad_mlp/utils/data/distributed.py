@@ -1,1 +1,5 @@
-"""For programs that import this path in case they run on several machines. Nothing is in it."""
+"""For programs that import this in case they run on several machines."""
+
+from tinygrad_mlp.support.absent import absent
+
+DistributedSampler = absent("utils.data.DistributedSampler")
