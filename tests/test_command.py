@@ -43,7 +43,7 @@ def test_torch_and_its_submodules_are_ours(run):
         assert (Optimizer, DataLoader) == (tg.optim.Optimizer, tg.DataLoader) and mp.Queue
         assert F.__spec__.name == F.__name__ == "tinygrad_mlp.nn.functional"
         assert tg.__version__.startswith("2.") and b"torch" not in pickle.dumps(tg.nn.ReLU())
-        assert importlib.util.find_spec("torch.fft") is None
+        assert importlib.util.find_spec("torch.signal") is None
     """
     result = run("-m", "tinygrad_mlp", "job/main.py", main=main, library="import torch")
     assert result == (0, "", "")
@@ -67,10 +67,61 @@ def test_a_program_cannot_tell_the_command_from_python(run, program, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("line", ["import torch.sparse", "import torch; torch.fft"])
+@pytest.mark.parametrize("line", ["import torch.signal", "import torch; torch.stft"])
 def test_a_name_that_we_lack(run, line):
     status, _, error = run("-m", "tinygrad_mlp", "-c", line)
     assert status == 1 and "tinygrad_mlp, which lacks this name" in error
+
+
+def test_what_is_left_out_can_be_imported_but_not_called(run):
+    main = """
+        import torch, torch.fft, torch.distributed.nn, torch.cuda.amp
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        from torch.nn.parallel.distributed import DistributedDataParallel
+        from torch.utils.data import DistributedSampler
+        class Sampler(DistributedSampler): pass
+        kinds = FullyShardedDataParallel, DistributedDataParallel, torch.fx.GraphModule
+        assert not isinstance(torch.nn.ReLU(), kinds) and torch.distributed.ReduceOp.SUM
+        assert not torch.distributed.is_available() and torch.cuda.amp is torch.cuda.amp
+        with torch.profiler.record_function("a"):
+            assert torch._dynamo.disable(abs)(-1) == 1
+        for function in Sampler, torch.fft.rfft, torch.cuda.FloatTensor:
+            try:
+                function(torch.ones(1))
+            except NotImplementedError as error:
+                print(str(error).split()[2])
+    """
+    names = "torch.utils.data.DistributedSampler.\ntorch.fft.rfft.\ntorch.cuda.FloatTensor.\n"
+    assert run("-m", "tinygrad_mlp", "job/main.py", main=main) == (0, names, "")
+
+
+@pytest.mark.slow
+def test_safetensors_takes_this_for_torch(run):
+    main = """
+        import numpy as np, safetensors, torch, torch.nn as nn
+        from safetensors.torch import load, load_file, load_model, save, save_file, save_model
+        def tied():
+            model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.BatchNorm1d(2))
+            model[1].weight = model[0].weight
+            return model
+        saved, loaded = tied(), tied()
+        save_model(saved, "model")
+        load_model(loaded, "model")
+        torch.testing.assert_close(loaded.state_dict(), saved.state_dict())
+        tensors = {"a": torch.randn(2, 3), "b": torch.tensor(True), "c": torch.zeros(0, 2)}
+        save_file(tensors, "file")
+        for found in load_file("file"), load(save(tensors)), torch.load("file"):
+            torch.testing.assert_close(found, tensors)
+        load_file("file")["a"].zero_()
+        with safetensors.safe_open("file", "pt") as file:
+            assert torch.equal(file.get_slice("a")[1:], tensors["a"][1:])
+        header = b'{"x":{"dtype":"BF16","shape":[1,2],"data_offsets":[0,4]}}'
+        data = len(header).to_bytes(8, "little") + header + np.uint16([0x3F80, 0xC020]).tobytes()
+        with open("halves", "wb") as file:
+            file.write(data)
+        assert load_file("halves")["x"].tolist() == load(data)["x"].tolist() == [[1, -2.5]]
+    """
+    assert run("-m", "tinygrad_mlp", "job/main.py", main=main) == (0, "", "")
 
 
 @pytest.mark.slow

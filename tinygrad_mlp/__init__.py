@@ -9,7 +9,7 @@ from tinygrad_mlp import functions as _functions
 from tinygrad_mlp import linalg, return_types, special
 from tinygrad_mlp.core import passes as _passes
 from tinygrad_mlp.core.dtypes import NAMED as _NAMED_DTYPES
-from tinygrad_mlp.core.dtypes import get_default_dtype, set_default_dtype
+from tinygrad_mlp.core.dtypes import bfloat16, get_default_dtype, set_default_dtype
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import (
     enable_grad,
@@ -25,7 +25,6 @@ from tinygrad_mlp.functions.devices import Device as device
 from tinygrad_mlp.functions.devices import Layout as layout
 from tinygrad_mlp.functions.devices import MemoryFormat as memory_format
 from tinygrad_mlp.functions.devices import (
-    bfloat16,
     cdouble,
     cfloat,
     channels_last,

@@ -54,7 +54,8 @@ def test_distributions(expression, dtype):
     shares = np.random.default_rng(0).uniform(0.1, 0.9, draws.shape).astype(dtype)
 
     for name in "mean", "variance", "stddev", "mode", "probs", "logits", "precision_matrix":
-        if hasattr(type(theirs), name):
+        is_broken = name == "mode" and "Kumaraswamy" in expression  # PyTorch's is always NaN
+        if hasattr(type(theirs), name) and not is_broken:
             assert_agree(expression, dtype, lambda m, p, name=name: getattr(p, name))
     assert_agree(expression, dtype, lambda m, p: p.log_prob(m.tensor(draws)))
     assert_agree(expression, dtype, lambda m, p: p.entropy())

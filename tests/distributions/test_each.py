@@ -23,13 +23,14 @@ def made(expression, dtype="float64"):
 def objective(expression):
     """A function of the parameters that uses a draw, its log probability and the entropy."""
     build, has_entropy = builder(expression, tg), available(made(expression).entropy) is not None
+    fixed = made(expression).sample((2,))
 
     def loss(*parameters):
         p = build(*parameters)
         is_smooth = p.has_rsample and not p.support.is_discrete
         draws = p.rsample((2,)) if is_smooth else p.sample((2,))
         if not (is_smooth or p.support.is_discrete):  # it must not move with the parameters
-            draws = draws.floor() + 0.5
+            draws = 0 * draws + fixed
         total = p.log_prob(draws).sum() + (draws.atan().sum() if is_smooth else 0)
         return total + p.entropy().sum() if has_entropy and "Binomial" not in expression else total
 
@@ -58,7 +59,10 @@ def test_draws_follow_the_distribution(expression):
     assert draws.shape == (N, *p.batch_shape, *p.event_shape) and not draws.requires_grad
     assert p.support.check(draws).all()
     mean, variance = available(lambda: p.mean), available(lambda: p.variance)
-    if mean is not None and mean.isfinite().all():
+    if "VonMises" in expression:  # whose moments are circular
+        assert (abs((draws - mean).sin().mean(0)) < 4.5 / N**0.5).all()
+        assert (abs(1 - (draws - mean).cos().mean(0) - variance) < 3.5 / N**0.5).all()
+    elif mean is not None and mean.isfinite().all():
         assert (abs(draws.mean(0) - mean) < 4.5 * (variance / N).sqrt()).all()
         squares = (draws - mean) ** 2
         assert (abs(squares.mean(0) - variance) < 5 * squares.std(0) / N**0.5).all()
@@ -78,9 +82,9 @@ def test_the_score_has_mean_zero(expression):
     inputs, build = cases.tensors(expression, tg), builder(expression, tg)
     draws = build(*inputs).sample((N // 4,))
     directions = tuple(tg.rand_like(x) for x in inputs)
-    if "Uniform" in expression or "Tanh" in expression:  # whose supports move
+    if "Uniform" in expression or "Tanh" in expression or "Pareto" in expression:  # supports move
         directions = tuple(
-            x * (name == "x")
+            x * (name == ("a" if "Pareto" in expression else "x"))
             for x, name in zip(directions, cases.names_in(expression), strict=True)
         )
     _, scores = tg.jvp(lambda *xs: build(*xs).log_prob(draws), tuple(inputs), directions)
@@ -195,6 +199,7 @@ def test_a_transform_has_its_inverse_and_its_jacobian(expression):
     assert y.shape == transform.forward_shape(x.shape) and transform.inv.inv == transform
     assert tg.allclose(transform.inv(y), x)
     free = (lambda x: transform(x)[..., :-1]) if "Stick" in expression else transform
+    free = (lambda x: transform(x)[:, [1, 2, 2], [0, 0, 1]]) if "Corr" in expression else free
     wanted = tg.jacobian(free)(x).reshape(6, 6).slogdet().logabsdet
     assert transform.log_abs_det_jacobian(x, y).sum().item() == pytest.approx(wanted.item())
     np.testing.assert_allclose(

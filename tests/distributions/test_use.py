@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special as sp
 from tinygrad_mlp.distributions.normal import Normal
 
 import tinygrad_mlp as tg
@@ -265,3 +266,35 @@ def test_validation_can_be_switched_off(monkeypatch):
 def test_mistakes(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("logit", [-800, -0.021, -0.019, 0, 1e-9, 0.019, 0.021, 3, 800])
+def test_a_continuous_bernoulli_keeps_its_digits(logit):
+    p = d.ContinuousBernoulli(logits=tg.tensor(logit, tg.float64))
+    nodes, weights = map(tg.tensor, np.polynomial.legendre.leggauss(200))
+    x = (nodes + 1) / 2
+    masses = p.log_prob(x).exp() * weights / 2
+    found = [masses.sum(), masses @ x, masses @ (x - p.mean) ** 2]
+    np.testing.assert_allclose(found, [1, p.mean.item(), p.variance.item()], rtol=1e-10)
+    np.testing.assert_allclose(p.cdf(p.icdf(x)), x, rtol=1e-9)
+
+
+def test_von_mises_at_any_concentration():
+    k = np.geomspace(1e-8, 1e8, 33)
+    p = d.VonMises(0, tg.tensor(k))
+    np.testing.assert_allclose(p.log_prob(0), -np.log(2 * np.pi * sp.i0e(k)), rtol=0, atol=1e-13)
+    np.testing.assert_allclose(p.variance, 1 - sp.i1e(k) / sp.i0e(k), rtol=0, atol=1e-14)
+    np.testing.assert_allclose((1 - p.sample((400,)).cos()).mean(0), p.variance, rtol=0.3)
+
+
+def test_the_mode_of_a_kumaraswamy_is_where_its_density_is_level():
+    p = d.Kumaraswamy(tg.tensor([2.0, 5.0]).double(), 3)
+    assert tg.grad(lambda x: p.log_prob(x).sum())(p.mode).abs().max() < 1e-12
+
+
+@pytest.mark.parametrize("dtype", [tg.float32, tg.float64])
+@pytest.mark.parametrize("way", ["sample", "rsample"])
+def test_both_ways_to_draw_gammas_follow_the_distribution(way, dtype):
+    a, count = np.array([0.15, 1, 7, 3000]), 3000
+    draws = getattr(d.Gamma(tg.tensor(a, dtype), 1), way)((count,)).double().sort(0).values.numpy()
+    assert abs(sp.gammainc(a, draws).T - np.arange(count) / count).max() < 2.1 / count**0.5

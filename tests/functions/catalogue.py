@@ -191,6 +191,8 @@ CALLS = {
     "m.scalar_tensor(2), m.asarray(i), m.asarray([1, 2], dtype=m.int32, copy=True), m.as_tensor(j, device='cpu'), j.clone().apply_(lambda n: n + 1)": "2.0, i, np.int32([1, 2]), j, j + 1",
     "m.zeros_like(a, memory_format=m.preserve_format), m.ones(2, layout=m.strided, pin_memory=False), a.clone(memory_format=m.contiguous_format)": "0 * a, np.ones(2), a",
     "m.result_type(i, 1) == m.int64, m.result_type(i, a) == a.dtype, a.is_complex(), a.conj(), a.is_sparse, i.nbytes, i.itemsize, a.get_device()": "True, True, False, a, False, 96, 8, -1",
+    "i.view(m.uint8)[0, 8:10], i.float().view(dtype=m.int32), m.frombuffer(bytearray(b'abcd'), dtype=m.uint8, count=2, offset=1), a[1].untyped_storage().nbytes(), c.mH, a.H": "i.view('u1')[0, 8:10], i.astype('f4').view('i4'), np.uint8([98, 99]), 96, c.mT, a.T",
+    "m.where(k.byte(), a, b)": "np.where(k, a, b)",
     # Made of others
     "m.rsub(a, b, alpha=2), a.sgn(), m.signbit(a * i), m.heaviside(i - 1, j[0]), m.isposinf(n), m.isneginf(n)": "b - 2 * a, np.sign(a), np.signbit(a * i), np.heaviside(i - 1, 2).astype(int), np.isposinf(n), np.isneginf(n)",
     "m.fmax(a, v), m.fmin(a, v), m.fmax(n.detach(), s), m.fmin(s, n.detach()), m.float_power(i, 2)": "np.fmax(a, v), np.fmin(a, v), np.fmax(n, s), np.fmin(s, n), i**2.0",

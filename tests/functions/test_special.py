@@ -56,6 +56,17 @@ def test_the_gamma_distribution_and_its_quantiles(a):
     np.testing.assert_allclose(log_gamma_quantile(a, tg.tensor(p)), np.log(x), atol=1e-9)
 
 
+@pytest.mark.parametrize("a", [0.05, 0.3, 1, 2.5, 40, 1e4])
+def test_gamma_quantiles_and_their_slopes_in_float32(a):
+    def found(dtype):
+        p = tg.tensor([1e-7, 1e-3, 0.2, 0.5, 0.9, 0.999, 1 - 1e-7]).to(dtype)
+        return tg.jvp(lambda a: log_gamma_quantile(a, p), (p * 0 + a,), (p * 0 + 1,))
+
+    (value, slope), (wanted, wanted_slope) = found(tg.float32), found(tg.float64)
+    np.testing.assert_allclose(value, wanted, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(slope, wanted_slope, rtol=1e-4)
+
+
 def test_the_incomplete_gamma_function_far_out_and_at_its_ends():
     a, x = np.float64(9e6), np.float64(9e6 + 15e3)
     wanted = float(mpmath.gammainc(a, x, regularized=True))

@@ -316,3 +316,18 @@ def test_subclasses_of_parameter(make, trains):
     source += 5
     for each in parameter, copy.deepcopy(parameter):
         assert each.tolist() == [2, 2] and each.requires_grad == trains
+
+
+def test_a_child_may_be_called_parameters():
+    model = nn.Module()
+    model.parameters = [nn.Parameter([1.0])]
+    model.parameters = nn.ParameterList(model.parameters)
+    assert len(list(model.parameters())) == 1 and list(model.state_dict()) == ["parameters.0"]
+
+
+def test_an_empty_container_calls_no_method_of_its_subclass():
+    class Metrics(nn.ModuleDict):
+        def update(self, predictions, targets):
+            raise AssertionError
+
+    assert not Metrics()

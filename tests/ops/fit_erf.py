@@ -36,8 +36,17 @@ def erfc_samples(top):
     return [(t, y, 1 / y) for t, y in values]
 
 
+def erfinv_samples(top):
+    """erfinv(y) / y, against t = 1 - 18 / (w + 12), where w = -log(1 - y²) goes up to ``top``."""
+    points = [(t, 18 / (1 - t) - 12) for t in nodes(-0.5, 1 - mp.mpf(18) / (top + 12))]
+    values = [(t, mp.erfinv(y := mp.sqrt(-mp.expm1(-w))) / y) for t, w in points]
+    return [(t, y, 1 / y) for t, y in values]
+
+
 if __name__ == "__main__":
     print("_ERF_SINGLE =", fit(6, erf_samples(4, lambda s: s)))
     print("_ERF_DOUBLE =", fit(18, erf_samples(6, lambda s: s / (s + 12))))
     print("_ERFC_SINGLE =", fit(9, erfc_samples(11)))
     print("_ERFC_DOUBLE =", fit(21, erfc_samples(28)))
+    print("_ERFINV_SINGLE =", fit(12, erfinv_samples(16)))
+    print("_ERFINV_DOUBLE =", fit(36, erfinv_samples(36.1)))

@@ -94,3 +94,18 @@ def test_an_ensemble():
     assert_allclose(outputs.detach(), tg.stack([model(x) for model in models]).detach(), atol=1e-6)
     outputs.sum().backward()
     assert state[0]["0.bias"].grad.shape == (3, 3) and models[0][0].bias.grad is None
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_batch_of_gradients(hooked):
+    x, unused = tg.tensor([1.0, 2.0], requires_grad=True), tg.ones(1, requires_grad=True)
+    y, seeds = x**3, tg.tensor([[1.0, 0], [0, 1], [1, 1]])
+    if hooked:  # which cannot run on a whole batch
+        y.register_hook(lambda g: g if g.sum() > 0 else None)
+    options = dict(is_grads_batched=True, allow_unused=True, create_graph=True)
+    rows, nothing = tg.autograd.grad([y, x.sum()], [x, unused], [seeds, tg.ones(3)], **options)
+    assert rows.tolist() == [[4, 1], [1, 13], [4, 13]] and nothing is None
+    assert tg.autograd.grad(rows.sum(), x)[0].tolist() == [12, 24]
+    assert not tg.autograd.grad(y, x, seeds, is_grads_batched=True)[0].requires_grad
+    with pytest.raises(ValueError, match="grad_outputs"):
+        tg.autograd.grad(y.sum(), x, is_grads_batched=True)

@@ -18,7 +18,6 @@ TORCH_VERSION = "2.13.0"
 """The release of PyTorch whose names this package follows."""
 
 
-
 def stand_in_for_torch(eager: bool) -> None:
     """From now on, have ``import torch`` give this package."""
     sys.meta_path.insert(0, _TorchImporter())

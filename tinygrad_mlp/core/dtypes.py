@@ -142,3 +142,14 @@ def common_dtype(operands: Sequence[Any], floating: bool) -> np.dtype:
         numbers = [x for x in operands if isinstance(x, int | np.integer)]
         return dtype if all(limits.min <= x <= limits.max for x in numbers) else int64
     return dtype
+
+
+bfloat16 = np.dtype([("bfloat16", "u2")])  # to compare with: no tensor can have it
+
+
+def reinterpreted(data: np.ndarray, dtype: Any) -> np.ndarray:
+    """The same bytes as other numbers. bfloat16, which NumPy lacks, is copied into float32."""
+    if dtype != bfloat16:
+        return data.view(dtype)
+    bits = data.view(np.uint16).astype(np.uint32)
+    return np.left_shift(bits, 16, out=bits).view(np.float32)  # it is the upper half of one

@@ -3,21 +3,25 @@
 import sys
 
 from tinygrad_mlp.distributions import (
+    bounded,
     categorical,
     combined,
     constraint_registry,
     constraints,
     continuous,
+    correlations,
     counts,
     distribution,
     gamma,
     kl,
     multivariate_normal,
+    powers,
     relaxed,
     transformed,
     transforms,
     utils,
 )
+from tinygrad_mlp.distributions.bounded import ContinuousBernoulli, VonMises
 from tinygrad_mlp.distributions.categorical import (
     Categorical,
     Multinomial,
@@ -34,6 +38,7 @@ from tinygrad_mlp.distributions.continuous import (
     Normal,
     Uniform,
 )
+from tinygrad_mlp.distributions.correlations import LKJCholesky
 from tinygrad_mlp.distributions.counts import (
     Bernoulli,
     Binomial,
@@ -44,11 +49,16 @@ from tinygrad_mlp.distributions.counts import (
 from tinygrad_mlp.distributions.distribution import Distribution
 from tinygrad_mlp.distributions.gamma import Beta, Chi2, Dirichlet, Gamma, StudentT
 from tinygrad_mlp.distributions.kl import kl_divergence, register_kl
-from tinygrad_mlp.distributions.multivariate_normal import MultivariateNormal
+from tinygrad_mlp.distributions.multivariate_normal import (
+    LowRankMultivariateNormal,
+    MultivariateNormal,
+)
+from tinygrad_mlp.distributions.powers import InverseGamma, Kumaraswamy, Pareto, Weibull
 from tinygrad_mlp.distributions.relaxed import RelaxedBernoulli, RelaxedOneHotCategorical
 from tinygrad_mlp.distributions.transformed import (
     HalfCauchy,
     HalfNormal,
+    LogisticNormal,
     LogNormal,
     TransformedDistribution,
 )
@@ -62,6 +72,7 @@ __all__ = [
     "Categorical",
     "Cauchy",
     "Chi2",
+    "ContinuousBernoulli",
     "Dirichlet",
     "Distribution",
     "Exponential",
@@ -71,8 +82,13 @@ __all__ = [
     "HalfCauchy",
     "HalfNormal",
     "Independent",
+    "InverseGamma",
+    "Kumaraswamy",
+    "LKJCholesky",
     "Laplace",
     "LogNormal",
+    "LogisticNormal",
+    "LowRankMultivariateNormal",
     "MixtureSameFamily",
     "Multinomial",
     "MultivariateNormal",
@@ -80,12 +96,15 @@ __all__ = [
     "Normal",
     "OneHotCategorical",
     "OneHotCategoricalStraightThrough",
+    "Pareto",
     "Poisson",
     "RelaxedBernoulli",
     "RelaxedOneHotCategorical",
     "StudentT",
     "TransformedDistribution",
     "Uniform",
+    "VonMises",
+    "Weibull",
     "biject_to",
     "kl_divergence",
     "register_kl",
@@ -96,13 +115,17 @@ publish(__name__)
 
 # PyTorch has a module for each distribution. Those names lead to the module that holds it here.
 for _module, _names in {
+    bounded: "continuous_bernoulli von_mises",
     categorical: "multinomial one_hot_categorical",
     combined: "independent mixture_same_family",
     continuous: "cauchy exponential gumbel laplace normal uniform",
+    correlations: "lkj_cholesky",
     counts: "bernoulli binomial geometric negative_binomial poisson",
     gamma: "beta chi2 dirichlet studentT",
+    multivariate_normal: "lowrank_multivariate_normal",
+    powers: "inverse_gamma kumaraswamy pareto weibull",
     relaxed: "relaxed_bernoulli relaxed_categorical",
-    transformed: "half_cauchy half_normal log_normal transformed_distribution",
+    transformed: "half_cauchy half_normal log_normal logistic_normal transformed_distribution",
 }.items():
     for _name in _names.split():
         globals()[_name] = sys.modules[f"{__name__}.{_name}"] = _module

@@ -75,3 +75,5 @@ biject_to.register(constraints.simplex, lambda _: transforms.StickBreakingTransf
 transform_to = _with_the_usual()
 transform_to.register(constraints.simplex, lambda _: transforms.SoftmaxTransform())
 transform_to.register(constraints.lower_cholesky, lambda _: transforms.LowerCholeskyTransform())
+for _into in biject_to, transform_to:
+    _into.register(constraints.corr_cholesky, lambda _: transforms.CorrCholeskyTransform())

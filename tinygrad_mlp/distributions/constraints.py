@@ -212,6 +212,11 @@ def _is_factor(x: Tensor) -> Tensor:
     return _is_lower(x) & (x.diagonal(0, -2, -1) > 0).all(-1)
 
 
+def _is_correlation_factor(x: Tensor) -> Tensor:
+    slack = 10 * x.shape[-1] * float(np.finfo(x.dtype).eps)
+    return _is_factor(x) & (abs(x.detach().norm(dim=-1) - 1) <= slack).all(-1)
+
+
 def _is_definite(x: Tensor, strictly: bool) -> Tensor:
     values = eigvalsh(x.nan_to_num(0, 0, 0))
     return _is_symmetric(x) & (values > 0 if strictly else values >= 0).all(-1)
@@ -236,6 +241,7 @@ square = _Named("square", _is_square, 2)
 symmetric = _Named("symmetric", _is_symmetric, 2)
 lower_triangular = _Named("lower_triangular", _is_lower, 2)
 lower_cholesky = _Named("lower_cholesky", _is_factor, 2)
+corr_cholesky = _Named("corr_cholesky", _is_correlation_factor, 2)
 positive_definite = _Named("positive_definite", lambda x: _is_definite(x, True), 2)
 positive_semidefinite = _Named("positive_semidefinite", lambda x: _is_definite(x, False), 2)
 

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.distributions.constraints import Constraint, is_dependent
 from tinygrad_mlp.distributions.utils import derived, lazy_property, require
+from tinygrad_mlp.functions.sampling import without_gradient
 
 Shape = Sequence[int]
 
@@ -90,8 +90,7 @@ class Distribution:
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         """Draws through which no gradient flows."""
-        with no_grad():
-            return self.rsample(sample_shape)
+        return without_gradient(self.rsample, sample_shape)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         """Draws that are differentiable functions of the parameters."""

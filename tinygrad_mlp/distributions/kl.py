@@ -11,6 +11,7 @@ import numpy as np
 from tinygrad_mlp import functions as tg
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.distributions.bounded import ContinuousBernoulli
 from tinygrad_mlp.distributions.categorical import Categorical, Classes, OneHotCategorical
 from tinygrad_mlp.distributions.combined import Independent
 from tinygrad_mlp.distributions.continuous import (
@@ -29,6 +30,7 @@ from tinygrad_mlp.distributions.multivariate_normal import (
     half_log_det,
     squared_distance,
 )
+from tinygrad_mlp.distributions.powers import Pareto
 from tinygrad_mlp.distributions.transformed import TransformedDistribution
 from tinygrad_mlp.distributions.utils import require, sum_rightmost, weighted
 from tinygrad_mlp.functions.matrices import solve_triangular
@@ -119,9 +121,11 @@ def _to_normal(p: Distribution, q: Normal) -> Tensor:
 
 
 @register_kl(Beta, Exponential)
+@register_kl(ContinuousBernoulli, ContinuousBernoulli)
 @register_kl(Exponential, Exponential)
 @register_kl(Gamma, Exponential)
-def _to_exponential(p: Distribution, q: Exponential) -> Tensor:
+def _to_exponential(p: Distribution, q: Distribution) -> Tensor:
+    """The log density of ``q`` is linear, so its mean is its value at the mean."""
     return -q.log_prob(p.mean) - p.entropy()
 
 
@@ -192,6 +196,13 @@ def _binomial(p: Binomial, q: Binomial) -> Tensor:
 @register_kl(Geometric, Geometric)
 def _geometric(p: Geometric, q: Geometric) -> Tensor:
     return _trial(p, q) / p.probs
+
+
+@register_kl(Pareto, Pareto)
+def _pareto(p: Pareto, q: Pareto) -> Tensor:
+    ratio = q.alpha / p.alpha
+    finite = q.alpha * (p.scale / q.scale).log() + ratio - ratio.log() - 1
+    return finite.where(p.scale >= q.scale, math.inf)
 
 
 @register_kl(Poisson, Poisson)

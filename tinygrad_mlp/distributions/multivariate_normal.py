@@ -122,15 +122,74 @@ class MultivariateNormal(Distribution):
 
     @composite
     def log_prob(self, value: Any) -> Tensor:
-        factor = self._unbroadcasted_scale_tril
-        distance = squared_distance(factor, self._value(value, self.loc) - self.loc)
-        return (distance + factor.shape[-1] * math.log(2 * math.pi)) / -2 - half_log_det(factor)
+        size, distance = self._spread(self._value(value, self.loc) - self.loc)
+        return (distance + self.event_shape[0] * math.log(2 * math.pi)) / -2 - size
 
     @composite
     def entropy(self) -> Tensor:
+        standard = self.event_shape[0] * (1 + math.log(2 * math.pi)) / 2
+        return (self._spread()[0] + standard).expand(self.batch_shape)
+
+    def _spread(self, shift: Tensor | None = None) -> tuple[Tensor, Any]:
+        """Half the log determinant of the covariance, and the squared distance of any ``shift``."""
         factor = self._unbroadcasted_scale_tril
-        standard = factor.shape[-1] * (1 + math.log(2 * math.pi)) / 2
-        return (half_log_det(factor) + standard).expand(self.batch_shape)
+        return half_log_det(factor), None if shift is None else squared_distance(factor, shift)
 
     def _per_distribution(self, matrix: Tensor) -> Tensor:
         return matrix.expand(*self.batch_shape, *matrix.shape[-2:])
+
+
+class LowRankMultivariateNormal(MultivariateNormal):
+    """The normal distribution whose covariance is ``cov_factor @ cov_factor.mT`` plus a diagonal.
+
+    Its draws and densities cost time in proportion to the length of a vector.
+    """
+
+    arg_constraints = {
+        "loc": constraints.real_vector,
+        "cov_factor": constraints.independent(constraints.real, 2),
+        "cov_diag": constraints.independent(constraints.positive, 1),
+    }
+
+    def __init__(
+        self, loc: Any, cov_factor: Any, cov_diag: Any, validate_args: bool | None = None
+    ) -> None:
+        given = [as_tensor(x) for x in (loc, cov_factor, cov_diag)]
+        loc, factor, diagonal = (x.astype(common_dtype(given, floating=True)) for x in given)
+        if not (loc.ndim and loc.shape[-1:] == factor.shape[-2:-1] == diagonal.shape[-1:]):
+            raise ShapeError(
+                f"LowRankMultivariateNormal needs a row of cov_factor and an element of cov_diag "
+                f"for each element of loc, but the shapes are {[tuple(x.shape) for x in given]}."
+            )
+        shape = np.broadcast_shapes(loc.shape, factor.shape[:-1], diagonal.shape)
+        self.loc, self.cov_diag = loc.expand(shape), diagonal.expand(shape)
+        self.cov_factor = factor.expand(*shape, factor.shape[-1])
+        self._unbroadcasted_cov_factor, self._unbroadcasted_cov_diag = factor, diagonal
+        Distribution.__init__(self, shape[:-1], shape[-1:], validate_args)
+
+    @derived
+    def _unbroadcasted_scale_tril(self) -> Tensor:  # type: ignore[override]
+        factor = self._unbroadcasted_cov_factor
+        return (factor @ factor.mT + self._unbroadcasted_cov_diag.diag_embed()).cholesky()
+
+    @property
+    def variance(self) -> Tensor:
+        return self.cov_factor.square().sum(-1) + self.cov_diag
+
+    @composite
+    def rsample(self, sample_shape: Shape = ()) -> Tensor:
+        shape, factor = self._extended_shape(sample_shape), self._unbroadcasted_cov_factor
+        shared = tg.randn(*shape[:-1], 1, factor.shape[-1], dtype=factor.dtype) @ factor.mT
+        own = tg.randn(shape, dtype=factor.dtype) * self._unbroadcasted_cov_diag.sqrt()
+        return self.loc + shared.squeeze(-2) + own
+
+    def _spread(self, shift: Tensor | None = None) -> tuple[Tensor, Any]:
+        """By Woodbury's identity, only a matrix of the rank's size has to be factored."""
+        factor, diagonal = self._unbroadcasted_cov_factor, self._unbroadcasted_cov_diag
+        scaled = factor / diagonal.unsqueeze(-1)
+        small = (tg.eye(factor.shape[-1], dtype=factor.dtype) + factor.mT @ scaled).cholesky()
+        size = half_log_det(small) + diagonal.log().sum(-1) / 2
+        if shift is None:
+            return size, None
+        explained = squared_distance(small, (shift.unsqueeze(-2) @ scaled).squeeze(-2))
+        return size, (shift.square() / diagonal).sum(-1) - explained

@@ -15,7 +15,7 @@ from tinygrad_mlp.distributions.combined import Independent
 from tinygrad_mlp.distributions.continuous import Cauchy, Normal
 from tinygrad_mlp.distributions.distribution import Distribution, Shape
 from tinygrad_mlp.distributions.transform import ComposeTransform, Transform
-from tinygrad_mlp.distributions.transforms import AbsTransform, ExpTransform
+from tinygrad_mlp.distributions.transforms import AbsTransform, ExpTransform, StickBreakingTransform
 from tinygrad_mlp.distributions.utils import derived, sum_rightmost
 
 
@@ -146,6 +146,28 @@ class LogNormal(TransformedDistribution):
 
     def _value(self, value: Any, like: Tensor | None = None) -> Tensor:
         return super()._value(value, self.loc)
+
+
+class LogisticNormal(TransformedDistribution):
+    """Shares that add up to 1, made from normal draws by ``StickBreakingTransform``."""
+
+    base_dist: Any
+    arg_constraints = Normal.arg_constraints
+
+    def __init__(self, loc: Any, scale: Any, validate_args: bool | None = None) -> None:
+        normal = Normal(loc, scale, False)
+        vectors = normal if normal.batch_shape else normal.expand((1,))
+        super().__init__(vectors, StickBreakingTransform(), validate_args)
+
+    @property
+    def loc(self) -> Tensor:
+        """The mean of the normal draws."""
+        return self.base_dist.base_dist.loc
+
+    @property
+    def scale(self) -> Tensor:
+        """Their standard deviation."""
+        return self.base_dist.base_dist.scale
 
 
 class _Folded(TransformedDistribution):

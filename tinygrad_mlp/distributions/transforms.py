@@ -30,6 +30,7 @@ __all__ = [
     "AffineTransform",
     "CatTransform",
     "ComposeTransform",
+    "CorrCholeskyTransform",
     "CumulativeDistributionTransform",
     "ExpTransform",
     "IndependentTransform",
@@ -255,6 +256,46 @@ class LowerCholeskyTransform(_Fixed):
 
     def _inverse(self, y: Tensor) -> Tensor:
         return y.tril(-1) + y.diagonal(0, -2, -1).log().diag_embed()
+
+
+class CorrCholeskyTransform(_Fixed):
+    """From n (n - 1) / 2 numbers to the Cholesky factor of an n by n correlation matrix.
+
+    The ``tanh`` of each number is the part that its element takes of what is left of a unit row.
+    """
+
+    domain, codomain = constraints.real_vector, constraints.corr_cholesky
+    bijective = True
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        _, shrinking, left = self._triangles(x)
+        return (shrinking + left.tril(-1) / 2).sum((-2, -1))
+
+    def forward_shape(self, shape: Shape) -> Size:
+        n = (1 + math.isqrt(1 + 8 * shape[-1])) // 2
+        if n * (n - 1) != 2 * shape[-1]:
+            raise ValueError(f"{shape[-1]} numbers do not fill a triangle.")
+        return Size((*shape[:-1], n, n))
+
+    def inverse_shape(self, shape: Shape) -> Size:
+        return Size((*shape[:-2], shape[-1] * (shape[-1] - 1) // 2))
+
+    def _call(self, x: Tensor) -> Tensor:
+        numbers, _, left = self._triangles(x)
+        return (numbers.tanh() + tg.eye(left.shape[-1], dtype=x.dtype)) * (left / 2).exp()
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        (rows, columns), squares = tg.tril_indices(*y.shape[-2:], -1), y * y
+        return (y / (1 + squares - squares.cumsum(-1)).sqrt())[..., rows, columns].atanh()
+
+    def _triangles(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The numbers as a matrix; log(1 - tanh²) of each; the sum of those to its left."""
+        n = self.forward_shape(x.shape)[-1]
+        row, column = tg.arange(n).unsqueeze(1), tg.arange(n)
+        places = (row * (row - 1) // 2 + column + 1).tril(-1)
+        numbers = tg.pad(x, (1, 0))[..., places]
+        shrinking = 2 * (math.log(2) - numbers - softplus(-2 * numbers))
+        return numbers, shrinking, shrinking.cumsum(-1) - shrinking
 
 
 def _with_ending(shape: Shape, old: Size, new: Size) -> Size:

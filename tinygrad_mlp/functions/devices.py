@@ -63,7 +63,6 @@ strided = Layout.strided
 contiguous_format, preserve_format, channels_last, channels_last_3d = MemoryFormat
 
 # Programs compare with these dtypes, but no tensor can have them.
-bfloat16 = np.dtype([("bfloat16", "u2")])
 cfloat = complex64 = np.dtype("complex64")
 cdouble = complex128 = np.dtype("complex128")
 

@@ -246,7 +246,7 @@ def where(condition: Any, input: Any = None, other: Any = None) -> Any:
         return as_tensor(condition).nonzero(as_tuple=True)
     if input is None or other is None:
         raise TypeError("where needs both input and other, or neither.")
-    if isinstance(condition, Tensor) and condition.dtype.char == "B":  # PyTorch's older kind of mask
+    if isinstance(condition, Tensor) and condition.dtype.char == "B":  # PyTorch's older masks
         condition = condition != 0
     return apply(logic.where, as_mask(condition, "where"), input, other)
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_mlp.core.dtypes import reinterpreted
 from tinygrad_mlp.core.storage import alias_of
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, method
-from tinygrad_mlp.functions.devices import bfloat16
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, method, wrap
+from tinygrad_mlp.functions.arranging import in_memory_order
 from tinygrad_mlp.functions.registry import public
 
 
@@ -60,8 +61,10 @@ def untyped_storage(self: Tensor) -> UntypedStorage:
 
 @method
 def storage(self: Tensor) -> Tensor:
-    """A copy of all the memory that this tensor is a view of, as a vector."""
-    return constant(_memory(self, "storage()").flatten("K"))
+    """All the memory that this tensor is a view of, as a vector with no history."""
+    whole = wrap(_memory(self, "storage()"))
+    alias_of(self).storage.join(whole)
+    return in_memory_order(whole).reshape(-1)
 
 
 @method
@@ -75,14 +78,6 @@ def data_ptr(self: Tensor) -> int:
 def storage_offset(self: Tensor) -> int:
     """How many elements into its ``storage()`` this tensor starts."""
     return (data_ptr(self) - alias_of(self).storage.array.ctypes.data) // self.dtype.itemsize
-
-
-def reinterpreted(data: np.ndarray, dtype: Any) -> np.ndarray:
-    """The same bytes as other numbers. bfloat16, which NumPy lacks, is copied into float32."""
-    if dtype != bfloat16:
-        return data.view(dtype)
-    bits = data.view(np.uint16).astype(np.uint32)
-    return np.left_shift(bits, 16, out=bits).view(np.float32)  # it is the upper half of one
 
 
 @public(method=False)

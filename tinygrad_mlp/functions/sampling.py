@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.core.dtypes import common_dtype, float32, float64, int64
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
@@ -20,6 +23,9 @@ from tinygrad_mlp.functions.shape import broadcast_tensors
 from tinygrad_mlp.ops import random
 from tinygrad_mlp.ops.gamma import log_gamma_quantile
 from tinygrad_mlp.ops.logic import checked
+
+# Not the grad mode: a finite difference must meet the same draws as the gradient that it checks.
+_is_differentiable = ContextVar("is_differentiable", default=True)
 
 
 def _uniform(shape: tuple[int, ...], dtype: Any, generator: Generator | None) -> Tensor:
@@ -144,11 +150,24 @@ def open_uniform(shape: tuple[int, ...], dtype: Any, generator: Generator | None
     return _uniform(tuple(shape), dtype, generator).clamp_min(float(np.finfo(dtype).eps) / 4)
 
 
+def without_gradient(draw: Callable[..., Tensor], *args: Any) -> Tensor:
+    """``draw(*args)``, which is not recorded, and may use samplers that have no derivative."""
+    token = _is_differentiable.set(False)
+    try:
+        with no_grad():
+            return draw(*args)
+    finally:
+        _is_differentiable.reset(token)
+
+
 def log_gamma_draws(
     concentration: Tensor, shape: tuple[int, ...], generator: Generator | None = None
 ) -> Tensor:
-    """The logarithms of gamma draws, in float64. Small concentrations underflow the draws."""
-    return log_gamma_quantile(concentration.double(), open_uniform(shape, float64, generator))
+    """The logarithms of gamma draws, in at least float32. Small concentrations underflow draws."""
+    a = concentration.astype(np.promote_types(concentration.dtype, float32))
+    if _is_differentiable.get():
+        return log_gamma_quantile(a, open_uniform(shape, a.dtype, generator))
+    return random.log_gamma(_uniform((), float64, generator), a.expand(shape).flatten()).view(shape)
 
 
 @composite

@@ -7,6 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from tinygrad_mlp.core.dtypes import reinterpreted
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
@@ -14,7 +15,6 @@ from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.core.views import apply_view
 from tinygrad_mlp.functions.arguments import Dims, axes_in_order, axes_of, axis_of, integers
-from tinygrad_mlp.functions.memory import reinterpreted
 from tinygrad_mlp.functions.registry import Function, public
 from tinygrad_mlp.ops import shape as ops
 

@@ -38,6 +38,23 @@ _ERFC_DOUBLE = (
     1.041275696514292, 2.1484499595087985, -7.3987125366514, 9.689174992309733, -7.155412503859789,
     3.0,
 )
+_ERFINV_SINGLE = (
+    22.903954024636956, 26.74288723067159, -10.365879435511072, -17.279469191479684,
+    6.772710381309869, 7.527088673436706, -2.8403723507102425, -0.04561397856392229,
+    3.096397762107227, 0.7791458312198112, 1.4415162902289214, 3.5951263956368025,
+    2.2864244804099227,
+)
+_ERFINV_DOUBLE = (
+    -4011.5794021541055, 11588.466732325782, -1922.4665874600296, -24853.41442437943,
+    19804.4829017831, 21963.85593504396, -30773.475774800063, -7771.287697034717, 26352.59913958641,
+    -3248.382887206515, -14905.433644306248, 6303.935466039751, 5658.223785720418,
+    -4780.705852187418, -1066.6215983242696, 2492.657142772665, -366.991886355488,
+    -959.7509057912391, 485.09868586819454, 240.18269139315544, -287.1620029701195,
+    7.523837613639418, 121.62329755524563, -51.80146171730611, -34.7915448172583,
+    39.187740071150984, 4.3425089478846015, -17.968761333899078, 4.934350536314457,
+    7.470465477663995, -2.725853704485972, -0.03868982505148083, 3.0930563653970164,
+    0.7789417201034059, 1.4415527513333442, 3.59512785349409, 2.2864244149050355,
+)
 # fmt: on
 _ASYMPTOTIC = (-135135.0, 10395.0, -945.0, 105.0, -15.0, 3.0, -1.0, 1.0)  # in 1 / (2 x²)
 
@@ -84,6 +101,16 @@ def _erfcx(x: Array) -> Array:
     return np.where(x < 0, 2 * np.exp(size * size) - tail, tail).astype(x.dtype)
 
 
+def _erfinv(y: Array) -> Array:
+    """It is y times something that is smooth in log(1 - y²), as Giles (2010) found."""
+    if y.dtype.itemsize < 4:
+        return _erfinv(y.astype(np.float32)).astype(y.dtype)
+    rest = (1 - y) * (1 + y)
+    t = 1 - 18 / (12 - np.log(rest))
+    factor = polynomial(_ERFINV_SINGLE if y.dtype.itemsize == 4 else _ERFINV_DOUBLE, t)
+    return y * np.where(rest == 0, np.inf, factor)
+
+
 def _solved(log_tail: Array, rounds: int) -> Array:
     """The x with log(erfc(x)) = ``log_tail``: Winitzki's estimate, improved by Halley's method."""
     w = -log_tail - np.log1p(-np.expm1(log_tail))  # -log(1 - erf(x)²)
@@ -97,11 +124,6 @@ def _solved(log_tail: Array, rounds: int) -> Array:
         step = (reached - log_tail) / rate
         x = x + step / (1 + step * (rate / 2 - x))
     return np.where(log_tail == -np.inf, np.inf, x)
-
-
-def _erfinv(y: Array) -> Array:
-    x = _solved(np.log1p(-np.abs(y.astype(np.float64))), y.dtype.itemsize // 8 + 1)
-    return np.where(y < 0, -x, x).astype(y.dtype)
 
 
 def _ndtri(p: Array) -> Array:

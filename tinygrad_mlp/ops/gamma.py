@@ -1,6 +1,7 @@
 """The gamma function, its derivatives, and the distribution that is named after it.
 
-All are computed in float64. But for the quantile, none branches on a value.
+All are computed in float64, but for the quadrature behind a float32 draw. But for the quantile,
+none branches on a value.
 """
 
 import functools
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.ops.elementwise import NONZERO, POSITIVE, detach, elementwise
-from tinygrad_mlp.ops.erf import ndtri, polynomial
+from tinygrad_mlp.ops.erf import erfinv, polynomial
 from tinygrad_mlp.ops.logic import masked
 from tinygrad_mlp.ops.op import Array, Op
 
@@ -121,47 +122,50 @@ def _below_peak(a: Array, s: Array) -> Array:
 
 
 @functools.cache
-def _gauss_legendre() -> tuple[Array, Array]:
+def _gauss_legendre(count: int, dtype: type) -> tuple[Array, Array]:
     """Nodes and weights for an integral from 0 to 1."""
-    nodes, weights = np.polynomial.legendre.leggauss(48)
-    return (nodes + 1) / 2, weights / 2
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    return ((nodes + 1) / 2).astype(dtype), (weights / 2).astype(dtype)
 
 
-def _quadrature(a: Array, s: Array) -> tuple[Array, Array, Array]:
+def _quadrature(a: Array, s: Array, coarse: bool) -> tuple[Array, Array, Array]:
     """A tail of the distribution of ``log_density``, sampled from ``s`` outwards.
 
-    Return whether it is the upper tail, and on a new last axis the offsets from ``s`` and their
+    Return whether it is the upper tail, and on a new first axis the offsets from ``s`` and their
     weights. These add up to the tail's probability, in units of the density at ``s``. The lower
     tail is that of ``a + 1``, which is never long, and the upper one is taken beyond its peak.
+    A ``coarse`` one is as good as float32 needs.
     """
+    depth, count, dtype = (16, 16, np.float32) if coarse else (38, 48, np.float64)
     x = np.exp(s)
     upper = x > a + 1
     shape = np.where(upper, a, a + 1)
-    # The density falls by exp(-38) within this reach, by bounds on its exponent.
+    # The density falls by exp(-depth) within this reach, by bounds on its exponent.
     gap, edge = detach(np.abs(x - shape)), detach(x)
-    reach = 76 / (gap + np.sqrt(gap * gap + 76 * edge))
-    above = np.minimum(reach, np.log1p((38 + detach(a) * reach) / edge))
-    below = np.minimum(reach + 38 / (gap + edge), (38 + edge) / (gap + edge))
-    nodes, weights = _gauss_legendre()
-    length = np.where(upper, above, -below)[..., None]
+    reach = 2 * depth / (gap + np.sqrt(gap * gap + 2 * depth * edge))
+    above = np.minimum(reach, np.log1p((depth + detach(a) * reach) / edge))
+    below = np.minimum(reach + depth / (gap + edge), (depth + edge) / (gap + edge))
+    length, shape, x = (v.astype(dtype) for v in (np.where(upper, above, -below), shape, x))
+    nodes, weights = (v.reshape(-1, *[1] * length.ndim) for v in _gauss_legendre(count, dtype))
     offsets = length * nodes
-    heights = np.exp(shape[..., None] * offsets - x[..., None] * np.expm1(offsets))
-    return upper, offsets, heights * (np.abs(length) * weights)
+    # In float32, NumPy's tanh and exp are vectorised, and its expm1 is not.
+    rise = np.tanh(offsets / 2) * (np.exp(offsets) + 1) if coarse else np.expm1(offsets)
+    return upper, offsets, np.exp(shape * offsets - x * rise) * (np.abs(length) * weights)
 
 
-def _tail(a: Array, s: Array) -> tuple[Array, Array]:
+def _tail(a: Array, s: Array, coarse: bool = False) -> tuple[Array, Array]:
     """Whether the nearer tail at ``s`` is the upper, and its probability over the density there."""
-    upper, _, weights = _quadrature(a, s)
-    total = weights.sum(-1)
+    upper, _, weights = _quadrature(a, s, coarse)
+    total = weights.sum(0)
     return upper, np.where(upper, total, (1 + np.exp(s) * total) / a)  # P(a + 1) = P(a) - p / a
 
 
 def quantile_slope(a: Array, s: Array) -> Array:
     """How fast ``s`` must move with ``a`` for the probability below it to stay the same."""
     dtype, a, s = s.dtype, a.astype(np.float64), s.astype(np.float64)
-    upper, offsets, weights = _quadrature(a, s)
+    upper, offsets, weights = _quadrature(a, s, dtype.itemsize < 8)
     score = s - digamma(np.where(upper, a, a + 1))  # the slope in ``a`` of the log density
-    moment = (weights * (score[..., None] + offsets)).sum(-1)
+    moment = score * weights.sum(0) + (weights * offsets).sum(0)
     return np.where(upper, moment, -(score + np.exp(s) * moment) / a).astype(dtype)
 
 
@@ -201,34 +205,43 @@ incomplete_gamma = elementwise(
 )
 
 
-def _searched(a: Array, p: Array) -> Array:
+def _searched(a: Array, p: Array, coarse: bool) -> Array:
     """Halley's method on the logarithm of the smaller tail, which is concave in ``s``."""
-    wants_upper, log_p, peak = p > 0.5, np.log(p), log_peak(a)
-    wanted = np.where(wants_upper, np.log1p(-p), log_p)
+    log_a, peak, wanted = np.log(a), log_peak(a), np.log(np.minimum(p, 1 - p))
     # Start from a lower bound that is close for small values, or Wilson and Hilferty's estimate.
-    estimate = np.log(a) + 3 * np.log1p(ndtri(p) / np.sqrt(9 * a) - 1 / (9 * a))
-    s = np.fmax((log_p - peak + np.log(a)) / a + np.log(a) - 1, estimate)
+    z = math.sqrt(2) * erfinv.forward(np.float32(2 * p - 1).clip(-1 + 1e-7, 1 - 1e-7))
+    estimate = log_a + 3 * np.log(1 + z / np.sqrt(9 * a) - 1 / (9 * a))
+    s = found = np.fmax((np.log(p) - peak + log_a) / a + log_a - 1, estimate)
+    places, wants_upper = np.arange(len(s)), p > 0.5
     for _ in range(60):
-        upper, ratio = _tail(a, s)
+        upper, ratio = _tail(a, s, coarse)
         density = peak - _below_peak(a, s)
         tail = density + np.log(ratio)
         tail = np.where(upper == wants_upper, tail, np.log1p(-np.exp(tail)))
         slope = np.where(wants_upper, -1, 1) * np.exp(density - tail)
         step = (wanted - tail) / slope
         bend = step * (a - np.exp(s) - slope) / 2
-        s = s + np.nan_to_num(np.minimum(step / np.maximum(1 + bend, 0.5), 1), neginf=0)
-        if not (np.abs(step) > 1e-6 / np.sqrt(1 + a) + 1e-14 * np.abs(s)).any():
+        move = np.minimum(step / np.maximum(1 + bend, 0.5), 1)
+        s = found[places] = np.where(move > -np.inf, s + move, s)
+        # Each step cubes the error, so one that is this small has finished the work.
+        far = np.abs(step) > (1e-2 if coarse else 1e-6) / np.sqrt(1 + a) + 1e-14 * np.abs(s)
+        if not far.any():
             break
-    return s
+        a, s, peak, wanted, wants_upper, places = (
+            x[far] for x in (a, s, peak, wanted, wants_upper, places)
+        )
+    return found
 
 
 def _log_gamma_quantile(a: Array, p: Array) -> Array:
     operands: Any = [a, p, None]
     flags: Any = ("buffered", "external_loop", "zerosize_ok")
-    # In blocks, as the quadrature takes 48 numbers for each element.
-    with np.nditer(operands, flags, op_dtypes=["d"] * 3, buffersize=1024) as blocks:
+    # In blocks, as the quadrature takes many numbers for each element.
+    with np.nditer(operands, flags, op_dtypes=["d"] * 3, buffersize=4096) as blocks:
         for concentrations, probabilities, out in blocks:
-            out[...] = _searched(concentrations, probabilities)
+            # A small concentration's upper tail is found as 1 - the lower, which takes digits.
+            coarse = p.dtype.itemsize < 8 and not (concentrations < 0.04 * probabilities).any()
+            out[...] = _searched(concentrations, probabilities, coarse)
         return blocks.operands[2].astype(p.dtype, order="C")
 
 

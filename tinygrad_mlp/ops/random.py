@@ -1,6 +1,9 @@
 """Random numbers as a pure function of a counter, so compiled code draws what eager code does."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,19 +25,26 @@ def _uniform(counter: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
 uniform = declare("uniform", "random", _uniform, promotion=None, composed=True)
 
 
-def _counts(draw: Array, *settings: Array, law: str) -> Array:
+def _by_rows(law: Callable[..., Array], draw: Array, *settings: Array) -> Array:
     def row(draw: Array, *settings: Array) -> Array:
-        return getattr(np.random.default_rng(int(draw * 2**53)), law)(*settings)
+        return law(np.random.default_rng(int(draw * 2**53)), *settings).astype(settings[-1].dtype)
 
+    if not draw.ndim and settings[0].ndim == settings[-1].ndim == 1:  # as it is, but under vmap
+        return row(draw, *settings)
     signature = f"(),{','.join(['(n)'] * len(settings))}->(n)"
     return np.vectorize(row, [settings[-1].dtype], signature=signature)(draw, *settings)
 
 
-# Counts, by NumPy's rejection samplers. A uniform ``draw`` of ours seeds each row.
+def _log_gamma(rng: np.random.Generator, a: Array) -> Array:
+    """A draw for a + 1 cannot underflow. Times a uniform one to the power 1 / a, it is for a."""
+    return np.log(rng.standard_gamma(a + 1)) - rng.standard_exponential(a.shape) / a
+
+
+# Draws by NumPy's rejection samplers. A uniform ``draw`` of ours seeds each row.
 poisson = declare(
     "poisson",
     "stacked",
-    lambda draw, rate: _counts(draw, rate, law="poisson"),
+    lambda draw, rate: _by_rows(np.random.Generator.poisson, draw, rate),
     signature="(),(n)->(n)",
     domain=((0.0, math.inf),),
     promotion=None,
@@ -42,8 +52,18 @@ poisson = declare(
 binomial = declare(
     "binomial",
     "stacked",
-    lambda draw, trials, p: _counts(draw, trials.astype(np.int64), p, law="binomial"),
+    lambda draw, trials, p: _by_rows(
+        np.random.Generator.binomial, draw, trials.astype(np.int64), p
+    ),
     signature="(),(n),(n)->(n)",
     domain=((0.0, math.inf), (0.0, math.inf), (0.0, 1.0)),
+    promotion=None,
+)
+log_gamma = declare(
+    "log_gamma",
+    "stacked",
+    lambda draw, a: _by_rows(_log_gamma, draw, a),
+    signature="(),(n)->(n)",
+    domain=((0.0, math.inf),),
     promotion=None,
 )

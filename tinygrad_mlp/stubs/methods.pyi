@@ -19,6 +19,8 @@ class Casts:
 
 class TensorMethods(Casts):
     @property
+    def H(self) -> Tensor: """With the order of all dimensions reversed."""
+    @property
     def T(self) -> Tensor: """With the order of all dimensions reversed."""
     def __abs__(self) -> Tensor: ...
     def __add__(self, other: Any, /) -> Tensor: ...
@@ -408,6 +410,8 @@ class TensorMethods(Casts):
     def lu(self, pivot: bool = True) -> PackedLU: """``linalg.lu_factor``."""
     def lu_solve(self, LU_data: Any, LU_pivots: Any) -> Tensor: """``linalg.lu_solve``, with the right-hand side first."""
     @property
+    def mH(self) -> Tensor: """With the last two dimensions exchanged."""
+    @property
     def mT(self) -> Tensor: """With the last two dimensions exchanged."""
     def masked_fill(self, mask: Any, value: Any) -> Tensor: """``input``, with ``value`` where ``mask`` is true."""
     def masked_fill_(self, mask: Any, value: Any) -> Self: """``masked_fill``, written into this tensor."""
@@ -666,8 +670,11 @@ class TensorMethods(Casts):
     @overload
     def unsqueeze(self, *, axis: int, out: Tensor | None = None) -> Tensor: ...
     def unsqueeze_(self, dim: int) -> Tensor: """``unsqueeze``, applied to this tensor itself."""
+    def untyped_storage(self) -> UntypedStorage: """All the memory that this tensor is a view of, as bytes that can only be read."""
     def var(self, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: float | None = None, ddof: float | None = None, axis: Dims = None, keepdims: bool = False, out: Tensor | None = None) -> Tensor: """The variance, divided by the count minus ``correction`` (or ``ddof``), by default 1."""
-    def view(self, *sizes: Any, size: Any = None) -> Tensor: """The same elements in a new shape. A write to either tensor reaches the other."""
+    def view(self, *sizes: Any, size: Any = None, dtype: Any = None) -> Tensor: """The same elements in a new shape, or the same bytes as a ``dtype``, with no history.
+
+        A write to either tensor reaches the other."""
     def view_as(self, other: Any) -> Tensor: """A view in the shape of ``other``."""
     def vsplit(self, indices_or_sections: Any) -> tuple[Tensor, ...]: """``tensor_split`` of the rows. A number of parts must divide the size."""
     def where(self, condition: Any, other: Any) -> Tensor: """This tensor where ``condition`` is true, and ``other`` elsewhere."""

@@ -14,11 +14,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import to_array
+from tinygrad_mlp.core.dtypes import bfloat16, reinterpreted, to_array
 from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.tensor import Tensor, constant
-from tinygrad_mlp.functions.devices import bfloat16
-from tinygrad_mlp.functions.memory import reinterpreted
 from tinygrad_mlp.support import locks, tree
 
 FORMAT_VERSION = 1

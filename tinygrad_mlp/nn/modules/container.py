@@ -69,7 +69,8 @@ class _Container(Module):
 class _List(_Container):
     def __init__(self, items: Iterable[Any] | None = None) -> None:
         super().__init__()
-        self.extend(() if items is None else items)
+        if items is not None:
+            self.extend(items)
 
     def _renumber(self, items: Iterable[Any]) -> None:
         self._items = {str(i): self._checked(item) for i, item in enumerate(items)}
@@ -171,7 +172,8 @@ class _Dict(_Container, MutableMapping[str, Any]):
 
     def __init__(self, items: Any = None) -> None:
         super().__init__()
-        self.update(() if items is None else items)
+        if items is not None:  # a subclass may have given ``update`` another meaning
+            self.update(items)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
