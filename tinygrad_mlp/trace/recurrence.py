@@ -17,6 +17,7 @@ from tinygrad_mlp.ops.elementwise import clone
 from tinygrad_mlp.ops.indexing import check_range
 from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Array
+from tinygrad_mlp.ops.shape import reshape
 from tinygrad_mlp.trace.steps import Step, Value
 
 
@@ -97,7 +98,7 @@ class Recurrence:
         numbers, program = self._program
         joined = np.empty(self.size, self.results[0].dtype)
         results = [joined[place].reshape(shape) for place, shape in self.places]
-        slots = [value.data for value in numbers]
+        slots = [value.data for value in numbers]  # a step that does nothing leaves its own unused
         slots[: len(operands)] = operands
         count, at = len(self.carry), numbers.__getitem__
         reads = [(at(value), slots[at(value)]) for value in self.rows]
@@ -127,8 +128,10 @@ class Recurrence:
         numbers = {value: i for i, value in enumerate(dict.fromkeys(values))}
         program = []
         for step in self.steps:
-            args = [numbers[arg] for arg in step.args]
-            function = np.asarray if step.op is clone else step.op.forward  # nothing is written to
+            args, function = [numbers[arg] for arg in step.args], step.op.forward
+            if step.op in (clone, reshape) and step.out.shape == step.args[0].shape:
+                numbers[step.out] = args[0]  # as nothing is written to
+                continue
             function = functools.partial(function, **step.params) if step.params else function
             several = operator.itemgetter(*args) if len(args) > 1 else None
             program.append((numbers[step.out], function, args[0], several))

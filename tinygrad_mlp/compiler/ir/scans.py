@@ -234,6 +234,7 @@ class _Scan:
     def finish(self, ends: list[End]) -> list[IRView]:
         """Store the ends, add the loop to the graph, and return the recurrence's results."""
         graph, loop, recurrence = self.graph, self.loop, self.recurrence
+        loop.body.rewrite(self._with_weights_in_order)
         axes, stacks = {}, []
         for value, (view, axis, _) in zip(recurrence.carry, ends, strict=False):
             loop.write(self._carry(value, axis).slice(1, range(1, -1, -1)), view)
@@ -248,6 +249,16 @@ class _Scan:
             graph.shared("check", "check", [anywhere.pick(())], (), BOOL)
         finals = [self._last(value, axes[value], after) for value in recurrence.finals]
         return [*finals, *stacks[: len(recurrence.outputs)]]
+
+    def _with_weights_in_order(self, body: IRGraph, node: IRNode) -> IRView | None:
+        """A product would rather turn the carry at each step than a large weight. But the weight
+        is turned only once, before the loop."""
+        if node.kind != "product" or (operand := self.loop.reads.get(node.args[1].node)) is None:
+            return None
+        left, right = node.args
+        if any(operand.axes[:2]) or operand.node in self.loop.alternating or not all(right.axes):
+            return None
+        return body.product(left, body.dense(right))
 
     def _last(self, value: Value, axis: int | None, after: dict[IRNode, IRView]) -> IRView:
         """A carry at the end, put together from its chunks."""
