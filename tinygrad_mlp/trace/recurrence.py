@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.errors import explained
-from tinygrad_mlp.ops.elementwise import clone
-from tinygrad_mlp.ops.indexing import check_range
+from tinygrad_mlp.ops.indexing import ARRAY, check_range
 from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Array
-from tinygrad_mlp.ops.shape import reshape
 from tinygrad_mlp.trace.steps import Step, Value
+from tinygrad_mlp.trace.totals import is_identity
 
 
 @dataclass(eq=False, repr=False)
@@ -71,7 +70,7 @@ class Recurrence:
     ) -> Recurrence:
         """The recurrence with these results, and only what they and any ``checks`` need."""
         finals, outputs = list(finals), list(outputs)
-        kept = [step.out for step in self.steps if checks and step.op in (check_range, checked)]
+        kept = [step.out for step in self.steps if checks and is_check(step)]
         sources = {step.out: step.args for step in self.steps}
         sources |= {value: [following] for value, following in self.carry.items()}
         live = reached([*finals, *outputs, *kept], sources.get)
@@ -129,13 +128,19 @@ class Recurrence:
         program = []
         for step in self.steps:
             args, function = [numbers[arg] for arg in step.args], step.op.forward
-            if step.op in (clone, reshape) and step.out.shape == step.args[0].shape:
+            if is_identity(step):
                 numbers[step.out] = args[0]  # as nothing is written to
                 continue
             function = functools.partial(function, **step.params) if step.params else function
             several = operator.itemgetter(*args) if len(args) > 1 else None
             program.append((numbers[step.out], function, args[0], several))
         return numbers, program
+
+
+def is_check(step: Step) -> bool:
+    """Whether a step raises an error for a bad index or value."""
+    takes_indices = step.op.family == "index" and ARRAY in step.params["index"]
+    return takes_indices or step.op in (check_range, checked)
 
 
 def reached(starts: Iterable[Value], following: Callable[[Value], Any]) -> set[Value]:

@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.passes import run_pass
-from tinygrad_mlp.ops.elementwise import add, clone, neg
-from tinygrad_mlp.ops.indexing import ARRAY, scatter
-from tinygrad_mlp.ops.linalg import matmul
-from tinygrad_mlp.ops.op import Array
-from tinygrad_mlp.ops.reductions import sum_
-from tinygrad_mlp.ops.shape import reshape, transpose
-from tinygrad_mlp.support.callsite import user_position
+from tinygrad_mlp.ops.elementwise import clone
 from tinygrad_mlp.trace.recurrence import Recurrence
 from tinygrad_mlp.trace.script import Script
 from tinygrad_mlp.trace.sketch import sketch, stand_in
 from tinygrad_mlp.trace.steps import Step, Value
+from tinygrad_mlp.trace.totals import AfterLoop
 from tinygrad_mlp.trace.tracer import Trace
-
-
-class Found(NamedTuple):
-    """What a reverse loop has given."""
-
-    finals: Mapping[Value, Array]
-    stacked: Mapping[Value, Array]
-
-
-Gradient = Callable[[Found], Array]
 
 
 class Reversal:
@@ -42,34 +25,25 @@ class Reversal:
         #: The input of the reverse loop that takes the gradient of each result, by its position.
         self.seeds: dict[Value, int] = {}
         self._carry: dict[Value, Value] = {}
-        self._finals: dict[Value, None] = {}
-        self._outputs: dict[Value, None] = {}
         steps, originals, gradients = sketch(self._one_step)
 
         # Views and masks are made again. Whatever else the forward loop computed is read back.
         cheap = {s.out for s in forward.steps if s.op.view or s.op is clone}
         cheap |= {step.out for step in forward.steps if step.out.dtype.kind != "f"}
-        self._makers = {
-            step.out: step
-            for step in steps
-            if step.out not in originals or originals[step.out] in cheap
-        }
-        kinds = dict.fromkeys(forward.carry, self._final) | dict.fromkeys(
-            forward.fixed, self._total
-        )
-        #: How to get the gradient of each input of the forward loop, or None.
-        self.gradients: list[Gradient | None] = [
-            kinds.get(value, self._stacked)(gradients[value]) if value in gradients else None
-            for value in forward.inputs
-        ]
-        given = [
-            v for v in (*originals, *self.seeds) if not (v in self._makers or v in self._carry)
-        ]
+        body = {s.out: s for s in steps if s.out not in originals or originals[s.out] in cheap}
+        after = AfterLoop(body, self._carry, forward.length)
+        kinds: dict[Value, Any] = dict.fromkeys(forward.carry, after.final)
+        kinds |= dict.fromkeys(forward.fixed, after.total)
+        #: The gradient of each input of the forward loop that has one, which ``after`` gives.
+        self.gradients = {x: kinds.get(x, after.stacked)(g) for x, g in gradients.items()}
+        self.after = after.steps
+        given = [x for x in (*originals, *self.seeds) if not (x in body or x in self._carry)]
         fixed = [value for value in given if originals.get(value) in forward.fixed]
-        rows = [value for value in given if value not in fixed]
-        body = [*self._makers.values()], self._carry, rows, fixed
-        whole = Recurrence(*body, [], [], forward.length, not forward.reverse)
-        self.loop = whole.giving(self._finals, self._outputs, checks=False)
+        parts = [*body.values()], self._carry, [x for x in given if x not in fixed], fixed
+        whole = Recurrence(*parts, [], [], forward.length, not forward.reverse)
+        self.loop = whole.giving(after.finals, after.stacks, checks=False)
+        #: What ``after`` calls the results of the reverse loop.
+        self.results = [*after.finals.values(), *after.stacks.values()]
         #: The value of the forward loop that each of the other inputs stands for.
         self.sources = {v: originals[v] for v in self.loop.inputs if v in originals}
         #: Those of them that the forward loop has to keep for each step.
@@ -116,57 +90,3 @@ class Reversal:
             carry = Value(value.shape, value.dtype)
             self._carry[carry], gradients[value] = gradients[value], carry
         return trace.steps, originals, {v: gradients[v] for v in self._needed if v in gradients}
-
-    def _final(self, carry: Value) -> Gradient:
-        self._finals[carry] = None
-        return lambda found: found.finals[carry]
-
-    def _stacked(self, value: Value) -> Gradient:
-        while (step := self._makers.get(value)) and step.op is clone:
-            value = step.args[0]
-        self._outputs[value] = None
-        return lambda found: found.stacked[value]
-
-    def _total(self, value: Value) -> Gradient:
-        """The sum of ``value`` over the steps."""
-        terms, waiting = [], [value]
-        while waiting:
-            step = self._makers.get(term := waiting.pop())
-            if step and step.op in (add, clone) and all(x.shape == term.shape for x in step.args):
-                waiting += step.args
-            else:
-                terms.append((step and self._put_off(step)) or self._running_total(term))
-        return lambda found: functools.reduce(add, [term(found) for term in terms])
-
-    def _put_off(self, step: Step) -> Gradient | None:
-        """The sum of a step's results, as one op after the loop if there is such an op."""
-        op, args, params = step.op, step.args, step.params
-        if op in (reshape, transpose, neg, sum_):
-            total = self._total(args[0])
-            return lambda found: op(total(found), **params)
-        if op is matmul and len(step.out.shape) == 2:
-            left, right = self._rows_of(args[0], flipped=True), self._rows_of(args[1])
-            return lambda found: left(found).mT @ right(found)
-        to_rows = op is scatter and params["index"] == (ARRAY, ...)  # as for an embedding
-        if to_rows and args[0].shape == args[1].shape + step.out.shape[1:]:
-            values, indices = map(self._stacked, args)
-            return lambda found: scatter(values(found), indices(found), **params)
-        return None
-
-    def _rows_of(self, matrix: Value, flipped: bool = False) -> Gradient:
-        """The rows of a matrix, or of its transpose, for one step after another."""
-        while (step := self._makers.get(matrix)) and step.params.get("axes") == (1, 0):
-            matrix, flipped = step.args[0], not flipped
-        stacked = self._stacked(matrix)
-
-        def rows(found: Found) -> Array:
-            x = stacked(found).mT if flipped else stacked(found)
-            return x.reshape((math.prod(x.shape[:2]), x.shape[2]))
-
-        return rows
-
-    def _running_total(self, term: Value) -> Gradient:
-        before, after = Value(term.shape, term.dtype), Value(term.shape, term.dtype)
-        self._makers[after] = Step(add, [before, term], {}, after, True, None, user_position())
-        self._carry[before] = after
-        return self._final(before)

@@ -23,7 +23,7 @@ from tinygrad_mlp.trace.sketch import sketch, stand_in
 from tinygrad_mlp.trace.steps import Step, Value
 from tinygrad_mlp.trace.tracer import Trace
 from tinygrad_mlp.transforms.batching import RULES, Batch, moved, stretched
-from tinygrad_mlp.transforms.reversal import Found, Reversal
+from tinygrad_mlp.transforms.reversal import Reversal
 
 Flags = tuple[bool, ...]
 
@@ -95,9 +95,10 @@ def _gradients(
     for value in back.loop.carry.keys() - given.keys():
         zeros = np.zeros(value.shape, value.dtype)
         given[value] = constant(zeros) if isinstance(out, Tensor) else zeros
-    results = iter(run(back.loop, given))
-    found = Found(*[{v: next(results) for v in vs} for vs in (back.loop.finals, back.loop.outputs)])
-    return [gradient and gradient(found) for gradient in back.gradients]
+    found = dict(zip(back.results, run(back.loop, given), strict=True))
+    for step in back.after:
+        found[step.out] = step.op(*[found[arg] for arg in step.args], **step.params)
+    return [found[back.gradients[x]] if x in back.gradients else None for x in loop.inputs]
 
 
 scan_op = Op("scan", "loop", lambda *xs, loop: loop.on_arrays(xs), joint=_gradients, promotion=None)

@@ -14,9 +14,8 @@ from tinygrad_mlp.core.node import Spec
 from tinygrad_mlp.core.pending import settle
 from tinygrad_mlp.core.tensor import Tensor, wrap
 from tinygrad_mlp.ops.elementwise import clone, pow_
-from tinygrad_mlp.ops.indexing import check_range
 from tinygrad_mlp.ops.op import Array, Op
-from tinygrad_mlp.trace.recurrence import Recurrence
+from tinygrad_mlp.trace.recurrence import Recurrence, is_check
 from tinygrad_mlp.trace.script import Script
 from tinygrad_mlp.trace.steps import Escape, Event, GradUse, Pass, Step, Value, needed
 from tinygrad_mlp.trace.tracer import Policy, Trace
@@ -144,9 +143,8 @@ def _is_alone(x: Tensor) -> bool:
 def _may_fail(step: Step) -> bool:
     if step.op.family == "loop":
         return any(map(_may_fail, step.params["loop"].steps))
-    indices = step.op.family == "index" and any(x.dtype.kind != "f" for x in step.args[1:])
     is_partial = step.op.prepare or (step.op is pow_ and step.out.dtype.kind != "f")
-    return bool(indices or is_partial or step.op is check_range)
+    return bool(is_partial) or is_check(step)
 
 
 def _operands(step: Step) -> list[Value]:

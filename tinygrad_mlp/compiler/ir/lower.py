@@ -13,6 +13,7 @@ import numpy as np
 
 from tinygrad_mlp.compiler.codegen.elementwise import has_native_form
 from tinygrad_mlp.compiler.ir.graph import BOOL, INT64, IRGraph, IRView, Selection, Shape, c_strides
+from tinygrad_mlp.compiler.ir.repeats import repeat
 from tinygrad_mlp.compiler.ir.scans import lower_scan
 from tinygrad_mlp.compiler.ir.tiles import Box, Tiles
 from tinygrad_mlp.ops.indexing import ARRAY, Index
@@ -68,6 +69,11 @@ def lower(
     for step in expanded(steps):
         if step.out in views or step.out in folded or step.out.data is not None:
             continue  # an expansion that had nothing to do
+        if step.op is repeat:
+            results = lower_scan(graph, step.params["loop"], [*map(view_of, step.args)], lower)
+            for value, view in zip(step.params["results"], results, strict=True):
+                views[value] = graph.reshape(view, value.shape)
+            continue
         if step.op.name in _BY_TILES and step.op.family != "custom" and by_tiles(step):
             continue
         data = [data_of(arg) for arg in step.args]

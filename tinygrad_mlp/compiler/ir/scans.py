@@ -122,7 +122,7 @@ def _work(node: IRNode) -> int:
 def _chunks(recurrence: Recurrence, body: _Body, work: int) -> _Chunks:
     """How to share out the first axis of the largest carry. Threads have no say in it."""
     shapes = [view.shape for view in body.ends[: len(recurrence.carry)] or body.ends]
-    rows = max(shapes, key=math.prod)[:1] or (1,)
+    rows = max(shapes, key=math.prod, default=())[:1] or (1,)
     factors = {arg.node for node in body.nodes if node.kind == "product" for arg in node.args}
     weights = sum(node.nbytes for node in factors if body.inputs.get(node) in recurrence.fixed)
     least = 4 * math.isqrt(1 + weights // _CACHED_BYTES)
@@ -184,7 +184,10 @@ class _Scan:
         if value in self.recurrence.carry:
             return self.loop.read(self._carry(value, axis))
         x = x.pick([*range(is_row), *[i + is_row for i in long_axes(value.shape)]])
-        if x.is_whole or x.node.kind == "iota" or (is_row and all(x.axes)):
+        in_order = x.node.pinned or x.node.kind in ("input", "alias", "result")
+        if in_order and x.node.op != "strided" and x.axes[-1:] == ((len(x.starts) - 1, 1),):
+            x.node.pinned = True
+        elif x.is_whole or x.node.kind == "iota" or (is_row and all(x.axes)):
             x = self.graph.dense(x)
         return self.loop.read(self._sliced(x, axis) if is_row else self._shared(x, axis))
 

@@ -15,6 +15,7 @@ import numpy as np
 from tinygrad_mlp.compiler.codegen.jit import Library, Target, host
 from tinygrad_mlp.compiler.ir.graph import IRGraph, IRNode, Shape
 from tinygrad_mlp.compiler.ir.lower import NumpyCall, lower
+from tinygrad_mlp.compiler.ir.repeats import rolled
 from tinygrad_mlp.compiler.schedule.loops import plan_graph
 from tinygrad_mlp.compiler.schedule.memory import Uses
 from tinygrad_mlp.compiler.schedule.plan import Access, Buffer, Planner, Task
@@ -146,7 +147,7 @@ def _plan(
     """The tasks, and the slot of each buffer that is the caller's."""
     graph = IRGraph()
     sources = {value: graph.new("input", "", (), value.shape, value.dtype) for value in inputs}
-    steps = progress.counted("simplifying", list(steps))
+    steps = progress.counted("simplifying", rolled(list(steps), [out.value for out in outputs]))
     view_of = lower(graph, steps, {v: view for v, view in sources.items() if 0 not in v.shape})
     results: dict[IRNode, int] = {}
     overwrites: dict[IRNode, IRNode | None] = {}
