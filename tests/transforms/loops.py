@@ -51,6 +51,11 @@ def no_rows(xs, w):
     return tg.scan(lambda h, _: (h + (h @ w).sin() / 4, None), xs.sum(0), length=len(xs))[0]
 
 
+def two_biases(xs, w):
+    last, ys = tg.scan(lambda h, x: ((h + w[0]).sin() + x, h + w[0]), zeros(xs), xs)
+    return ys * last
+
+
 def no_carry(xs, w):
     return tg.scan(lambda _, x: (None, (x @ w).softmax(1)), None, xs)[1]
 
@@ -159,6 +164,6 @@ LOOPS = {
     for f in (
         *(plain, backwards, swapped_carries, no_rows, no_carry, one_vector, rows_that_meet),
         *(dropout, nested, greedy, two_precisions, writes, stopped, inner_gradient),
-        *(unused_infinity, on_numpy),
+        *(unused_infinity, on_numpy, two_biases),
     )
 } | dict(_seeded_layers())

@@ -291,11 +291,15 @@ def _setitem(
 
 
 def _concatenate(graph: IRGraph, out: Value, *xs: IRView, axis: int) -> IRView:
-    if windows := _windows(xs, axis):
-        return windows
+    parts: list[IRView] = []
+    for _, alike in itertools.groupby(xs, lambda x: x[:3]):
+        windows = _windows(run := tuple(alike), axis)
+        parts += [windows] if windows else run
+    if len(parts) == 1 < len(xs):
+        return parts[0]
     result = graph.new("blank", "", (), out.shape, out.dtype)
     strides, start = c_strides(out.shape), 0
-    for x in xs:
+    for x in parts:
         if math.prod(x.shape):
             result = graph.indexed("put", "store", result, x, Selection(x.shape, strides, start))
         start += x.shape[axis] * strides[axis]
@@ -305,7 +309,7 @@ def _concatenate(graph: IRGraph, out: Value, *xs: IRView, axis: int) -> IRView:
 def _windows(xs: tuple[IRView, ...], axis: int) -> IRView | None:
     """A stack of slices of one array, each a fixed step on from the last, is a view of it."""
     first = xs[0]
-    if len(xs) < 2 or first.shape[axis] != 1 or any(x[:3] != first[:3] for x in xs):
+    if len(xs) < 2 or first.shape[axis] != 1:
         return None
     steps = {tuple(map(operator.sub, b.starts, a.starts)) for a, b in itertools.pairwise(xs)}
     moving = [(i, n) for step in steps for i, n in enumerate(step) if n]

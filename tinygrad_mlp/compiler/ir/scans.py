@@ -271,6 +271,9 @@ class _Scan:
         if axis is None:
             return blocks.pick(range(1, len(blocks.shape)))
         whole = graph.new("blank", "", (), squeezed(value.shape), value.dtype)
-        strides = c_strides(whole.shape)
-        place = Selection(blocks.shape, (self.chunks.stride * strides[0], *strides), 0)
-        return graph.indexed("put", "store", whole, blocks, place)
+        (count, _, block, stride), strides = self.chunks, c_strides(whole.shape)
+        overlap = blocks.slice(0, range(count - 1, count)).slice(1, range(stride, block))
+        for part, row in (blocks.slice(1, range(stride)), 0), (overlap, count * stride):
+            place = Selection(part.shape, (stride * strides[0], *strides), row * strides[0])
+            whole = graph.indexed("put", "store", whole, part, place) if all(part.shape) else whole
+        return whole
