@@ -20,6 +20,8 @@ VIEWS = {
     "row of an expansion": lambda x: x[0].expand(2, 4)[1],
     "expansion with no repeats": lambda x: x.expand(1, 3, 4),
     "constructor": tg.Tensor,
+    "NumPy's rot90": lambda x: np.rot90(x, -1)[1:],
+    "NumPy's diag": lambda x: np.diag(x, 1),
     "windows": lambda x: x.unfold(1, 2, 2),
     "NumPy's windows": lambda x: np.lib.stride_tricks.sliding_window_view(x, (3, 1))[0, ::2],
     "strided": lambda x: x.as_strided((3,), (5,)),
@@ -350,3 +352,22 @@ def test_an_array_under_a_transform_keeps_numpys_order_of_axes():
 
     x = np.arange(18.0).reshape(2, 3, 3)
     assert tg.value_and_grad(function)(x)[0] == function(x)
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, tg.compile])
+@pytest.mark.parametrize("tied_at", [0, 2])
+def test_parameters_on_the_same_memory_both_update_it(tied_at, prepare):
+    a, b = nn.Parameter(tg.zeros(2, 3)), nn.Parameter(tg.zeros(3, 2))
+    optimizer = optim.SGD([a, b], lr=1)
+
+    @prepare
+    def step():
+        optimizer.zero_grad()
+        (a.sum() + 10 * b.sum()).backward()
+        optimizer.step()
+
+    for i in range(6):
+        if i == tied_at:
+            b.data = a.data.T
+        step()
+    assert a.unique().tolist() == b.unique().tolist() == [-6 - 10 * (6 - tied_at)]

@@ -123,3 +123,29 @@ def test_a_buffer_with_a_gradient_in_it_never_drops_that():
     for drop in (numpy.asarray, X.dot, pickle.dumps, lambda h: h.tobytes()):
         with pytest.raises(RuntimeError, match="drop its gradient"):
             drop(h)
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_shuffling_a_buffer_keeps_its_rows():
+    def shuffled(x):
+        rows = np.zeros((5, 2))
+        rows += x
+        np.random.default_rng(0).shuffle(rows)
+        return rows
+
+    x = np.arange(10.0).reshape(5, 2)
+    wanted = np.random.default_rng(0).permutation(x)
+    assert shuffled(x).tolist() == wanted.tolist()
+    assert tg.grad(lambda x: (shuffled(x) * wanted).sum())(x).tolist() == x.tolist()
+
+
+@pytest.mark.parametrize("write", [lambda h, x: h.__setitem__(0, x), lambda h, x: h.__iadd__(x)])
+def test_no_gradient_is_written_behind_a_plain_view(write):
+    def function(x):
+        buffer = np.zeros(2)
+        plain = np.asarray(buffer)
+        write(buffer, x)
+        return plain[0] * x
+
+    with pytest.raises(TypeError, match="gradient would be lost"):
+        tg.grad(function)(1.0)

@@ -65,7 +65,7 @@ def local_gradients(
     joint = op.joint and op.joint([*map(wanted.__contains__, node.parents)], *given, **params)
     parts, i = [], -1
     for parent in node.parents:
-        i += 1  # noqa: SIM113  (enumerate takes longer)
+        i += 1
         if parent not in wanted:
             continue
         if joint:

@@ -252,7 +252,7 @@ _BY_NAME: dict[str, Function] = {
     "take_along_axis": lambda arr, indices, axis=-1: tg.take_along_dim(arr, indices, axis),
     "tril": lambda m, k=0: tg.tril(m if m.ndim > 1 else m.expand(len(m), -1), k),
     "triu": lambda m, k=0: tg.triu(m if m.ndim > 1 else m.expand(len(m), -1), k),
-    "diag": lambda v, k=0: tg.diag(v, k),
+    "diag": lambda v, k=0: v.diagonal(k) if v.ndim == 2 else tg.diag(v, k),
     "diagonal": lambda a, offset=0, axis1=0, axis2=1: tg.diagonal(a, offset, axis1, axis2),
     "trace": lambda a, offset=0, axis1=0, axis2=1: tg.diagonal(a, offset, axis1, axis2).sum(-1),
     "diagflat": lambda v, k=0: tg.flatten(v).diag(k),

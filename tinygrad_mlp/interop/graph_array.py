@@ -7,6 +7,7 @@ would. Where the array would have met a Tensor or one of our functions, the resu
 
 from __future__ import annotations
 
+import dis
 import functools
 import numbers
 import operator
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from tinygrad_mlp.core.cuts import DroppedGradient
 from tinygrad_mlp.core.dtypes import default_dtype, float64
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.mutation import set_items, split_index
@@ -26,6 +28,7 @@ from tinygrad_mlp.functions.operators import KNOWN_TYPES, is_foreign
 from tinygrad_mlp.functions.registry import Function
 from tinygrad_mlp.interop.methods import ATTRIBUTES, METHODS
 from tinygrad_mlp.ops.indexing import getitem
+from tinygrad_mlp.support.callsite import user_position
 from tinygrad_mlp.support.tree import leaves, map_leaves
 
 _PLAIN = KNOWN_TYPES - {Tensor}
@@ -54,6 +57,8 @@ class GraphArray(NDArrayOperatorsMixin):
         if not kwargs and how == "__call__" and _all_float64(inputs) and is_followed(self._tensor):
             operands = map(unwrapped, inputs)
             return map_leaves(stand_in, self._tensor.__array_ufunc__(ufunc, how, *operands))
+        for target in kwargs.get("out", ()):
+            _refuse_stale_views(target, inputs)
         if how != "__call__" or any(isinstance(x, Tensor) or is_foreign(type(x)) for x in inputs):
             return call(getattr(ufunc, how), inputs, kwargs)
         return call(ufunc, inputs, kwargs, functools.partial(_in_numpys_dtypes, ufunc))
@@ -97,13 +102,15 @@ class GraphArray(NDArrayOperatorsMixin):
                 return as_buffer(found) if is_differentiating() else found
         index, arrays = split_index(key)  # a Tensor would take its integers first
         part = apply(getitem, x, *arrays, index=index)
-        return stand_in(part if part.ndim else part.clone())  # a scalar is no view
+        is_view = part.ndim and not (type(key) is int and _is_shuffling())  # a scalar is none
+        return stand_in(part if is_view else part.clone())
 
     def __setitem__(self, key: Any, values: Any) -> None:
         is_plain = type(values) in _PLAIN and not is_followed(self._tensor)
         if is_plain:
             self._tensor.numpy()[key] = values
         else:
+            _refuse_stale_views(self, values)
             set_items(self._tensor, key, values)
 
     def __len__(self) -> int:
@@ -134,6 +141,23 @@ class GraphArray(NDArrayOperatorsMixin):
 
     def _text(self) -> Any:
         return np.asarray(self._tensor._peek("Printing", "text"))[()]
+
+
+def _is_shuffling() -> bool:
+    """Whether NumPy's ``shuffle`` is asking for a row. Swapping two views would lose one."""
+    code, offset = user_position()
+    return "shuffle" in code.co_names and dis.opname[code.co_code[offset]] in ("CALL", "PRECALL")
+
+
+def _refuse_stale_views(target: Any, values: Any) -> None:
+    """A plain array on the same memory would show the new values, but without their gradient."""
+    alias = target._tensor._alias if type(target) is GraphArray else None
+    is_lent = alias and alias.storage.loans and is_differentiating()
+    if is_lent and any(getattr(x, "requires_grad", False) for x in leaves(values)):
+        raise DroppedGradient(
+            "A plain array, as from np.asarray, shares this buffer's memory, and there the "
+            "gradient would be lost. Use the buffer itself, or give that array a copy."
+        )
 
 
 def _forwarded(name: str) -> Function:

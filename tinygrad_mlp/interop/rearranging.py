@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_mlp import functions as tg
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
-from tinygrad_mlp.functions.arguments import axis_of
+from tinygrad_mlp.functions.arguments import axes_in_order, axis_of
 from tinygrad_mlp.functions.registry import Function
 from tinygrad_mlp.interop.graph_array import stand_in
 from tinygrad_mlp.interop.table import deliver, enter, flat_if_none, means, on_values
@@ -96,6 +96,14 @@ def _sliding_window_view(x: Tensor, window_shape: Any, axis: Any = None) -> Tens
     return x
 
 
+@means(np.rot90)
+def _rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+    first, second = axes_in_order(axes, m.ndim)
+    for _ in range(k % 4):
+        m = np.flip(m, second).transpose(first, second)  # type: ignore[assignment]
+    return m[...]
+
+
 @means(np.partition)
 def _partition(a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Tensor:
     x, axis = flat_if_none(a, axis)
@@ -150,7 +158,6 @@ enter(
     {
         "delete": lambda arr, obj, axis=None: _moving(np.delete)(arr, obj, axis),
         "resize": _moving(np.resize),
-        "rot90": lambda m, k=1, axes=(0, 1): _moving(np.rot90)(m, k, axes),
         "compress": lambda condition, a, axis=None: rearranged(
             lambda places: on_values(np.compress)(condition, places, axis), a
         ),

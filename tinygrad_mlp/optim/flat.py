@@ -121,10 +121,11 @@ class Bucket:
         return _Block(slice(start, stop), parts, state, self.scratch[: stop - start])
 
     def fits(self) -> bool:
-        """Whether the parameters still have their shapes and dtype."""
+        """Whether the parameters still have their shapes, their dtype and memory of their own."""
         self.untouched = all(map(operator.is_, map(_VALUES, self.params), self.views))
-        return self.untouched or all(
-            (p.shape, p.dtype) == (shape, self.stored) for p, _, shape in self.places
+        return self.untouched or (
+            all((p.shape, p.dtype) == (shape, self.stored) for p, _, shape in self.places)
+            and not share_memory(self.params)
         )
 
     def replayed(self, replayer: Any, optimizer: Any, settings: dict[str, Any]) -> bool:
@@ -185,6 +186,15 @@ class Bucket:
                 p._array = array
             else:
                 store(p, array)
+
+
+def share_memory(params: list[Tensor]) -> bool:
+    """Whether two are tied, as by ``a.data = b.data``. Each must then see the other's update."""
+    shared = [p for p in params if p._alias is not None]
+    if len({p._alias.storage for p in shared}) == len(shared):  # type: ignore[union-attr]
+        return False
+    spans = sorted(np.lib.array_utils.byte_bounds(np.asarray(p._array)) for p in shared)
+    return any(start < stop for (_, stop), (start, _) in itertools.pairwise(spans))
 
 
 def _move(state: Tensor, memory: np.ndarray) -> None:

@@ -17,7 +17,7 @@ from tinygrad_mlp.core.storage import store, writable
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.functions.construction import tensor
 from tinygrad_mlp.optim import advice
-from tinygrad_mlp.optim.flat import FlatBuffers, flush_subnormals, working_dtype
+from tinygrad_mlp.optim.flat import FlatBuffers, flush_subnormals, share_memory, working_dtype
 from tinygrad_mlp.support.tree import map_leaves
 from tinygrad_mlp.trace.hooks import live_setting, setting_up, untraced
 
@@ -164,10 +164,7 @@ class Optimizer:
                 added = self._step_traced(params, [p.grad for p in params], states, settings)
                 for p, entries in zip(params, added, strict=True):
                     self._keep(p, entries)
-            elif self.elementwise:
-                if not self._flat.is_current(index, params, self.state, fills):
-                    self._prepare(params, fills)
-                    self._flat.build(index, params, self.state, fills)
+            elif self.elementwise and self._has_buckets(index, params, fills):
                 for bucket in self._flat.buckets(index):
                     if not (replayer and bucket.replayed(replayer, self, settings)):
                         quiet.copy().run(bucket.step, self._run_rule, settings)
@@ -175,6 +172,15 @@ class Optimizer:
                 self._prepare(params, fills)
                 quiet.copy().run(self._step_each, params, settings)
         return loss
+
+    def _has_buckets(self, group: int, params: list[Tensor], fills: Mapping[str, float]) -> bool:
+        """Bring a group's buckets up to date, if its parameters can be updated all at once."""
+        if not self._flat.is_current(group, params, self.state, fills):
+            if share_memory(params):
+                return False
+            self._prepare(params, fills)
+            self._flat.build(group, params, self.state, fills)
+        return True
 
     def _check_loop(self, steps: int) -> None:
         """Warn of a training loop whose calls are missing or out of order."""

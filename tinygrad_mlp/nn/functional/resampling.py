@@ -52,7 +52,8 @@ def cubic(distance: Any, a: float = -0.75) -> Any:
 
 def _nearest(x: Tensor, axis: int, size: int, step: float, exact: bool) -> Tensor:
     length = x.shape[axis]
-    if size in (length, 2 * length) and not exact:  # whatever the factor that was rounded to it
+    # For images alone, PyTorch ignores a factor that was rounded to one of these sizes.
+    if x.ndim == 4 and size in (length, 2 * length) and not exact:
         step = length / size
     # In float32, so that a position on the edge between two pixels falls as it does in PyTorch.
     positions = (np.arange(size, dtype=np.float32) + 0.5 * exact) * np.float32(step)
