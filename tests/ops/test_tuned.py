@@ -70,7 +70,7 @@ def test_short_rows_are_copied_added_and_joined(key):
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 2000), (0, 300), (0, 2), (-2000, 2000)])
-@pytest.mark.parametrize("shape", [(1500,), (30, 50)])
+@pytest.mark.parametrize("shape", [(3000,), (60, 50)])
 def test_repeated_rows_add_up_in_their_order(low, high, shape):
     rows, values = np.random.default_rng(0).integers(low, high, shape), sample(*shape, 4, 8)
     wanted = np.zeros((2000, 4, 8), np.float32)
@@ -80,6 +80,14 @@ def test_repeated_rows_add_up_in_their_order(low, high, shape):
     table = tg.zeros(wanted.shape, requires_grad=True)  # and on top of a gradient that is there
     tg.autograd.backward([table[rows], table[rows], table * 1], [values, values, wanted])
     np.testing.assert_allclose(table.grad, 3 * wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(70_001, 1), (3, 7000, 5), (9, 9000)])
+def test_a_row_is_added_to_every_row(shape):
+    x, row = sample(*shape), sample(shape[-1])
+    wanted = x + row
+    tuned.add_to_each_row(x, row)
+    assert_same_bits(x, wanted)
 
 
 def test_a_row_out_of_range_is_refused():

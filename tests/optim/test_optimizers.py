@@ -13,6 +13,7 @@ import tinygrad_mlp.nn.functional as F
 from tests.optim.cases import FOR_MATRICES, OPTIMIZERS, trained
 from tinygrad_mlp import nn, optim
 from tinygrad_mlp.optim import flat
+from tinygrad_mlp.support import threads
 from tinygrad_mlp.trace.tracer import Trace
 
 X, Y = np.random.default_rng(0).normal(size=(2, 12, 3))
@@ -86,7 +87,10 @@ def test_flat_blocks_and_traces_equal_one_optimiser_for_each_tensor(name, option
     one_by_one = type("OneByOne", (kind,), {"elementwise": False})
     opt, each = kind(together, **options), [one_by_one([p], **options) for p in apart]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flat, "BLOCK", data.draw(st.sampled_from([1, 5, 1000])))
+        patch.setattr(flat.blocks, "BLOCK", data.draw(st.sampled_from([1, 5, 1000])))
+        patch.setattr(flat.blocks, "COSTLY", 4)
+        patch.setattr(flat, "_LINE", 2)
+        patch.setitem(threads.settings, "threads", 2)
         for _ in range(5):
             for p, q, own in zip(together, apart, each, strict=True):
                 moves = data.draw(st.integers(0, 3)) < 3

@@ -17,7 +17,7 @@ import numpy as np
 
 from tinygrad_mlp.support.threads import parallel_map
 
-BLOCK = 1 << 18
+BLOCK = 1 << 19
 """The most elements in a block. Smaller ones would have threads queue for the interpreter."""
 
 # Values of ``Op.split_from``, by what an element costs: several passes over memory, or about one.
@@ -30,6 +30,11 @@ def cores_of(signature: str | None, operands: int) -> list[int]:
     if signature is None:
         return [0] * (operands + 1)
     return [len(re.findall(r"\w+", core)) for core in re.findall(r"\(.*?\)", signature)]
+
+
+def count_for(size: int) -> int:
+    """How many blocks so many elements make: an even number, which two threads share equally."""
+    return 2 * math.ceil(size / (2 * BLOCK))
 
 
 class Blocks:
@@ -53,7 +58,7 @@ class Blocks:
         free = [i for i, n in enumerate(stacks[0]) if n > 1 and i not in used]
         if not free or np.broadcast_shapes(*stacks) != stacks[0]:
             return None
-        count = 2 * math.ceil(whole.size / (2 * BLOCK))
+        count = count_for(whole.size)
         axis = max(free, key=lambda i: (min(whole.shape[i], count), abs(whole.strides[i])))
         return cls(whole, cores[0], axis, min(count, whole.shape[axis]))
 

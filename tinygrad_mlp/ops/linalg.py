@@ -12,6 +12,7 @@ from tinygrad_mlp.ops.op import Array, Op, Rule, declare
 from tinygrad_mlp.ops.reductions import norm, sum_along
 from tinygrad_mlp.ops.scans import product_of_others
 from tinygrad_mlp.ops.shape import concatenate
+from tinygrad_mlp.ops.tuned import add_to_each_row
 
 _SMALL = 1 << 14
 
@@ -44,7 +45,7 @@ def _tuned_linear(x: Array, weight: Array, bias: Array) -> Array:
     if bias.ndim > 1:
         return _linear(x, weight, bias)
     product = _matmul(x, weight.mT)
-    product += bias
+    add_to_each_row(product, bias)
     return product
 
 

@@ -186,8 +186,11 @@ def _margin(x: Array, axis: Axes, keepdims: bool) -> Array:
 def _extreme(choose: Any) -> Any:
     def forward(x: Array, axis: Axes, keepdims: bool) -> Array:
         plan = _as_matrix(x.shape, axis)
-        if plan is None or not plan[1] or plan[0][1] > SHORT_ROW:
+        if plan is None or not plan[1] or (plan[0][1] > SHORT_ROW and not x.flags.c_contiguous):
             return choose.reduce(x, axis, keepdims=keepdims)
+        if plan[0][1] > SHORT_ROW:  # this starts on each row sooner than ``reduce`` does
+            starts = np.arange(0, x.size, plan[0][1])
+            return choose.reduceat(x.ravel(), starts).reshape(plan[2 + keepdims])
         return choose.reduce(x.reshape(plan[0]).T.copy()).reshape(plan[2 + keepdims])
 
     return forward

@@ -112,6 +112,18 @@ def add_into(target: np.ndarray, values: Array) -> None:
         target += values
 
 
+def add_to_each_row(target: np.ndarray, row: np.ndarray) -> None:
+    """``target += row``. NumPy copies rows that are shorter than its buffer, so join many."""
+    if target.size < 16 * LARGE or not target.flags.c_contiguous or row.shape != target.shape[-1:]:
+        target += row
+        return
+    many = np.tile(row, math.ceil(2 * LARGE / len(row)))
+    flat, rest = target.reshape(-1), target.size % len(many)
+    flat[:rest] += many[:rest]
+    joined = flat[rest:].reshape(-1, len(many))
+    joined += many
+
+
 @instead_of(lambda *xs, axis: np.concatenate(xs, axis))
 def concatenate(*xs: Array, axis: int) -> Array:
     """``np.concatenate``."""
@@ -126,24 +138,29 @@ def concatenate(*xs: Array, axis: int) -> Array:
 
 
 def add_rows(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
-    """``np.add.at(target, rows, values)``, for a contiguous ``target`` and ``rows`` in its range.
+    """``np.add.at(target, rows, values)``, for a contiguous target and rows in its range."""
+    width = math.prod(target.shape[1:])
+    target, values = target.reshape(-1, width), values.reshape(-1, width)
+    if values.size < 16 * LARGE or not _add_by_rounds(target, rows, values):
+        places = (rows * width)[:, None] + np.arange(width)
+        np.add.at(target.reshape(-1), places.ravel(), values.ravel())
 
-    The first values of all the rows are added at once, then the second of those that have two, and
-    so on. The terms of each sum keep their order.
+
+def _add_by_rounds(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> bool:
+    """Add the first values of all rows at once, then the second of those that have two, and so on.
+
+    Do nothing and return False if the rounds would be many and small.
     """
-    count, width = len(rows), math.prod(target.shape[1:])
-    target, values = target.reshape(-1, width), values.reshape(count, width)
-    shift = count.bit_length()
-    keys = np.sort(rows << shift | np.arange(count))  # quicker than a stable argsort
+    shift = len(rows).bit_length()
+    keys = np.sort(rows << shift | np.arange(len(rows)))  # quicker than a stable argsort
     ranked, order = keys >> shift, keys & (1 << shift) - 1
     edges = np.flatnonzero(np.concatenate([[True], ranked[1:] != ranked[:-1], [True]]))
     starts, repeats = edges[:-1], edges[1:] - edges[:-1]
-    if repeats.max() * LARGE > 2 * values.size:  # the rounds would be many and small
-        places = (rows * width)[:, None] + np.arange(width)
-        np.add.at(target.reshape(-1), places.ravel(), values.ravel())
-        return
+    if repeats.max() * LARGE > values.size:
+        return False
     starts = starts[np.argsort(-repeats)]
     totals = target.take(named := ranked[starts], 0)
     for turn, left in enumerate(np.bincount(repeats)[:0:-1].cumsum()[::-1].tolist()):
         totals[:left] += values.take(order[starts[:left] + turn], 0)
     target[named] = totals
+    return True

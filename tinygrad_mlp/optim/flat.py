@@ -1,7 +1,7 @@
 """Running an elementwise rule over many parameters at once, in eager mode.
 
 On a small network a step costs what its NumPy calls cost, so all parameters share each call. On
-a large one it costs what memory traffic costs, so the rule runs on one cache-sized block at a time.
+a large one it costs what memory traffic costs, so the rule runs on blocks, in several threads.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,19 +17,18 @@ import numpy as np
 from tinygrad_mlp.core.storage import aligned_empty, store
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.construction import from_numpy
+from tinygrad_mlp.ops import blocks
 from tinygrad_mlp.support.callsite import is_ours
+from tinygrad_mlp.support.threads import parallel_map
 from tinygrad_mlp.support.tree import leaves, map_leaves
 
-BLOCK = 1 << 17
-"""Elements in a block. The rule's few arrays of this size stay in the cache."""
-
+_LINE = 16  # elements, which fill whole lines of the cache
 _SMALL = 1 << 12  # below this many elements, aligning an array costs more than it saves
 
 FLUSH_EVERY = 64
 """Steps between sweeps for subnormal numbers."""
 
 States = Mapping[Tensor, dict[str, Any]]
-UpdateRule = Callable[[np.ndarray, np.ndarray, dict[str, Any], dict[str, Any]], dict[str, Any]]
 
 
 _VALUES, _GRADIENT = operator.attrgetter("_array"), operator.attrgetter("_node.grad._array")
@@ -40,6 +39,11 @@ def working_dtype(param: Tensor) -> np.dtype:
     return np.promote_types(param.dtype, np.float32)
 
 
+def _is_our_rule(optimizer: Any) -> bool:
+    code = getattr(optimizer.update, "__code__", None)
+    return code is not None and is_ours[code.co_filename]
+
+
 class _Block(NamedTuple):
     """A cache-sized slice of a bucket's flat arrays."""
 
@@ -47,8 +51,6 @@ class _Block(NamedTuple):
     #: The parameters that lie in it, by number, and which of their elements do; none for all.
     parts: list[tuple[int, slice]]
     state: dict[str, Any]
-    #: Where its gradients are gathered.
-    grad: np.ndarray
 
 
 class _Rule(NamedTuple):
@@ -63,8 +65,7 @@ class _Rule(NamedTuple):
     @classmethod
     def of(cls, optimizer: Any, settings: dict[str, Any]) -> _Rule | None:
         """None for a user's own rule, whose Python may have effects and so is never skipped."""
-        code = getattr(optimizer.update, "__code__", None)
-        if code is None or not is_ours[code.co_filename]:
+        if not _is_our_rule(optimizer):
             return None
         live = {key: settings[key] for key in optimizer.live_settings if settings.get(key)}
         fixed = {key: settings.get(key) for key in optimizer.defaults if key not in live}
@@ -107,18 +108,18 @@ class Bucket:
             for _, place, shape in self.places
             for buffer in self.buffers.values()
         ]
-        self.scratch = aligned_empty((min(self.size, BLOCK),), self.dtype)
-        self.blocks = [self._block(start) for start in range(0, self.size, BLOCK)]
+        count = blocks.count_for(self.size) if self.size >= blocks.COSTLY else 1
+        cuts = sorted({self.size, *[self.size * i // count // _LINE * _LINE for i in range(count)]})
+        self.blocks = list(itertools.starmap(self._block, itertools.pairwise(cuts)))
 
-    def _block(self, start: int) -> _Block:
-        stop = min(start + BLOCK, self.size)
+    def _block(self, start: int, stop: int) -> _Block:
         parts = [
             (i, slice(max(start - place.start, 0), stop - place.start))
             for i, (_, place, _) in enumerate(self.places)
-            if place.start < stop and place.stop > start and self.size > BLOCK
+            if place.start < stop and place.stop > start and stop - start < self.size
         ]
         state = {key: buffer[start:stop] for key, buffer in self.buffers.items()}
-        return _Block(slice(start, stop), parts, state, self.scratch[: stop - start])
+        return _Block(slice(start, stop), parts, state)
 
     def fits(self) -> bool:
         """Whether the parameters still have their shapes, their dtype and memory of their own."""
@@ -158,25 +159,35 @@ class Bucket:
         optimizer._step_traced(params, grads, states, settings)
         return params
 
-    def step(self, rule: UpdateRule, settings: dict[str, Any]) -> None:
-        """Apply the rule, and give the parameters their new values."""
+    def step(self, optimizer: Any, settings: dict[str, Any]) -> None:
+        """Apply the optimiser's rule, and give the parameters their new values."""
         count = self.count[()] = self.count.item() + 1
         if self.values is None or not self.untouched:
             self.values = np.concatenate(list(map(_VALUES, self.params)), axis=None)
         grads = list(map(_GRADIENT, self.params))
-        # The last graph still holds the old values.
-        new = (np.empty if self.size < _SMALL else aligned_empty)((self.size,), self.dtype)
-        for span, parts, state, grad in self.blocks:
+        empty = np.empty if self.size < _SMALL else aligned_empty
+        new = empty((self.size,), self.dtype)  # the last graph still holds the old values
+
+        def update(block: _Block) -> None:
+            span, parts, state = block
             param = new[span]
+            grad = empty(param.shape, self.dtype)
             param[...] = self.values[span]
             np.concatenate([grads[i].ravel()[part] for i, part in parts] or grads, None, grad)
-            if rule(param, grad, {**state, "step": count} if self.counted else state, settings):
+            given = {**state, "step": count} if self.counted else state
+            if optimizer._run_rule(param, grad, given, settings):
                 raise ValueError("An elementwise rule must name all its state in initial_state().")
             if count % FLUSH_EVERY == 0:
                 flush_subnormals(state.values())
-        new = self.values = new.astype(self.stored, copy=False)
+
+        if len(self.blocks) > 1 and _is_our_rule(optimizer):  # a user's may not be thread-safe
+            parallel_map(update, self.blocks)
+        else:
+            for block in self.blocks:
+                update(block)
+        flat = self.values = new.astype(self.stored, copy=False)
         self._hand_out(
-            [new[at] if len(shape) == 1 else new[at].reshape(shape) for _, at, shape in self.places]
+            [flat[at] if len(to) == 1 else flat[at].reshape(to) for _, at, to in self.places]
         )
 
     def _hand_out(self, arrays: list[np.ndarray]) -> None:

@@ -167,7 +167,7 @@ class Optimizer:
             elif self.elementwise and self._has_buckets(index, params, fills):
                 for bucket in self._flat.buckets(index):
                     if not (replayer and bucket.replayed(replayer, self, settings)):
-                        quiet.copy().run(bucket.step, self._run_rule, settings)
+                        quiet.copy().run(bucket.step, self, settings)
             else:
                 self._prepare(params, fills)
                 quiet.copy().run(self._step_each, params, settings)
