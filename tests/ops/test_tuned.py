@@ -44,6 +44,13 @@ def test_powers_are_right_to_rounding(dtype, exponent):
         assert (np.signbit(found) == np.signbit(wanted))[numbers].all()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_erfc_in_place_equals_its_expansion(dtype):
+    x, op = sample(5000, dtype=dtype, special=True) * 4, TABLE["erfc"]
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(op(x), op.expansion(x), strict=True)
+
+
 def test_expm1_keeps_its_digits_when_most_elements_are_far_below_zero():
     x = np.concatenate([-2 - np.abs(sample(5000)), sample(500, special=True) * 1e-3]).reshape(-1, 5)
     for each in (x, x.T):

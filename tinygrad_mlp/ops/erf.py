@@ -9,6 +9,7 @@ import numpy as np
 
 from tinygrad_mlp.ops.elementwise import UNIT, elementwise
 from tinygrad_mlp.ops.op import Array, Op
+from tinygrad_mlp.ops.tuned import LARGE
 
 SLOPE_AT_0 = 2 / math.sqrt(math.pi)
 
@@ -63,7 +64,11 @@ def polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
     """Horner's scheme, with the highest power first."""
     value = coefficients[0] * x
     for coefficient in coefficients[1:-1]:
-        value = (value + coefficient) * x
+        if type(value) is np.ndarray:  # with no new arrays, this takes two thirds of the time
+            value += coefficient
+            value *= x
+        else:
+            value = (value + coefficient) * x
     return value + coefficients[-1]
 
 
@@ -92,6 +97,21 @@ def _erfc(x: Array) -> Array:
     size = np.minimum(np.abs(x), 28)
     tail = np.exp(-size * size) * _scaled_tail(size)
     return (x < 0).astype(x.dtype) * (2 - 2 * tail) + tail
+
+
+def _tuned_erfc(x: Array) -> Array:
+    """The same arithmetic, in place."""
+    if x.size < LARGE or x.dtype.itemsize < 4:
+        return _erfc(x)
+    size = np.abs(x)
+    tail = _scaled_tail(size.clip(0, 28, size))
+    size *= size
+    tail *= np.exp(np.negative(size, size), size)
+    mirrored = np.multiply(tail, -2, size)
+    mirrored += 2
+    mirrored *= x < 0
+    tail += mirrored
+    return tail
 
 
 def _erfcx(x: Array) -> Array:
@@ -147,7 +167,9 @@ def _ndtri_rule(g: Array, out: Array, p: Array) -> Array:
 
 
 erf = elementwise("erf", _erf, lambda g, out, x: g * SLOPE_AT_0 * np.exp(-x * x), composed=True)
-erfc = elementwise("erfc", _erfc, lambda g, out, x: g * -SLOPE_AT_0 * np.exp(-x * x), composed=True)
+erfc = elementwise(
+    "erfc", _tuned_erfc, lambda g, out, x: g * -SLOPE_AT_0 * np.exp(-x * x), expansion=_erfc
+)
 erfcx: Op = elementwise(
     "erfcx", _erfcx, lambda g, out, x: g * erfcx_slope(x), composed=True, public=()
 )

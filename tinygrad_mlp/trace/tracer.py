@@ -30,7 +30,7 @@ from tinygrad_mlp.core.storage import (
 from tinygrad_mlp.core.tensor import Tensor, wrap
 from tinygrad_mlp.ops.elementwise import detach
 from tinygrad_mlp.ops.op import Array, Op
-from tinygrad_mlp.support.callsite import user_position
+from tinygrad_mlp.support.callsite import Position, user_position
 from tinygrad_mlp.trace.journal import Journal
 from tinygrad_mlp.trace.script import Script
 from tinygrad_mlp.trace.steps import Escape, Event, GradUse, Pass, Step, Value, Write, graft, needed
@@ -113,6 +113,8 @@ class Trace:
         self.preparations: dict[Value, Callable[[Tensor], Tensor]] = {}
         #: If its owner sets a list here: each result of an op.
         self.results: list[weakref.ref[Tensor]] | None = None
+        #: If set, the line of every step that has no node. That saves looking for its own.
+        self.position: Position | None = None
         self.start = next(clock)
         self.outer: Trace | None = None
         self._labels: dict[int, tuple[weakref.ref[np.ndarray], Value, Views | None]] = {}
@@ -273,7 +275,8 @@ class Trace:
         if (alias := result._alias) and (views := self._views_of(alias.storage)) is not None:
             views.setdefault(id(alias.path), (alias.path, out))
         if node is None or node.op is None:
-            self._add(Step(op, values, params, out, False, current_scope.get(), user_position()))
+            position = self.position or user_position()
+            self._add(Step(op, values, params, out, False, current_scope.get(), position))
             return
         # The node's arrays are labelled too, for a backward pass within the trace.
         node.args = tuple(map(self._labelled, node.args, values))

@@ -23,7 +23,7 @@ from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot, wrap
 from tinygrad_mlp.ops.indexing import ARRAY
 from tinygrad_mlp.ops.logic import checked
-from tinygrad_mlp.support.callsite import user_site
+from tinygrad_mlp.support.callsite import user_position, user_site
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, matching, rebuild
 from tinygrad_mlp.trace.hooks import untraced
 from tinygrad_mlp.trace.script import Hook, Script
@@ -169,6 +169,7 @@ class _OneExample(Replayable):
         self.size, self._randomness = size, randomness
         self.trace = Trace(weakref.proxy(self))
         self.trace.results = []
+        self.trace.position = user_position()
         self.varying: set[Value] = set()
         self._batches: dict[Value, Tensor] = {}
         self._reads: list[Escape] = []
