@@ -195,6 +195,7 @@ def take_over(order: list[Node], tell: bool) -> None:
         with collector_paused():
             return take_over(order, tell)
     visited = Visited()
+    _held = (latest := previous_pass.get()) and latest()  # which would die as its nodes leave it
     for node in order:
         if node.op is not None and node.last_pass is not RELEASED:
             node.last_pass = visited
