@@ -48,7 +48,9 @@ from tinygrad_mlp.functions.generator import (
 from tinygrad_mlp.functions.memory import UntypedStorage
 from tinygrad_mlp.functions.sampling import standard_gamma as _standard_gamma
 from tinygrad_mlp.functions.switches import (
+    are_deterministic_algorithms_enabled,
     get_default_device,
+    get_float32_matmul_precision,
     set_default_device,
     set_float32_matmul_precision,
     set_num_interop_threads,
@@ -183,6 +185,7 @@ __all__ = [
     "accelerate",
     "accelerator",
     "amp",
+    "are_deterministic_algorithms_enabled",
     "as_tensor",
     "autocast",
     "autograd",
@@ -225,6 +228,7 @@ __all__ = [
     "functional_call",
     "get_default_device",
     "get_default_dtype",
+    "get_float32_matmul_precision",
     "get_num_threads",
     "get_rng_state",
     "grad",

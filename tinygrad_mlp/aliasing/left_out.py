@@ -41,7 +41,11 @@ _IDLE: dict[str, dict[str, Any]] = {
         "_log_api_usage_once": _nothing,
         "_LinAlgError": np.linalg.LinAlgError,
     },
-    "_dynamo": {"disable": _undecorated, "is_compiling": bool},
+    "_dynamo": {
+        **dict.fromkeys(("allow_in_graph", "assume_constant_result", "disable"), _undecorated),
+        **dict.fromkeys(("graph_break", "mark_dynamic", "reset"), _nothing),
+        "is_compiling": bool,
+    },
     "autograd.profiler": {"record_function": _Unprofiled},
     "profiler": {"record_function": _Unprofiled},
 }

@@ -29,8 +29,16 @@ def squared_distance(factor: Tensor, vectors: Tensor) -> Tensor:
     front, stack, n = list(range(len(own))), [sizes[i] for i in own], factor.shape[-1]
     grouped = vectors.expand(*batch, n).movedim(own, front)
     columns = grouped.reshape(*stack, math.prod(grouped.shape[len(own) : -1]), n).mT
-    solved = solve_triangular(factor.reshape(*stack, n, n), columns, upper=False)
+    factor = factor.reshape(*stack, n, n)
+    if columns.shape[-1] > n:  # a product is quicker, and unlike solving it has a native form
+        solved = _inverse(factor) @ columns
+    else:
+        solved = solve_triangular(factor, columns, upper=False)
     return solved.square().sum(-2).reshape(grouped.shape[:-1]).movedim(front, own)
+
+
+def _inverse(factor: Tensor) -> Tensor:
+    return solve_triangular(factor, tg.eye(factor.shape[-1], dtype=factor.dtype), upper=False)
 
 
 def half_log_det(factor: Tensor) -> Tensor:
@@ -84,7 +92,7 @@ class MultivariateNormal(Distribution):
             self._validate(name, matrix, form)
         if precision_matrix is not None:  # reversed, its factor is the inverse of the one we need
             upper = matrix.flip(-2, -1).cholesky().flip(-2, -1)
-            matrix = solve_triangular(upper.mT, tg.eye(upper.shape[-1], dtype=dtype), upper=False)
+            matrix = _inverse(upper.mT)
         self._unbroadcasted_scale_tril = matrix if covariance_matrix is None else matrix.cholesky()
 
     @derived

@@ -39,6 +39,16 @@ def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None
     """No effect: every algorithm is deterministic."""
 
 
+def are_deterministic_algorithms_enabled() -> bool:
+    """False, so that libraries do not turn to their slower ways."""
+    return False
+
+
+def get_float32_matmul_precision() -> str:
+    """Always "highest"."""
+    return "highest"
+
+
 def set_float32_matmul_precision(precision: str) -> None:
     """No effect: products always have full precision."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -104,6 +105,14 @@ class Hookable:
         """Call ``hook(module, incompatible_keys)`` after loading. It may change the two lists."""
         return self._add_hook("load_state_dict_post", hook)
 
+    # PyTorch's private forms, which libraries use.
+
+    _register_state_dict_hook = register_state_dict_post_hook
+
+    def _register_load_state_dict_pre_hook(self, hook: Hook, with_module: bool = False) -> Handle:
+        whole = hook if with_module else functools.partial(without_module, hook)
+        return self.register_load_state_dict_pre_hook(whole)
+
     def __setstate__(self, state: Any) -> None:
         attributes, slots = state if isinstance(state, tuple) else (state, {})
         vars(self).update(attributes or {})
@@ -113,6 +122,11 @@ class Hookable:
             found = vars(self).get(old)
             if type(found) is dict and found and all(type(key) is int for key in found):
                 vars(self)[f"_forward{old}"] = vars(self).pop(old)
+
+
+def without_module(hook: Hook, module: Any, *args: Any) -> Any:
+    """Call a hook that does not take the module."""
+    return hook(*args)
 
 
 def _with_options(hooks: dict[int, Any]) -> list[_Options]:
