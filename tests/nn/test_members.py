@@ -331,3 +331,22 @@ def test_an_empty_container_calls_no_method_of_its_subclass():
             raise AssertionError
 
     assert not Metrics()
+
+
+def test_a_subclass_may_use_common_private_names():
+    class Metric(nn.Module):
+        _persistent, _register, _gather = {"seen": False}, None, None
+
+    metric = Metric()
+    metric.seen = []
+    metric.register_buffer("total", tg.ones(1))
+    assert metric.seen == [] and list(dict(metric.named_buffers())) == ["total"]
+
+
+def test_pytorchs_private_hook_before_loading():
+    layer, state = nn.Linear(1, 1, bias=False), {"old": tg.ones(1, 1)}
+    layer._register_load_state_dict_pre_hook(
+        lambda state, *_: state.update(weight=state.pop("old"))
+    )
+    layer.load_state_dict(state)
+    assert layer.weight.item() == 1

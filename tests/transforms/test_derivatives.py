@@ -253,3 +253,7 @@ def test_forward_mode_at_the_edges():
 def test_errors(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_result_of_one_element_counts_as_a_scalar():
+    assert tg.grad(lambda x: x[None, :1] ** 2)(np.array([3.0, 1.0])).tolist() == [6, 0]

@@ -6,7 +6,7 @@ Each such package has every name and submodule, as a stand-in that raises when i
 from __future__ import annotations
 
 import contextlib
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ _IDLE: dict[str, dict[str, Any]] = {
     "_C": {
         "_get_tracing_state": _nothing,
         "_log_api_usage_once": _nothing,
+        "_functorch": SimpleNamespace(is_functorch_wrapped_tensor=_nothing),
         "_LinAlgError": np.linalg.LinAlgError,
     },
     "_dynamo": {

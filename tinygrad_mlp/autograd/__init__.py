@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tinygrad_mlp.autograd import functional
+from tinygrad_mlp.autograd import forward_ad, functional
 from tinygrad_mlp.autograd.function import Function, FunctionCtx
 from tinygrad_mlp.autograd.passes import backward, grad
 from tinygrad_mlp.core.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
@@ -18,6 +18,7 @@ __all__ = [
     "backward",
     "detect_anomaly",
     "enable_grad",
+    "forward_ad",
     "functional",
     "grad",
     "inference_mode",

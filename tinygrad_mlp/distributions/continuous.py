@@ -25,7 +25,7 @@ class LocationScale(Distribution):
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
     support = constraints.real
     has_rsample = True
-    _mean, _variance, _entropy = 0.0, 1.0, 0.0
+    _standard_mean, _standard_variance, _standard_entropy = 0.0, 1.0, 0.0
 
     def __init__(self, loc: Any, scale: Any, validate_args: bool | None = None) -> None:
         self.loc, self.scale = broadcast_all(loc, scale)
@@ -33,7 +33,7 @@ class LocationScale(Distribution):
 
     @property
     def mean(self) -> Tensor:
-        return self.loc + self.scale * self._mean if self._mean else self.loc
+        return self.loc + self.scale * self._standard_mean if self._standard_mean else self.loc
 
     @property
     def mode(self) -> Tensor:
@@ -41,7 +41,7 @@ class LocationScale(Distribution):
 
     @property
     def variance(self) -> Tensor:
-        return self.scale.square() * self._variance
+        return self.scale.square() * self._standard_variance
 
     @composite
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
@@ -61,7 +61,7 @@ class LocationScale(Distribution):
 
     @composite
     def entropy(self) -> Tensor:
-        return self.scale.log() + self._entropy
+        return self.scale.log() + self._standard_entropy
 
     def _standardised(self, value: Any) -> Tensor:
         return (self._value(value, self.loc) - self.loc) / self.scale
@@ -82,7 +82,7 @@ class LocationScale(Distribution):
 class Normal(LocationScale):
     """The normal distribution with the mean ``loc`` and the standard deviation ``scale``."""
 
-    _entropy = 0.5 + _LOG_ROOT_TWO_PI
+    _standard_entropy = 0.5 + _LOG_ROOT_TWO_PI
 
     @property
     def stddev(self) -> Tensor:
@@ -104,7 +104,7 @@ class Normal(LocationScale):
 class Laplace(LocationScale):
     """The distribution whose density falls as ``exp(-|x - loc| / scale)``."""
 
-    _variance, _entropy = 2.0, 1 + math.log(2)
+    _standard_variance, _standard_entropy = 2.0, 1 + math.log(2)
 
     def _log_density(self, z: Tensor) -> Tensor:
         return -abs(z) - math.log(2)
@@ -119,7 +119,11 @@ class Laplace(LocationScale):
 class Cauchy(LocationScale):
     """The distribution with the median ``loc`` and its quartiles ``scale`` away. It has no mean."""
 
-    _mean, _variance, _entropy = math.nan, math.inf, math.log(4 * math.pi)
+    _standard_mean, _standard_variance, _standard_entropy = (
+        math.nan,
+        math.inf,
+        math.log(4 * math.pi),
+    )
 
     def _log_density(self, z: Tensor) -> Tensor:
         return -(z * z).log1p() - math.log(math.pi)
@@ -134,7 +138,11 @@ class Cauchy(LocationScale):
 class Gumbel(LocationScale):
     """The distribution of the largest of many draws, with the mode ``loc``."""
 
-    _mean, _variance, _entropy = np.euler_gamma, math.pi**2 / 6, 1 + np.euler_gamma
+    _standard_mean, _standard_variance, _standard_entropy = (
+        np.euler_gamma,
+        math.pi**2 / 6,
+        1 + np.euler_gamma,
+    )
 
     def _log_density(self, z: Tensor) -> Tensor:
         return -z - (-z).exp()

@@ -177,7 +177,7 @@ class _Folded(TransformedDistribution):
     arg_constraints = {"scale": constraints.positive}
     support = constraints.nonnegative
     _unfolded: type[Normal | Cauchy]
-    _mean = _variance = math.inf
+    _standard_mean = _standard_variance = math.inf
 
     def __init__(self, scale: Any, validate_args: bool | None = None) -> None:
         super().__init__(self._unfolded(0, scale, False), AbsTransform(), validate_args)
@@ -189,7 +189,7 @@ class _Folded(TransformedDistribution):
 
     @property
     def mean(self) -> Tensor:
-        return self.scale * self._mean
+        return self.scale * self._standard_mean
 
     @property
     def mode(self) -> Tensor:
@@ -197,7 +197,7 @@ class _Folded(TransformedDistribution):
 
     @property
     def variance(self) -> Tensor:
-        return self.scale.square() * self._variance
+        return self.scale.square() * self._standard_variance
 
     @composite
     def log_prob(self, value: Any) -> Tensor:
@@ -220,7 +220,7 @@ class _Folded(TransformedDistribution):
 class HalfNormal(_Folded):
     """The size of a draw from ``Normal(0, scale)``."""
 
-    _unfolded, _mean, _variance = Normal, math.sqrt(2 / math.pi), 1 - 2 / math.pi
+    _unfolded, _standard_mean, _standard_variance = Normal, math.sqrt(2 / math.pi), 1 - 2 / math.pi
 
 
 class HalfCauchy(_Folded):

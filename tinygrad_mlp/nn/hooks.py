@@ -118,7 +118,9 @@ class Hookable:
         vars(self).update(attributes or {})
         for name, value in slots.items():
             object.__setattr__(self, name, value)
-        for old in "_pre_hooks", "_hooks":  # their names in pickles of release 0.1.0
+        if "_persistent" in vars(self):  # these are the names in pickles of release 0.1.0
+            vars(self).setdefault("_buffer_is_saved", vars(self)["_persistent"])
+        for old in "_pre_hooks", "_hooks":
             found = vars(self).get(old)
             if type(found) is dict and found and all(type(key) is int for key in found):
                 vars(self)[f"_forward{old}"] = vars(self).pop(old)

@@ -76,7 +76,7 @@ class Stateful(Hookable):
         return keys
 
     def _own_state(self: Any) -> dict[str, Tensor]:
-        kept = [(name, x) for name, x in self._own_buffers() if self._persistent[name]]
+        kept = [(name, x) for name, x in self._own_buffers() if self._buffer_is_saved[name]]
         return dict(self._own_parameters() + kept)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -199,7 +199,7 @@ def _write(
         ]
     if not replace:
         assign(target, value)
-    elif name in module._persistent:
+    elif name in module._buffer_is_saved:
         module._buffers[name] = value
     else:
         module._parameters[name] = Parameter(value, target.requires_grad)

@@ -87,11 +87,11 @@ class MemberDict(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         module = self._module
-        is_vacant = vars(module).get(name, ...) is None and name not in module._persistent
+        is_vacant = vars(module).get(name, ...) is None and name not in module._buffer_is_saved
         return None if is_vacant and self._kind == "parameters" else self.copy()[name]
 
     def __setitem__(self, name: str, member: Any) -> None:
-        self._module._put(self._kind, name, member)
+        self._module._put_member(self._kind, name, member)
 
     def __delitem__(self, name: str) -> None:
         self[name]  # which raises if there is none

@@ -47,7 +47,7 @@ class Module(Stateful):
 
     # Class-level defaults keep instances small, and make ``super().__init__()`` optional.
     training: bool = True
-    _persistent: Mapping[str, bool] = {}  # the buffers, by name
+    _buffer_is_saved: Mapping[str, bool] = {}  # the buffers, by name
     _declared: frozenset[str] = frozenset()  # the parameters that are plain tensors
     #: The attributes that ``repr`` shows.
     _shown: ClassVar[tuple[str, ...]] = ()
@@ -102,10 +102,10 @@ class Module(Stateful):
                     f"{name!r} is a parameter, and a {type(value).__name__} in its place would "
                     f"not be trained. Wrap it in nn.Parameter, or write to {name}.data."
                 )
-            if name in self._persistent:
+            if name in self._buffer_is_saved:
                 value = as_tensor(value)
             elif isinstance(value, Buffer):
-                self._persistent = {**self._persistent, name: value.persistent}
+                self._buffer_is_saved = {**self._buffer_is_saved, name: value.persistent}
         elif name == "parameters" and isinstance(value, Module):  # a child, but the method stays
             vars(self).pop(name, None)
             vars(self).setdefault(ITEMS, {})[name] = value
@@ -114,26 +114,28 @@ class Module(Stateful):
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
-        self._forget(name)
+        self._forget_member(name)
 
-    def _forget(self, name: str) -> None:
-        if name in self._persistent:
-            self._persistent = {key: kept for key, kept in self._persistent.items() if key != name}
+    def _forget_member(self, name: str) -> None:
+        if name in self._buffer_is_saved:
+            self._buffer_is_saved = {
+                key: kept for key, kept in self._buffer_is_saved.items() if key != name
+            }
         if name in self._declared:
             self._declared -= {name}
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Keep a tensor that is not learnt. A persistent one is part of ``state_dict()``."""
-        self._register(name, None if tensor is None else as_tensor(tensor), Tensor)
-        self._persistent = {**self._persistent, name: persistent}
+        self._register_member(name, None if tensor is None else as_tensor(tensor), Tensor)
+        self._buffer_is_saved = {**self._buffer_is_saved, name: persistent}
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """The same as setting the attribute ``name``."""
-        self._register(name, param, Parameter)
+        self._register_member(name, param, Parameter)
 
     def add_module(self, name: str, module: Module | None) -> None:
         """The same as setting the attribute ``name``."""
-        self._register(name, module, Module)
+        self._register_member(name, module, Module)
 
     register_module = add_module
 
@@ -151,7 +153,7 @@ class Module(Stateful):
             raise AttributeError(f"There is no submodule {target!r} to replace.")
         self.get_submodule(path).add_module(name, module)
 
-    def _register(self, name: str, value: Any, kind: builtins.type) -> None:
+    def _register_member(self, name: str, value: Any, kind: builtins.type) -> None:
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{name!r} must be a {kind.__name__}, not {type(value).__name__}.")
         if not name or "." in name or getattr_static(type(self), name, None) is not None:
@@ -166,27 +168,30 @@ class Module(Stateful):
 
     def _members_called(self, kind: str) -> dict[str, Any]:
         if kind == "buffers":
-            return {name: vars(self).get(name) for name in self._persistent}
+            return {name: vars(self).get(name) for name in self._buffer_is_saved}
         return dict(self._own_parameters() if kind == "parameters" else self._members(Module))
 
     def _attributes_for(self, name: str, kind: str | None) -> dict[str, Any]:
         """The dict in which the member ``name`` is, or in which a new one of that kind belongs."""
         return vars(self)
 
-    def _put(self, kind: str, name: str, member: Any) -> None:
+    def _put_member(self, kind: str, name: str, member: Any) -> None:
         holder, key = slot_of(self._attributes_for(name, kind), name)
         holder[key] = member
         if kind == "buffers":
-            self._persistent = {**self._persistent, name: self._persistent.get(name, True)}
+            self._buffer_is_saved = {
+                **self._buffer_is_saved,
+                name: self._buffer_is_saved.get(name, True),
+            }
         else:
-            self._forget(name)
+            self._forget_member(name)
         if kind == "parameters" and not isinstance(member, Parameter | None):
             self._declared |= {name}
 
     def _take_out(self, name: str) -> None:
         holder, key = slot_of(self._attributes_for(name, None), name)
         del holder[key]
-        self._forget(name)
+        self._forget_member(name)
 
     # Finding things
 
@@ -228,9 +233,9 @@ class Module(Stateful):
         ]
 
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
-        return [(k, v) for k in self._persistent if isinstance(v := vars(self).get(k), Tensor)]
+        return [(k, v) for k in self._buffer_is_saved if isinstance(v := vars(self).get(k), Tensor)]
 
-    def _gather(
+    def _gather_tensors(
         self, own: Callable[[Module], Any], prefix: str, recurse: bool, once: bool
     ) -> Iterator[tuple[str, Tensor]]:
         modules = self.named_modules(prefix=prefix, remove_duplicate=once)
@@ -245,13 +250,13 @@ class Module(Stateful):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         """The parameters with their dotted names. A shared one comes once."""
-        return self._gather(Module._own_parameters, prefix, recurse, remove_duplicate)
+        return self._gather_tensors(Module._own_parameters, prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         """The buffers with their dotted names. A shared one comes once."""
-        return self._gather(Module._own_buffers, prefix, recurse, remove_duplicate)
+        return self._gather_tensors(Module._own_buffers, prefix, recurse, remove_duplicate)
 
     def children(self) -> Iterator[Module]:
         """The modules directly inside this one."""
@@ -334,7 +339,7 @@ class Module(Stateful):
         with no_grad():
             for name, tensor in self._own_parameters() + self._own_buffers():
                 new = fn(tensor)
-                if name in self._persistent and new.dtype.kind == "f" and new is not tensor:
+                if name in self._buffer_is_saved and new.dtype.kind == "f" and new is not tensor:
                     wanted = np.promote_types(new.dtype, self._narrowest_buffer)
                     new = new if wanted == new.dtype else tensor.astype(wanted)
                 if new is not tensor:

@@ -156,10 +156,10 @@ class Optimizer:
             fills = self.initial_state(settings)
             if traced:
                 if self.elementwise:
-                    setting_up(partial(self._prepare, params, fills))
+                    setting_up(partial(self._prepare_state, params, fills))
                 else:  # the rule may add to the new state, so the compiler must see a change
                     with untraced():
-                        self._prepare(params, fills)
+                        self._prepare_state(params, fills)
                 states = [self.state.get(p, {}) for p in params]
                 added = self._step_traced(params, [p.grad for p in params], states, settings)
                 for p, entries in zip(params, added, strict=True):
@@ -169,7 +169,7 @@ class Optimizer:
                     if not (replayer and bucket.replayed(replayer, self, settings)):
                         quiet.copy().run(bucket.step, self, settings)
             else:
-                self._prepare(params, fills)
+                self._prepare_state(params, fills)
                 quiet.copy().run(self._step_each, params, settings)
         return loss
 
@@ -178,13 +178,13 @@ class Optimizer:
         if not self._flat.is_current(group, params, self.state, fills):
             if share_memory(params):
                 return False
-            self._prepare(params, fills)
+            self._prepare_state(params, fills)
             self._flat.build(group, params, self.state, fills)
         return True
 
     def _check_loop(self, steps: int) -> None:
         """Warn of a training loop whose calls are missing or out of order."""
-        params = self._all_params()
+        params = self._listed_params()
         if any(p.grad is not None for p in params):
             self._flat._checked_steps = steps + 1
             advice.check_gradients(params, first=not steps)
@@ -195,7 +195,7 @@ class Optimizer:
                 "backward(), step(), with an optimiser made from this very model's parameters()."
             )
 
-    def _prepare(self, params: list[Tensor], fills: Mapping[str, float]) -> None:
+    def _prepare_state(self, params: list[Tensor], fills: Mapping[str, float]) -> None:
         """Make the state that is missing, and follow a parameter that has changed its dtype."""
         for p, (key, fill) in itertools.product(params, fills.items()):
             shape, dtype = _layout(key, p)
@@ -273,7 +273,7 @@ class Optimizer:
         """A copy of the state and the settings, with parameters numbered in order."""
         if trace := active_trace.get():
             trace.escape("it reads the optimiser's settings with state_dict()")
-        numbers = {p: i for i, p in enumerate(self._all_params())}
+        numbers = {p: i for i, p in enumerate(self._listed_params())}
         return {
             "state": {i: _copied(self.state[p]) for p, i in numbers.items() if self.state.get(p)},
             "param_groups": [
@@ -311,7 +311,7 @@ class Optimizer:
         self.state.clear()
         self.state.update(states)
 
-    def _all_params(self) -> list[Tensor]:
+    def _listed_params(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
 
     def __repr__(self) -> str:

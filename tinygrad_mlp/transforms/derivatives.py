@@ -178,7 +178,7 @@ def value_and_grad(
     def both(*args: Any, **kwargs: Any) -> Any:
         call, nested = of_arguments(fun, argnums, args, kwargs, has_aux)
         y = call.value
-        if not (isinstance(y, Tensor) and y.shape == () and y.dtype.kind == "f"):
+        if not (isinstance(y, Tensor) and y.numel() == 1 and y.dtype.kind == "f"):
             found = f"{y.dtype} of shape {y.shape}" if isinstance(y, Tensor) else type(y).__name__
             raise TypeError(
                 f"grad needs a function that returns a floating-point scalar, not {found}. Reduce "

@@ -24,7 +24,7 @@ __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "
 
 class _ConvNd(Weighted):
     _axes: ClassVar[int]
-    _function: Any
+    _convolve: Any
     _shown = ("in_channels", "out_channels", "kernel_size", "stride", "padding")
     transposed = False
 
@@ -94,7 +94,7 @@ class _Conv(_ConvNd):
         if self.padding_mode != "zeros":
             margins = conv_margins(padding, self._windows())
             input, padding = F.pad(input, margins, self.padding_mode), 0
-        return type(self)._function(
+        return type(self)._convolve(
             input, weight, bias, self.stride, padding, self.dilation, self.groups
         )
 
@@ -106,19 +106,19 @@ class _Conv(_ConvNd):
 class Conv1d(_Conv):
     """Learnt filters that slide over input of shape (batch, channels, length)."""
 
-    _axes, _function = 1, F.conv1d
+    _axes, _convolve = 1, F.conv1d
 
 
 class Conv2d(_Conv):
     """Learnt filters that slide over input of shape (batch, channels, height, width)."""
 
-    _axes, _function = 2, F.conv2d
+    _axes, _convolve = 2, F.conv2d
 
 
 class Conv3d(_Conv):
     """Learnt filters that slide over input of shape (batch, channels, depth, height, width)."""
 
-    _axes, _function = 3, F.conv3d
+    _axes, _convolve = 3, F.conv3d
 
 
 class _ConvTransposeNd(_ConvNd):
@@ -155,7 +155,7 @@ class _ConvTransposeNd(_ConvNd):
                     f"output_size={wanted} is out of reach for input of shape {x.shape}: it must "
                     f"be {least}, plus less than the stride."
                 )
-        return type(self)._function(
+        return type(self)._convolve(
             x, weight, self.bias, self.stride, self.padding, extras, self.groups, self.dilation
         )
 
@@ -163,16 +163,16 @@ class _ConvTransposeNd(_ConvNd):
 class ConvTranspose1d(_ConvTransposeNd):
     """The transpose of ``Conv1d``. With a stride it enlarges its input."""
 
-    _axes, _function = 1, F.conv_transpose1d
+    _axes, _convolve = 1, F.conv_transpose1d
 
 
 class ConvTranspose2d(_ConvTransposeNd):
     """The transpose of ``Conv2d``. With a stride it enlarges its input."""
 
-    _axes, _function = 2, F.conv_transpose2d
+    _axes, _convolve = 2, F.conv_transpose2d
 
 
 class ConvTranspose3d(_ConvTransposeNd):
     """The transpose of ``Conv3d``. With a stride it enlarges its input."""
 
-    _axes, _function = 3, F.conv_transpose3d
+    _axes, _convolve = 3, F.conv_transpose3d

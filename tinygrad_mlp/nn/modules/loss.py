@@ -72,7 +72,7 @@ class _Loss(Configured):
 
     def extra_repr(self) -> str:
         """The settings, without the reduction and the weights."""
-        shown = [name for name in self._shown if name not in ("reduction", *self._persistent)]
+        shown = [name for name in self._shown if name not in ("reduction", *self._buffer_is_saved)]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
 
 

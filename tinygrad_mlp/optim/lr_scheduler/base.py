@@ -85,7 +85,7 @@ class LRScheduler:
         try:
             inspect.signature(self.step).bind()
         except TypeError:
-            self._advance()
+            self._advance_epoch()
         else:
             self.step()
 
@@ -99,12 +99,12 @@ class LRScheduler:
 
     def step(self, epoch: float | None = None) -> None:
         """Move on by one epoch, or go to ``epoch``."""
-        self._step(epoch)
+        self._take_step(epoch)
 
     @on_every_call
-    def _step(self, epoch: float | None) -> None:
+    def _take_step(self, epoch: float | None) -> None:
         if epoch is None:
-            self._advance()
+            self._advance_epoch()
         else:
             self._jump(epoch)
 
@@ -116,17 +116,17 @@ class LRScheduler:
             "ReduceLROnPlateau takes a loss.",
         )
         if epoch < self.last_epoch:
-            self._set(self.base_lrs)
+            self._set_rates(self.base_lrs)
             self.last_epoch = -1
         while self.last_epoch < epoch:
-            self._advance()
+            self._advance_epoch()
 
-    def _advance(self) -> None:
+    def _advance_epoch(self) -> None:
         self.last_epoch += 1
         self._step_count += 1
-        self._set(self.get_lr())
+        self._set_rates(self.get_lr())
 
-    def _set(self, rates: Iterable[float]) -> None:
+    def _set_rates(self, rates: Iterable[float]) -> None:
         self._last_lr = [float(rate) for rate in rates]
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=False):
             group["lr"] = rate

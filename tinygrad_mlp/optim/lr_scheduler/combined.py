@@ -55,9 +55,9 @@ class SequentialLR(_Combined):
         """The rates for this epoch."""
         current = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch in (0, *self._milestones):
-            self._set(self.base_lrs)
+            self._set_rates(self.base_lrs)
             current.last_epoch = -1
-        current._advance()
+        current._advance_epoch()
         return current.get_last_lr()
 
 
@@ -76,5 +76,5 @@ class ChainedScheduler(_Combined):
         for scheduler in self._schedulers if self._step_count > 1 else ():  # each took a first step
             if not self.last_epoch:  # it starts afresh
                 scheduler.last_epoch = -1
-            scheduler._advance()
+            scheduler._advance_epoch()
         return self._scaled(1)

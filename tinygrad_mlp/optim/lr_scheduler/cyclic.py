@@ -40,7 +40,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
     def _jump(self, epoch: float) -> None:
         require(epoch >= 0, f"The epoch cannot be negative, as {epoch} is.")
         self.last_epoch = math.floor(epoch)
-        self._set(self._rates_at(epoch))
+        self._set_rates(self._rates_at(epoch))
 
     def get_lr(self) -> list[float]:
         """The rates for this epoch."""
@@ -178,12 +178,12 @@ class OneCycleLR(_WithMomentum):
         self.base_lrs = [rate / div_factor for rate in self.max_lrs]
         super().__init__(optimizer, last_epoch)
 
-    def _advance(self) -> None:
+    def _advance_epoch(self) -> None:
         require(
             self.last_epoch < self.total_steps,
             f"OneCycleLR has taken all its {self.total_steps} steps. Give it more total_steps.",
         )
-        super()._advance()
+        super()._advance_epoch()
 
     def get_lr(self) -> list[float]:
         """The rates for this step."""

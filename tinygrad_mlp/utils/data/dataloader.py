@@ -122,9 +122,9 @@ class DataLoader(Generic[Sample]):
         if batches is None:
             samples = dataset if is_stream else map(dataset.__getitem__, self.sampler)
             return map(self.collate_fn or _converted, samples)
-        return map((self.collate_fn or default_collate) if is_stream else self._batch, batches)
+        return map((self.collate_fn or default_collate) if is_stream else self._batch_at, batches)
 
-    def _batch(self, indices: Any) -> Any:
+    def _batch_at(self, indices: Any) -> Any:
         dataset = self.dataset
         while type(dataset) is Subset:
             dataset, indices = dataset.dataset, [dataset.indices[i] for i in indices]
