@@ -235,6 +235,15 @@ class ReplayedEngines(Engines):
     def maybe_traced(self, traced):
         return contextlib.nullcontext()
 
+    @rule(i=pick, j=pick, op=st.sampled_from(OPS), create_graph=st.booleans())
+    def recur(self, i, j, op, create_graph):
+        """The same ops and pass again and again, so that shortcuts take over."""
+        for _ in range(4):
+            count = len(self.pairs)
+            self.compute(i, j, op, False)
+            self.backward([0], {"create_graph": create_graph, "retain_graph": True}, False)
+            del self.pairs[count:]
+
     @invariant()
     def values_agree(self):
         if next(self.looks):

@@ -60,6 +60,15 @@ VALUES = [
     "m.checkpoint(m.tanh, {x})",
     "m.autograd.grad(({x} * a.sum()).sin().sum(), a, create_graph=True)[0]",
     "m.autograd.grad(({x} * w.sum()).sin().sum(), w, retain_graph=True)[0]",
+    "m.autograd.grad(y := ({x} * a.sum()).tanh(), a, m.ones_like(y) * n, create_graph=True)[0]",
+    "m.autograd.grad((({x} * w.sum()) * (n // 5 + 2)).pow(3).mean(), w, create_graph=True)[0]",
+    "sum(m.autograd.grad([(a @ w).sin()[i], ({x} * w[0]).sum()], [w, a], create_graph=True))",
+    "m.autograd.grad((y := {x} * w[1]).cos().sum(), y, create_graph=True)[0]",
+    "m.jvp(lambda v: ({x} * v.sum()).sin(), (w,), (w * 2,))[1]",
+    "Halved.apply(y := {x} * w[0]) * y + Halved.apply(y)",
+    "state[({x} > 0).sum()[None] % 3]",
+    "m.distributions.Normal({x}, {y}.sum().sin() + 2).log_prob({x} * 2)",
+    "({x} * 2 if n % 3 else {x}.detach() * 2).sin()",
     "m.nn.functional.cross_entropy({x}.reshape(1, -1), i.abs()[None])",
 ]
 EFFECTS = [
@@ -70,6 +79,9 @@ EFFECTS = [
     "state[1:] += {x}.detach().mean()",
     "{x}.numpy()[...] += 1",
     "w.data.mul_(0.99)",
+    "with m.no_grad(): y = {x} * 2; y[..., None][0] = n; see(y)",
+    "with m.set_grad_enabled(n % 3 > 0): kept.append({x}.sin() * w[0])",
+    "w.requires_grad_(False); kept.append((a * w).sum()); w.requires_grad_()",
     "a.data = a.data * 0.99",
     "see({x}.sum().item())",
     "see({x}.tolist())",
@@ -84,6 +96,10 @@ EFFECTS = [
     "({x} * w.sum()).sum().backward(retain_graph=True)",
 ]
 MISTAKES = ["{x}.sin()[m.tensor([0, 99])]", "{x} + m.ones(17, 19)", "raise KeyError"]
+MISTAKES += [
+    "y = {x}.sin().reshape(-1); y[m.tensor([0, 99])] = w[0]",
+    "y = state[(w > -9).long() * 7]; state.add_(w.detach()); state.data.mul_(y); y.tolist()",
+]
 ENDINGS = [
     "loss.backward(); optimizer.step(); optimizer.zero_grad()",
     "optimizer.zero_grad(); loss.backward(); optimizer.step(); see(a.grad)",
@@ -91,7 +107,23 @@ ENDINGS = [
     "loss.backward(); m.nn.utils.clip_grad_norm_([a, w], 1); optimizer.step(); a.grad = None",
     "loss.backward(); a.data.sub_(a.grad, alpha=0.01); a.grad.zero_()",
     "loss.backward()",
+    "own.zero_grad(); loss.backward(); own.step()",
+    "a.grad, w.grad = m.autograd.grad(loss, [a, w]); optimizer.step()",
 ]
+
+
+class Scaled(tg.optim.Optimizer):
+    """A user's own rule, which is not elementwise."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, dict(lr=lr))
+
+    def initial_state(self, group):
+        return {"step": 0, "trend": 0}
+
+    def update(self, param, grad, state, group):
+        state["trend"] += (grad - state["trend"]) / state["step"]
+        param -= group["lr"] * state["trend"] / (1 + np.sqrt((grad * grad).sum()))
 
 
 def story(lines, passes, nudge=0.0):
@@ -106,7 +138,7 @@ def story(lines, passes, nudge=0.0):
 
     names = dict(m=tg, np=np, a=a, w=w, array=array, lent=tg.from_numpy(array), see=see, kept=kept)
     names |= dict(state=tg.ones(3, dtype=tg.float64), graded=graded, Halved=Halved, copy=copy)
-    names |= dict(optimizer=tg.optim.Adam([a, w], 0.01), pickle=pickle)
+    names |= dict(optimizer=tg.optim.Adam([a, w], 0.01), own=Scaled([a, w], 0.01), pickle=pickle)
     code = compile("\n".join(lines), "<loop>", "exec")
     for n in range(passes):
         try:
@@ -136,7 +168,7 @@ def loop(seed, length=10):
             line = f"t{count} = {line}"
         elif kind is MISTAKES:
             line = f"try:\n    {sometimes}{line}\nexcept (IndexError, ValueError):\n    see(-2)"
-        elif rng.random() < 0.4:
+        elif rng.random() < 0.4 and not line.startswith("with"):
             line = sometimes + line
         try:
             trial = whole([*lines, line], count + (kind is VALUES))

@@ -69,6 +69,7 @@ class Dependents:
 
 class _OnlyObserved(Policy):
     keeps_log = False  # a forward function may run a million ops
+    may_wait = True
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ def local_gradients(
     if node.last_pass is RELEASED:
         raise node.released_error()
     given, params = (g, out, *args), node.params
-    if type(out) is Pending or type(g) is Pending:
+    if (type(out) is Pending or type(g) is Pending) and not op.on_tensors:
         given = tuple(map(computed, given))
     joint = op.joint and op.joint([*map(wanted.__contains__, node.parents)], *given, **params)
     parts, i = [], -1

@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_mlp.core.errors import ShapeError, explained
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
 from tinygrad_mlp.core.node import Spec, spec_of
-from tinygrad_mlp.core.pending import Pending, is_waiting
+from tinygrad_mlp.core.pending import SMALL, Pending, is_waiting
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.storage import Link, alias_of, follower, keep, links, positions, store, write
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, showing
@@ -106,7 +106,7 @@ def _write(
 ) -> None:
     """Write to the memory. The history of ``base``, and a trace, also need the write as ops."""
     trace = active_trace.get()
-    if base is None and trace is None:
+    if base is None and trace is None and (index is None or not _is_copied(target)):
         _write_memory(target, values, index, arrays)
         return
     owner = target if base is None else base
@@ -230,12 +230,24 @@ def put_back(whole: Tensor, views: list[Link], part: Tensor) -> Tensor:
     return part
 
 
+def _is_copied(x: Tensor, *others: Tensor) -> bool:
+    """Whether a write to a part of ``x`` is to make a whole new array, so that it can wait."""
+    if not (is_waiting(x._array) or any(is_waiting(y._array) for y in others)):
+        return False
+    storage = x._alias and x._alias.storage
+    return (
+        not (storage and storage.loans) and (storage.array if storage else x._array).size <= SMALL
+    )
+
+
 def _with_items(x: Tensor, values: Tensor, *arrays: Tensor, index: Index) -> Tensor:
     """``x`` with ``values`` at ``index``. The caller then writes them to the array of ``x``.
 
     The result shows that same array, and its node keeps no copy of it. So filling n rows does not
     cost n copies of the whole.
     """
+    if _is_copied(x, values) and active_trace.get() is None:
+        return apply(indexing.setitem, x, values, *arrays, index=index)
     unkept = values._node is not None and type(values._node.value) is Spec
     operands = showing(x._array, x), showing(values._array, values) if unkept else values
     result = apply(indexing.setitem, *operands, *arrays, index=index, _value=x._array)

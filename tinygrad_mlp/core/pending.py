@@ -15,6 +15,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tinygrad_mlp.support.tree import map_leaves
 
+SMALL = 2**14
+"""An array of so few elements costs less to copy than ending a stretch does."""
+
 
 class Layout(NamedTuple):
     """How an array lies in memory. It stands in for ``flags`` too."""

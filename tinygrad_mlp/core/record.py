@@ -70,7 +70,12 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
     # Compute the result, unless that can be put off.
     position = user_position() if recorded else None
     value, trace = _value, _trace()
-    if replayer and value is trace is None and (pending or not is_view or replayer.defers_all):
+    if (
+        replayer
+        and value is None
+        and (pending or not is_view or replayer.defers_all)
+        and (trace is None or trace.policy.may_wait)
+    ):
         value = replayer.defer(op, inputs, args, params, position)
     if value is None or _value is not None:
         if pending:

@@ -186,7 +186,7 @@ def store(tensor: Tensor, array: Array) -> None:
     leave_if_alone(tensor)
     alias, is_pending = tensor._alias, type(array) is Pending
     if is_pending and is_waiting(array) and getattr(array.stretch, "fallible", None):
-        array.get()  # an op that fails must do so before anything is overwritten
+        array.stretch.before_write(tensor, array)
     in_place = alias and (
         alias.path or alias.storage.loans or not (alias.storage.held or is_pending)
     )

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.core.errors import explained
-from tinygrad_mlp.core.pending import Pending, computed, is_waiting
+from tinygrad_mlp.core.pending import SMALL, Pending, computed, is_waiting
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops.elementwise import pow_
-from tinygrad_mlp.ops.indexing import check_range
+from tinygrad_mlp.ops.indexing import check_range, getitem, setitem
 from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Array, Op
 
@@ -25,7 +26,10 @@ def runs_at_once(op: Op, args: list[Array], recorded: bool, stretch: Stretch | N
     waiting = [stretch is None or (type(x) is Pending and x.stretch is stretch) for x in args]
     if op.view:  # so a batch is cut from a data set at once, and at another place each time
         picks = any(index.ndim for index in args[1:])
-        return not ((waiting[0] or recorded) if picks else waiting[0] and len(args) == 1)
+        is_lookup = any(waiting) and args[0].size <= SMALL  # a large table may be written to
+        return not (
+            (waiting[0] or recorded or is_lookup) if picks else waiting[0] and len(args) == 1
+        )
     floats = [x.dtype.kind == "f" for x in args]
     if op.family == "stacked" and op.prepare and all(floats):
         return True  # a factorisation is NumPy's work anyway, and callers catch its errors
@@ -43,17 +47,26 @@ def may_fail(op: Op, args: list[Array]) -> bool:
     """Whether an op may raise after it has been put off, for the values of its operands."""
     if op in (checked, check_range) or (op is pow_ and args[0].dtype.kind != "f"):
         return True
+    if op.view or op is setitem:  # known indices get ``check_indices``
+        return any(map(is_waiting, indices_in(op, args)))
     indices = [x for x in args[1:] if x.dtype.kind != "f"]
-    if op.family == "index" and not op.view:
+    if op.family == "index":
         return bool(indices)
-    # Known indices get ``check_indices``, and a loss checks known labels before it comes here.
-    return bool(op.view or op.prepare) and any(map(is_waiting, indices))
+    return bool(op.prepare) and any(map(is_waiting, indices))  # a loss checks known labels first
+
+
+def indices_in(op: Op, args: Sequence[Array]) -> Sequence[Array]:
+    """The arrays with which an op reads or writes some elements."""
+    return args[2:] if op is setitem else args[1:] if op.view else ()
 
 
 def check_indices(op: Op, args: list[Array], params: dict[str, Any]) -> None:
     """Raise now, on the user's line, if ``x[indices]`` would."""
+    index, shape = params["index"], args[0].shape
+    if index[-1] is ...:  # the axes that it stands for cannot matter
+        shape = shape[: len(index) - 1 - index.count(None)]
     try:
-        op.forward(_nothing(args[0].shape), *map(computed, args[1:]), **params)
+        getitem.forward(_nothing(shape), *map(computed, indices_in(op, args)), index=index)
     except IndexError as error:
         raise explained(error, op, args) from None
 

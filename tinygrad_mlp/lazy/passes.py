@@ -51,7 +51,7 @@ class SamplePass(NamedTuple):
     start: Entry
     kind: PassKind
     order: list[Node]
-    #: The caller's gradients, and what they became.
+    #: The caller's gradients, and the arrays that they became.
     gradients: Sequence[Any]
     seeds: dict[Node, Array]
     targets: set[Node] | None
@@ -88,7 +88,7 @@ class SamplePass(NamedTuple):
         known = {None, *made, *self.order, *[x for node in self.order for x in node.parents]}
         return (
             not self.kind.shown
-            and all(getattr(seed, "_node", None) is None for seed in self.seeds.values())
+            and all(g is None or g._node is None for g in self.gradients)
             and all(is_new(node.value) and known.issuperset(node.parents) for node in made)
             and not any(node.name or getattr(node, "data", None) for node in made)
         )

@@ -10,20 +10,26 @@ import math
 from collections.abc import Callable, Container, Sequence
 from functools import partial
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 from weakref import ref
 
 import numpy as np
 
 from tinygrad_mlp.core.backward import walk
 from tinygrad_mlp.core.dtypes import FLOATS
-from tinygrad_mlp.core.modes import active_replayer, current_scope, grad_enabled
-from tinygrad_mlp.core.node import Node, clock
+from tinygrad_mlp.core.modes import active_replayer, active_trace, current_scope, grad_enabled
+from tinygrad_mlp.core.node import Node, Spec, clock
 from tinygrad_mlp.core.pending import Layout, Pending
 from tinygrad_mlp.core.storage import keep
-from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.core.tensor import Tensor, wrap
 from tinygrad_mlp.lazy.budget import Budget
-from tinygrad_mlp.lazy.choice import check_indices, is_large_loan, may_fail, runs_at_once
+from tinygrad_mlp.lazy.choice import (
+    check_indices,
+    indices_in,
+    is_large_loan,
+    may_fail,
+    runs_at_once,
+)
 from tinygrad_mlp.lazy.entries import BACKWARD, PER_ELEMENT, PER_OP, Call, Entry, Tally, frozen
 from tinygrad_mlp.lazy.links import Links, NodeGradients, describe, operands_of
 from tinygrad_mlp.lazy.passes import PassKind, SamplePass, is_only_ops, needs_python
@@ -46,12 +52,20 @@ _PLAIN = {op for op in TABLE.values() if not (op.view or op.prepare or op.family
 """On floats, these can always be put off."""
 
 
-class Update(NamedTuple):
-    """``function(*operands, *state)`` gives new parameters, and writes to the state."""
+class Update(Protocol):
+    """An optimiser's rule, with its settings."""
 
-    function: Callable[..., Sequence[Tensor]]
-    #: The slots of the state.
-    state: range
+    #: What stands for it in the tree.
+    key: Any
+
+    def __call__(self, *given: Tensor) -> Sequence[Tensor]:
+        """The new parameters, from the operands and then the state, which it writes to."""
+
+    def is_ready(self) -> bool:
+        """Whether it may be traced yet."""
+
+    def refuse(self) -> None:
+        """It cannot be compiled."""
 
 
 class Replayer:
@@ -64,6 +78,8 @@ class Replayer:
 
     def __init__(self, compile: Callable[..., Any], patience: int | None = None) -> None:
         self._compile, self._budget = compile, Budget(patience)
+        #: Whether the same bits must come however little has been learnt.
+        self.is_reproducible = patience == 0
         self._thread = get_ident()
         self._shortcuts: Any = None
         #: Whether even the ops that gain nothing by it are put off, so that a pass can be repeated.
@@ -100,6 +116,8 @@ class Replayer:
             if self._sleep < -_BUSY_FOR - self._slowest:  # or Ctrl-C has left none open
                 self.wake(midway=True)
             return None
+        if op.on_tensors and type(args[0]) is Pending:
+            return args[0]
         is_plain, recorded = op in _PLAIN and args[0].dtype in FLOATS, position is not None
         gains = is_plain or not runs_at_once(op, args, recorded, stretch)
         if not (gains or (self.defers_all and not runs_at_once(op, args, recorded, None))):
@@ -107,6 +125,7 @@ class Replayer:
             return None
         if not recorded:  # or the node keeps them already
             if any(map(is_large_loan, inputs)):
+                self._ran_at_once = True
                 return None
             args = [keep(x) if isinstance(x, Tensor) else x for x in inputs]
         self.stretch = None
@@ -123,12 +142,12 @@ class Replayer:
             elif not entry.hot and not (stretch.deferred and self._keeps_waiting(stretch)):
                 arrays = [x.array if type(x) is Pending else x for x in args]
                 array = entry.function.on_arrays(arrays)
-            elif entry.hot and gains:
+            elif entry.hot and gains and active_trace.get() is None:
                 make = partial(self._shortcuts.for_op, stretch, entry, inputs, args, recorded)
                 stretch.tip.expect(op, entry, (recorded, grad_enabled.get()), make)
             if entry.fallible:
                 stretch.fallible[entry] = position or user_position()
-            elif not is_plain and op.view and len(args) > 1 and array is None:
+            elif not is_plain and array is None and indices_in(op, args):
                 check_indices(op, args, params)
             stretch.values.append(None)
             stretch.tip = entry
@@ -188,7 +207,8 @@ class Replayer:
 
     def suits(self, order: list[Node]) -> bool:
         """Whether to replay a pass. Only on NumPy does the gradient of a written row cost a row."""
-        return [node.op for node in order].count(setitem) <= MAX_WRITES
+        writes = [node for node in order if node.op is setitem and type(node.value) is Spec]
+        return len(writes) <= MAX_WRITES
 
     def repeat_pass(
         self, outputs: Any, gradients: Any, targets: set[Node] | None, kind: tuple[bool, ...]
@@ -214,7 +234,8 @@ class Replayer:
         stretch, kind = self.stretch, PassKind(*settings)
         if stretch is None or (kind.create_graph and not is_only_ops(order)):
             return run()
-        start, seeds, began, scope = stretch.tip, dict(seeds), next(clock), current_scope.get()
+        start, began, scope = stretch.tip, next(clock), current_scope.get()
+        seeds = {root: g._array if kind.create_graph else g for root, g in seeds.items()}
         self._ran_at_once = False
         try:
             self.defers_all = kind.create_graph
@@ -246,7 +267,7 @@ class Replayer:
                 leaves.append(node)
             elif needs_python(node, targets):
                 self._pass_back(plain, gradients, wanted, shown)
-                results |= walk([node], gradients, targets, shown, None, wanted)
+                results |= _walk_one(node, gradients, targets, shown, wanted)
                 plain = []
             else:
                 plain.append(node)
@@ -315,19 +336,15 @@ class Replayer:
     # Optimisers
 
     def update(
-        self, rule: Any, function: Any, operands: list[Array], state: list[np.ndarray]
+        self, rule: Update, operands: list[Array], state: list[np.ndarray]
     ) -> Sequence[np.ndarray] | None:
-        """End the stretch with an ``Update``, and return its results; or None if it is not done.
-
-        ``rule`` stands for ``function`` in the tree.
-        """
+        """End the stretch with an update, and return its results; or None if it is not done."""
         if (stretch := self.stretch) is None:
             return None
-        if not ((shortcut := stretch.tip.expected.get(rule)) and shortcut(stretch, operands)):
-            self._add_update(stretch, rule, operands)
-        first = len(stretch.values)
+        if not ((shortcut := stretch.tip.expected.get(rule.key)) and shortcut(stretch, operands)):
+            self._add_update(stretch, rule.key, operands)
         stretch.values += state
-        results = self._end(stretch, None, Update(function, range(first, len(stretch.values))))
+        results = self._end(stretch, None, rule)
         for x in operands if results is None else ():
             if type(x) is Pending and x.stretch is stretch:
                 x.stretch = None  # the caller's use of it is no reason for a program to store it
@@ -391,7 +408,7 @@ class Replayer:
                     stretch.forget_rehearsal()
                 results = tally.program.run(stretch)
             if results is not None:
-                stretch.leaves = ()
+                stretch.leaves = stretch.writes = ()
                 self._budget.note_native(end, tally)
             else:
                 self._keep_counting(stretch)
@@ -436,10 +453,12 @@ class Replayer:
         if not (tally.stale or self._budget.is_due(end, tally)):
             return
         wanted = tally.often_read() | {*(tally.program.covered if tally.program else ())}
-        wanted |= _likely_read(stretch, self._budget.patience == 0) | {slot} - {None}  # type: ignore[arg-type]
+        wanted |= _likely_read(stretch, self.is_reproducible) | {slot} - {None}  # type: ignore[arg-type]
         tally.stale, made = False, self._compile(stretch, wanted, update)
         if isinstance(made, str):
             tally.refusal = made
+            if update:
+                update.refuse()
         elif made is not None:
             tally.program, self._shortcuts = made, load("tinygrad_mlp.compiler.shortcuts")
             self._programs += 1
@@ -454,6 +473,20 @@ class Replayer:
         for stretch in alive[:-MAX_KEPT]:
             for x in stretch.alive():
                 x.get()
+
+
+def _walk_one(
+    node: Node, gradients: dict[Node, Array], targets: Any, shown: bool, wanted: set[Node]
+) -> dict[Node, Array]:
+    """Pass a gradient back through one node. If its rule works on Tensors, the sums wait too."""
+    if not (node.op.on_tensors and node in gradients):  # type: ignore[union-attr]
+        return walk([node], gradients, targets, shown, None, wanted)
+    parts = {node: gradients.pop(node)}
+    results = walk([node], parts, targets, shown, None, wanted)
+    for parent, part in parts.items():
+        total = gradients.get(parent)
+        gradients[parent] = part if total is None else (wrap(total) + wrap(part))._array
+    return results
 
 
 def _likely_read(stretch: Stretch, thorough: bool) -> set[int]:

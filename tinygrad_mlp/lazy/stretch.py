@@ -14,6 +14,7 @@ import numpy as np
 
 from tinygrad_mlp.core.node import Node, Spec
 from tinygrad_mlp.core.pending import Layout, Pending
+from tinygrad_mlp.core.storage import viewable
 from tinygrad_mlp.lazy.entries import Entry, Operand
 from tinygrad_mlp.ops.elementwise import pow_
 from tinygrad_mlp.ops.op import Array, Op
@@ -37,6 +38,7 @@ class Stretch:
         "slots",
         "tip",
         "values",
+        "writes",
     )
 
     def __init__(self, replayer: Any, root: Entry) -> None:
@@ -56,6 +58,8 @@ class Stretch:
         self.fallible: dict[Entry, Position] = {}
         #: The leaves that a backward pass has reached since then.
         self.leaves: Sequence[Node] = ()
+        #: And the writes since then: when, what was there, and each tensor on it with its node.
+        self.writes: Sequence[tuple[int, Any, list[tuple[ref[Any], Node | None]]]] = ()
 
     # Recording
 
@@ -115,6 +119,18 @@ class Stretch:
         """The results that something still refers to."""
         return (x for held in list(self.pendings.values()) if (x := held()) is not None)
 
+    def before_write(self, tensor: Any, new: Pending) -> None:
+        """An op that may fail is waiting. Run it before a parameter changes; note other writes."""
+        storage = tensor._alias and tensor._alias.storage
+        tensors = [x for x, _ in storage.tensors()] if storage else [tensor]
+        if any(x.requires_grad and x.is_leaf for x in tensors):
+            new.get()
+        elif self.deferred:
+            old = storage.array if storage else tensor._array
+            old = old.slot if type(old) is Pending and old.stretch is self else old
+            self.writes = self.writes or []
+            self.writes.append((self.tip.first, old, [(ref(x), x._node) for x in tensors]))  # type: ignore[attr-defined]
+
     # Computing
 
     def read(self, x: Pending) -> None:
@@ -165,11 +181,32 @@ class Stretch:
                 if any(x is None for x in values[entry.first : entry.first + len(entry.layouts)]):
                     self._compute(entry, values)
         except Exception:
+            self._undo_writes(entry)
             self._withdraw_gradients()
             raise
         for x in self.alive():
             x.array = values[x.slot]
-        self.deferred, self.leaves = False, ()
+        self.deferred, self.leaves, self.writes = False, (), ()
+
+    def _undo_writes(self, failed: Entry) -> None:
+        """In eager mode, the writes after an op that has failed would not have happened."""
+        writes, self.writes = self.writes, ()
+        for when, old, tensors in writes:
+            if when < failed.first or (type(old) is int and old >= failed.first):
+                continue
+            array = self.values[old] if type(old) is int else old
+            written = [(x, node) for held, node in tensors if (x := held()) is not None]
+            for x, node in [(x, node) for x, node in written if self._is_in_place_of(x, array)]:
+                if x._alias is not None:
+                    x._alias.storage.move(viewable(array))
+                else:
+                    x._array = array
+                x._node = node
+
+    def _is_in_place_of(self, x: Any, old: Array) -> bool:
+        whole = x._alias.storage.array if x._alias else x._array
+        is_own = type(whole) is Pending and whole.stretch is self
+        return is_own and (whole.shape, whole.strides) == (old.shape, old.strides)
 
     def _withdraw_gradients(self) -> None:
         """An op has failed, so in eager mode the backward pass after it would not have run."""

@@ -78,6 +78,8 @@ class Op:
     expansion: Callable[..., Array] | None = None
     #: If the op stands for a whole function: runs that again, so that its own ops are recorded.
     recompute: Callable[..., Array] | None = None
+    #: It only passes its first operand on, and its rule works on Tensors, so it needs no values.
+    on_tensors: bool = False
     #: The ufunc that means this op.
     ufunc: Any = None
     #: The core axes of a "stacked" op, in NumPy's notation.

@@ -6,7 +6,6 @@ a large one it costs what memory traffic costs, so the rule runs on blocks, in s
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from collections.abc import Iterable, Mapping
@@ -18,9 +17,8 @@ from tinygrad_mlp.core.storage import aligned_empty, store
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.construction import from_numpy
 from tinygrad_mlp.ops import blocks
-from tinygrad_mlp.support.callsite import is_ours
+from tinygrad_mlp.optim.replayed import ReplayedRule, is_our_rule
 from tinygrad_mlp.support.threads import parallel_map
-from tinygrad_mlp.support.tree import leaves, map_leaves
 
 _LINE = 16  # elements, which fill whole lines of the cache
 _SMALL = 1 << 12  # below this many elements, aligning an array costs more than it saves
@@ -53,26 +51,6 @@ class _Block(NamedTuple):
     state: dict[str, Any]
 
 
-class _Rule(NamedTuple):
-    """An update rule with its settings, as replay sees it."""
-
-    #: What tells it from others.
-    key: Any
-    #: The settings that are inputs of the program, and their numbers as arrays.
-    live: dict[str, Any]
-    numbers: list[np.ndarray]
-
-    @classmethod
-    def of(cls, optimizer: Any, settings: dict[str, Any]) -> _Rule | None:
-        """None for a user's own rule, whose Python may have effects and so is never skipped."""
-        if not _is_our_rule(optimizer):
-            return None
-        live = {key: settings[key] for key in optimizer.live_settings if settings.get(key)}
-        fixed = {key: settings.get(key) for key in optimizer.defaults if key not in live}
-        key = type(optimizer), repr([fixed, map_leaves(bool, live)])
-        return cls(key, live, [np.array(float(x)) for x in leaves(live)])
-
-
 class Bucket:
     """Parameters of one dtype and step count, whose state is kept in shared flat arrays."""
 
@@ -95,9 +73,7 @@ class Bucket:
         self.values: Any = None
         self.views: list[Any] = [None]
         self.untouched = False
-        #: The latest settings, and what they are to replay.
-        self._given: Any = None
-        self._rule: Any = None
+        self._rule = ReplayedRule(len(params), keys)
         self.count = np.zeros(())
         self.counted = "step" in keys
         if self.counted:
@@ -134,30 +110,12 @@ class Bucket:
         if replayer.stretch is None:
             replayer.finish()
             return False
-        given = [*map(settings.get, optimizer.defaults), optimizer.live_settings]
-        if given != self._given:
-            self._given = map_leaves(lambda x: x, given)  # a copy, as a list may be changed
-            self._rule = _Rule.of(optimizer, settings)
-        if self._rule is None:
-            return False
-        operands = [*map(_VALUES, self.params), *map(_GRADIENT, self.params), *self._rule.numbers]
-        on_tensors = functools.partial(self._on_tensors, optimizer, settings)
-        new = replayer.update(self._rule.key, on_tensors, operands, self.state)
+        arrays = [*map(_VALUES, self.params), *map(_GRADIENT, self.params)]
+        new = self._rule.offer(replayer, optimizer, settings, arrays, self.state)
         if new is not None:
             self.values = None
             self._hand_out(new)
         return new is not None
-
-    def _on_tensors(self, optimizer: Any, settings: dict[str, Any], *given: Tensor) -> list[Tensor]:
-        """The new parameters, from the operands and the state that ``replayed`` lists."""
-        rest, live = iter(given), self._rule.live
-        params = [next(rest).clone() for _ in self.params]
-        grads = [next(rest) for _ in self.params]
-        settings = settings | map_leaves(lambda _: next(rest), live)
-        shared = {"step": next(rest)} if self.counted else {}
-        states = [shared | {key: next(rest) for key in self.buffers} for _ in params]
-        optimizer._step_traced(params, grads, states, settings)
-        return params
 
     def step(self, optimizer: Any, settings: dict[str, Any]) -> None:
         """Apply the optimiser's rule, and give the parameters their new values."""

@@ -164,10 +164,14 @@ class Optimizer:
                 added = self._step_traced(params, [p.grad for p in params], states, settings)
                 for p, entries in zip(params, added, strict=True):
                     self._keep(p, entries)
-            elif self.elementwise and self._has_buckets(index, params, fills):
+            elif (self.elementwise or replayer) and self._has_buckets(index, params, fills):
                 for bucket in self._flat.buckets(index):
-                    if not (replayer and bucket.replayed(replayer, self, settings)):
+                    if replayer and bucket.replayed(replayer, self, settings):
+                        continue
+                    if self.elementwise:
                         quiet.copy().run(bucket.step, self, settings)
+                    else:
+                        quiet.copy().run(self._step_each, bucket.params, settings)
             else:
                 self._prepare_state(params, fills)
                 quiet.copy().run(self._step_each, params, settings)

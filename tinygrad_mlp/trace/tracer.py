@@ -16,6 +16,7 @@ from tinygrad_mlp.core.limits import are_mixed
 from tinygrad_mlp.core.modes import active_trace, current_scope, no_grad, quiet
 from tinygrad_mlp.core.mutation import put_back
 from tinygrad_mlp.core.node import Node, Spec, clock
+from tinygrad_mlp.core.pending import Pending
 from tinygrad_mlp.core.storage import (
     Path,
     Storage,
@@ -48,6 +49,8 @@ class Policy:
     keeps_inputs = False
     #: Whether ``.numpy()`` may be written to, which the trace cannot see.
     lends_memory = True
+    #: Whether replay may put its ops off, as it needs none of their values.
+    may_wait = False
     #: Whether a long ``scan`` may be one step, and not the steps of each pass.
     keeps_loops = False
     #: Whether its steps are to stand for the Python, so that it pays to prove a loop's body pure.
@@ -135,7 +138,8 @@ class Trace:
 
     def label(self, array: Array, value: Value, views: Views | None = None) -> np.ndarray:
         """A new array object on the same memory, which stands for ``value``."""
-        fresh = np.asarray(array).view()
+        waits = type(array) is Pending and self.policy.may_wait
+        fresh = array if waits and self.known(array) in (None, value) else np.asarray(array).view()
         self._labels[id(fresh)] = weakref.ref(fresh), value, views
         return fresh
 

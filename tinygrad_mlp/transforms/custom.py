@@ -36,7 +36,7 @@ class Attached(Op):
 
         super().__init__(name, "custom", lambda x, *_: x, joint=joint, promotion=None)
         self.expansion = lambda x, *_: elementwise.clone(x)
-        self.backward = backward
+        self.backward, self.on_tensors = backward, True
 
 
 def attach(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +25,8 @@ from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops.shape import transpose
 from tinygrad_mlp.support import progress, threads
 from tinygrad_mlp.support.collector import collector_paused
-from tinygrad_mlp.trace.steps import Value
-from tinygrad_mlp.trace.tracer import Trace
+from tinygrad_mlp.trace.steps import Escape, Event, Value
+from tinygrad_mlp.trace.tracer import Policy, Trace
 
 _DONE = int(Status.DONE)
 _WORTH_ALIGNING = 2048  # elements
@@ -40,27 +42,41 @@ def compile_stretch(
 ) -> StretchProgram | str | None:
     """The program that stores the ``wanted`` slots, or why there can be none.
 
-    It is None if an op fails on this stretch's values.
+    It is None if that must wait, as when an op fails on this stretch's values.
     """
     if problem := native_code_problem():
         return problem
+    if update and not update.is_ready():
+        return None
     with collector_paused(), progress.shown("Compiling"):
         traced = _Traced(stretch, wanted, update)
         try:
             quiet.copy().run(traced.run)  # and so outside any trace or replay
+        except _Untraceable as refusal:
+            traced.trace.journal.undo()
+            return str(refusal)
         except (ValueError, IndexError):
             if stretch.fallible:
                 return None
             raise
-        escapes = traced.trace.escapes
-        return escapes[0].reason if escapes else StretchProgram(traced)
+        return StretchProgram(traced)
+
+
+class _Untraceable(Exception):
+    """The stretch does something that a program would not repeat."""
+
+
+class _NoEscapes(Policy):
+    def observe(self, event: Event) -> None:
+        if type(event) is Escape and sys.exception() is None:
+            raise _Untraceable(event.reason)
 
 
 class _Traced:
     """The entries of a stretch, run on Tensors in a trace. Native code wants C order."""
 
     def __init__(self, stretch: Stretch, wanted: set[int], update: Update | None) -> None:
-        self._stretch, self._update, self.trace = stretch, update, Trace()
+        self._stretch, self._update, self.trace = stretch, update, Trace(_NoEscapes())
         makers = stretch.tip.makers()
         self.layouts: dict[int, Any] = {at: e.layouts[at - e.first] for at, e in makers.items()}
         stored = set()
@@ -85,14 +101,21 @@ class _Traced:
                     results = entry.function(*entry.arguments(slots))
                     slots[entry.first : entry.first + len(results)] = results
             ends = [_permuted(slots[at], _axis_order(self.layouts[at])) for at in self.stored]
-            state = [
-                (slots[at], trace.value_of(slots[at])) for at in (update.state if update else ())
-            ]
+            state = [(x, trace.value_of(x)) for x in slots[entry.first :]] if update else []
             if update:
-                ends += update.function(*entry.arguments(slots), *[x for x, _ in state])
+                ends += self._updated(update, [*entry.arguments(slots), *slots[entry.first :]])
             self.outputs += [Output(trace.value_of(x)) for x in ends]
             changed = [(trace.value_of(x), old) for x, old in state]
             self.outputs += [Output(new, True, old) for new, old in changed if new is not old]
+
+    def _updated(self, update: Update, given: list[Tensor]) -> Sequence[Tensor]:
+        try:
+            results = update(*given)
+        except Exception as error:  # on NumPy, a rule that is really at fault raises it again
+            raise _Untraceable(f"the update rule does not run on Tensors: {error}") from None
+        if self.trace.inputs.keys() - self.inputs.keys():
+            raise _Untraceable("the update rule uses other tensors than those that it is given")
+        return results
 
     def _input(self, slot: int, array: Any) -> Tensor:
         order, convert = _axis_order(array), None

@@ -13,14 +13,14 @@ import numpy as np
 
 from tinygrad_mlp.compiler.shortcuts.extension import Extension
 from tinygrad_mlp.compiler.shortcuts.routines import Ref
-from tinygrad_mlp.core.dtypes import FLOATS, float32, float64
+from tinygrad_mlp.core.dtypes import FLOATS, float32, float64, int64
 from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import pass_name_on
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.core.views import join_view
-from tinygrad_mlp.lazy.choice import check_indices
+from tinygrad_mlp.lazy.choice import check_indices, indices_in
 from tinygrad_mlp.lazy.entries import Entry
 from tinygrad_mlp.lazy.replayer import Replayer
 from tinygrad_mlp.lazy.stretch import Stretch
@@ -30,9 +30,11 @@ from tinygrad_mlp.support.callsite import user_frame, user_position
 
 _TRACE, _SCOPE, _GRAD_MODE = active_trace.get, current_scope.get, grad_enabled.get
 _IS_NUMBER = {
-    dtype: frozenset({float, int, np.float64, dtype.type}).__contains__
-    for dtype in (float32, float64)
+    float32: frozenset({float, int, np.float64, np.float32}).__contains__,
+    float64: frozenset({float, int, np.float64}).__contains__,
+    int64: frozenset({int}).__contains__,
 }
+"""Whether a number of some type simply takes the dtype of the tensors beside it."""
 
 
 def for_op(
@@ -49,7 +51,7 @@ def for_op(
     r.same(r.call(_TRACE), None)
     r.equal(r.call(len, operands), len(inputs))
     r.equal(settings, params)
-    floats = {x.dtype for x in inputs[op.promoted or slice(None)] if isinstance(x, Tensor)}
+    dtypes = {x.dtype for x in inputs[op.promoted or slice(None)] if isinstance(x, Tensor)}
     arrays: list[Any] = []
     parents: list[Any] = []
     for i, (x, array, place) in enumerate(zip(inputs, args, entry.operands, strict=True)):
@@ -57,7 +59,7 @@ def for_op(
         is_exponent = op is pow_ and i and not array.ndim  # which ``Stretch`` tells by its value
         if is_tensor and not is_exponent:
             arrays.append(r.array_of(given, array))
-        elif not is_tensor and op.promotion and floats == {array.dtype} <= _IS_NUMBER.keys():
+        elif not is_tensor and op.promotion and dtypes == {array.dtype} <= _IS_NUMBER.keys():
             r.same(r.call(_IS_NUMBER[array.dtype], r.type_of(given)), True)
             if is_exponent:
                 r.equal(given, array.item())
@@ -71,7 +73,7 @@ def for_op(
         _check_recording(r, inputs, parents, recorded)
     else:
         recorded = False
-    if op.view and len(args) > 1 and not entry.fallible:
+    if indices_in(op, args) and not entry.fallible:
         r.call(check_indices, op, r.pack(*arrays), settings)
     value = r.pending(entry.first, layout)
     position = _position(r) if recorded or entry.fallible else None

@@ -83,13 +83,18 @@ class _Pass(Extension):
             if self._pass.gradients[i] is None:  # so the seed is a constant
                 self.same(gradient, None)
                 continue
-            array = seed._array if self._kind.create_graph else seed
-            self._arrays[self._identity(array)] = self.array_of(gradient, array)
+            self._note(self.array_of(gradient, seed), seed)
             if self._kind.create_graph:
                 self.holds(gradient, Tensor, _node=None)
 
     def _match_array(self, array: Ref, sample: Array) -> None:
-        self._arrays[self._identity(sample)] = self.operand(array, sample)
+        self._note(self.operand(array, sample), sample)
+
+    def _note(self, array: Ref, sample: Array) -> None:
+        self._arrays[self._identity(sample)] = array
+        # What a recorded rule makes of a plain number, it makes with no op: a constant.
+        if isinstance(sample, np.generic) and self._kind.create_graph:
+            self.equal(array, sample)
 
     def _identity(self, sample: Array) -> int:
         return id(sample if self.is_result(sample) else computed(sample))
@@ -123,10 +128,8 @@ class _Pass(Extension):
         self.equal(self.field(node, Node, "params"), sample.params)
         args = self.field(node, Node, "args")
         for i, x in enumerate(sample.args):
-            arg = self.item(args, i)
-            self._match_array(arg, x)
-            # A rule may compute with a plain number, and what it gets is a constant here.
-            if isinstance(x, np.generic) and (self._kind.create_graph or sample.op is pow_):
+            self._match_array(self.item(args, i), x)
+            if sample.op is pow_ and isinstance(x, np.generic):  # which a program may know
                 self.equal(self._arrays[id(x)], x)
 
     # Making what the pass made

@@ -1,0 +1,177 @@
+"""What goes on without ending a stretch: writes, lookups, Functions and users' update rules."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tinygrad_mlp as tg
+import tinygrad_mlp.nn.functional as F
+from tests.lazy.loops import Halved, Scaled, replaying
+from tests.lazy.test_effects import Job, both_ways
+from tinygrad_mlp import nn, optim
+
+
+def clipped(job):
+    F.cross_entropy(job.model(job.x), (job.y * 1.0).long()).backward()
+    nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
+
+
+def filled(job):
+    rows, logits = tg.zeros(6, 3), job.model(job.x)
+    for i in range(6):
+        rows[i] = logits[i] * i
+    rows[tg.tensor([1, 2])] = logits[0]
+    with tg.no_grad():
+        weights = logits.exp()
+        weights[:, 0] = 1
+    (rows * weights).square().mean().backward()
+
+
+def looked_up(job):
+    (job.model(job.x) * tg.arange(4.0)[tg.randint(0, 4, (6, 3))]).mean().backward()
+
+
+def through_functions(job):
+    logits = job.model(job.x)
+    (Halved.apply(Halved.apply(logits)) * logits).mean().backward()
+
+
+class Lion(optim.Optimizer):
+    elementwise, decay = True, 0.01
+
+    def __init__(self, params, lr):
+        super().__init__(params, dict(lr=lr))
+
+    def initial_state(self, group):
+        return {"trend": 0}
+
+    def update(self, param, grad, state, group):
+        param -= group["lr"] * np.tanh(9 * state["trend"] + grad)
+        state["trend"] += self.decay * (grad - state["trend"])
+
+
+def plainly(job):
+    job.loss().backward()
+
+
+@pytest.mark.parametrize(
+    ("differentiate", "optimizer"),
+    [(f, optim.SGD) for f in (clipped, filled, looked_up, through_functions)]
+    + [(plainly, Lion), (plainly, Scaled)],
+)
+def test_a_step_is_one_native_stretch(differentiate, optimizer):
+    def story():
+        job = Job(optimizer)
+        for _ in range(8):
+            logs[-1].clear()
+            job.optimizer.zero_grad()
+            differentiate(job)
+            job.optimizer.step()
+        return job
+
+    logs = [{}]
+    expected = story()
+    with replaying(patience=1) as replayer:
+        logs.append(replayer.log)
+        job = story()
+        assert list(replayer.log.values()) == [True]
+    assert_allclose(job.weights(), expected.weights(), rtol=2e-4, atol=1e-6)
+
+
+def test_the_writes_after_an_op_that_fails_are_undone_and_those_before_it_stay():
+    before, after, table = tg.zeros(3), tg.zeros(3), tg.arange(3.0)
+    view, w = after[1:], tg.ones(3, requires_grad=True)
+
+    def step(scale):
+        before.add_(table[(table * 1).long()])
+        picked = table[(table * scale).long()]
+        after.add_(table * w.detach())
+        after.add_(picked * w)
+        after.tolist()
+        after.detach_()
+
+    with replaying(patience=1):
+        for _ in range(4):
+            step(1)
+        with pytest.raises(IndexError):
+            step(5)
+        assert (before.tolist(), after.tolist()) == ([0, 5, 10], [0, 8, 16])
+        assert (view.tolist(), after.requires_grad) == ([8, 16], False)
+
+
+def test_a_write_at_a_bad_index_raises_on_its_own_line():
+    with replaying(patience=1):
+        for last in 1, 1, 1, 1, 1, 3:
+            x, index = tg.ones(3).exp(), tg.tensor([0, last])
+            if last == 3:
+                with pytest.raises(IndexError):
+                    x[index] = 0
+            else:
+                x[index] = 0
+            assert (x == 0).sum().item() == 2 * (last == 1)
+
+
+class Counting(Lion):
+    calls = 0
+
+    def update(self, param, grad, state, group):
+        self.calls += 1
+        super().update(param, grad, state, group)
+
+
+class Branching(Scaled):
+    calls = 0
+
+    def update(self, param, grad, state, group):
+        if state["step"] % 3 == 0:
+            self.calls += 1
+            param -= grad
+
+
+class Standardising(Scaled):
+    def update(self, param, grad, state, group):
+        param -= group["lr"] * grad / grad.std()
+
+
+class Noisy(Scaled):
+    def update(self, param, grad, state, group):
+        param -= group["lr"] * (grad + np.asarray(tg.randn(param.shape)))
+
+
+class Remembering(Scaled):
+    def update(self, param, grad, state, group):
+        state["sum"] = state.get("sum", 0) + grad
+        param -= group["lr"] * state["sum"]
+
+
+class Peeking(Scaled):
+    def update(self, param, grad, state, group):
+        param -= group["lr"] * grad * float(group["params"][-1].detach()[0])
+
+
+@pytest.mark.parametrize("rule", [Counting, Branching, Standardising, Noisy, Remembering, Peeking])
+def test_a_rule_whose_python_matters_runs_on_every_step(rule):
+    def story():
+        job = Job(rule)
+        job.run(14)
+        return [*job.weights(), getattr(job.optimizer, "calls", 0)]
+
+    both_ways(story)
+
+
+def test_a_rule_that_is_skipped_follows_all_that_it_can_read(monkeypatch):
+    def story():
+        job, other = Job(Lion), Job(Lion)
+        other.optimizer.decay = 0.3
+        for change in [
+            lambda: None,
+            lambda: job.optimizer.param_groups[0].update(lr=0.03),
+            lambda: monkeypatch.setattr(Lion, "decay", 0.5),
+            lambda: setattr(job.optimizer, "decay", 0.1),
+            monkeypatch.undo,
+        ]:
+            change()
+            job.run(5), other.run(5)
+        return [*job.weights(), *other.weights()]
+
+    both_ways(story)

@@ -1,0 +1,113 @@
+"""An update rule as one entry of a replayed stretch, whose Python is then skipped."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_mlp.core.tensor import Tensor
+from tinygrad_mlp.support.callsite import is_ours
+from tinygrad_mlp.support.locks import load
+from tinygrad_mlp.support.tree import leaves, map_leaves
+
+_PLAIN = (bool, int, float, str, type(None), np.generic)
+_PROOFS = 3  # after which a rule whose state keeps changing is left to NumPy
+#: A rule is written for arrays. Only these of their attributes mean just the same on Tensors.
+_ALIKE = {
+    "T",
+    "astype",
+    "clip",
+    "copy",
+    "dtype",
+    "mean",
+    "ndim",
+    "ravel",
+    "reshape",
+    "shape",
+    "sum",
+}
+
+
+class ReplayedRule:
+    """One bucket's rule, as ``lazy.Update``. A user's own is skipped only while provably pure."""
+
+    def __init__(self, count: int, keys: list[str]) -> None:
+        self._count, self._keys = count, keys
+        self._optimizer: Any = None
+        self._given: Any = None
+        self._settings: dict[str, Any] = {}
+        self._live: dict[str, Any] = {}
+        self._proof: Any = None
+        self._proofs = 0
+        #: For a user's rule, stands for the state that it can reach.
+        self._identity: object = None
+        self._is_refused = False
+        #: What tells it from other rules, and the settings that are inputs of the program.
+        self.key: Any = None
+        self.numbers: list[np.ndarray] = []
+
+    def offer(self, replayer: Any, optimizer: Any, settings: Any, arrays: Any, state: Any) -> Any:
+        """The new parameters, from ``arrays`` of the old and of gradients; or None for NumPy."""
+        if self._is_refused:
+            return None
+        code = getattr(optimizer.update, "__code__", None)
+        given = {**settings, "params": (optimizer.live_settings, code)}
+        if self._proof is not None and not self._proof.holds():
+            self._proof = self._given = self._identity = None
+        if not _are_equal(given, self._given):
+            self._describe(optimizer, settings, code is None or not is_ours[code.co_filename])
+            self._given = map_leaves(lambda x: x, given)  # a copy, as a list may be changed
+        if self._is_refused or (self._identity and replayer.is_reproducible):
+            return None
+        self._optimizer, self._settings = optimizer, settings
+        try:
+            return replayer.update(self, arrays + self.numbers, state)
+        finally:
+            self._optimizer = None
+
+    def _describe(self, optimizer: Any, settings: dict[str, Any], is_users: bool) -> None:
+        names = settings.keys() - {"params"} if is_users else optimizer.defaults
+        self._live = {key: settings[key] for key in optimizer.live_settings if settings.get(key)}
+        fixed = {key: settings.get(key) for key in sorted(names, key=str) if key not in self._live}
+        self._identity = (self._identity or object()) if is_users else None
+        self.key = type(optimizer), self._identity, repr([fixed, map_leaves(bool, self._live)])
+        if is_users and not all(isinstance(x, _PLAIN) for x in leaves([fixed, self._live])):
+            self.refuse()
+        else:
+            self.numbers = [np.array(float(x)) for x in leaves(self._live)]
+
+    def is_ready(self) -> bool:
+        """Whether it may be traced now. A user's rule must first have run once under a proof."""
+        if self._identity is None or self._proof is not None:
+            return True
+        self._proofs += 1
+        unlike = {name for name in dir(np.ndarray) if name[0] != "_"} - _ALIKE
+        prove = load("tinygrad_mlp.compiler.runtime.proofs").prove
+        self._proof = prove(self._optimizer.update, unlike) if self._proofs <= _PROOFS else None
+        self._is_refused |= self._proof is None
+        return False
+
+    def refuse(self) -> None:
+        """It cannot be compiled, so it runs on NumPy from now on."""
+        self._is_refused = True
+
+    def __call__(self, *given: Tensor) -> list[Tensor]:
+        """The new parameters, from the old, the gradients, the numbers and the state."""
+        rest, optimizer = iter(given), self._optimizer
+        params = [next(rest).clone() for _ in range(self._count)]
+        grads = [next(rest) for _ in params]
+        settings = self._settings | map_leaves(lambda _: next(rest), self._live)
+        shared = {"step": next(rest)} if "step" in self._keys else {}
+        states = [shared | {key: next(rest) for key in self._keys if key != "step"} for _ in params]
+        added = optimizer._step_traced(params, grads, states, settings)
+        if any(added) or any(len(state) > len(self._keys) for state in optimizer.state.values()):
+            raise ValueError("the rule keeps state that initial_state() does not name")
+        return params
+
+
+def _are_equal(settings: dict[str, Any], others: Any) -> bool:
+    try:
+        return bool(settings == others)
+    except (ValueError, RuntimeError):  # a setting is an array or a tensor
+        return False
