@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.support.tree import map_leaves
 
 SMALL = 2**14
@@ -107,6 +108,10 @@ def settle(tensor: Any) -> Any:
     array = tensor._array
     if type(array) is Pending:
         pending, array = array, array.get()
-        if tensor._array is pending:  # unless another thread has written to it meanwhile
+        trace = active_trace.get()
+        while trace is not None and not trace.policy.may_wait:
+            trace = trace.outer
+        # Unless a trace knows it by the Pending, or another thread has written to it meanwhile.
+        if trace is None and tensor._array is pending:
             tensor._array = array
     return array

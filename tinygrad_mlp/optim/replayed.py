@@ -30,7 +30,7 @@ _ALIKE = {
 
 
 class ReplayedRule:
-    """One bucket's rule, as ``lazy.Update``. A user's own is skipped only while provably pure."""
+    """One bucket's rule, as ``lazy.Update``. All but our elementwise ones need a proof of purity."""
 
     def __init__(self, count: int, keys: list[str]) -> None:
         self._count, self._keys = count, keys
@@ -40,7 +40,7 @@ class ReplayedRule:
         self._live: dict[str, Any] = {}
         self._proof: Any = None
         self._proofs = 0
-        #: For a user's rule, stands for the state that it can reach.
+        #: If it needs a proof: what stands for the state that it can reach.
         self._identity: object = None
         self._is_refused = False
         #: What tells it from other rules, and the settings that are inputs of the program.
@@ -56,7 +56,8 @@ class ReplayedRule:
         if self._proof is not None and not self._proof.holds():
             self._proof = self._given = self._identity = None
         if not _are_equal(given, self._given):
-            self._describe(optimizer, settings, code is None or not is_ours[code.co_filename])
+            is_trusted = optimizer.elementwise and code and is_ours[code.co_filename]
+            self._describe(optimizer, settings, not is_trusted)
             self._given = map_leaves(lambda x: x, given)  # a copy, as a list may be changed
         if self._is_refused or (self._identity and replayer.is_reproducible):
             return None
@@ -66,19 +67,19 @@ class ReplayedRule:
         finally:
             self._optimizer = None
 
-    def _describe(self, optimizer: Any, settings: dict[str, Any], is_users: bool) -> None:
-        names = settings.keys() - {"params"} if is_users else optimizer.defaults
+    def _describe(self, optimizer: Any, settings: dict[str, Any], needs_proof: bool) -> None:
+        names = settings.keys() - {"params"} if needs_proof else optimizer.defaults
         self._live = {key: settings[key] for key in optimizer.live_settings if settings.get(key)}
         fixed = {key: settings.get(key) for key in sorted(names, key=str) if key not in self._live}
-        self._identity = (self._identity or object()) if is_users else None
+        self._identity = (self._identity or object()) if needs_proof else None
         self.key = type(optimizer), self._identity, repr([fixed, map_leaves(bool, self._live)])
-        if is_users and not all(isinstance(x, _PLAIN) for x in leaves([fixed, self._live])):
+        if needs_proof and not all(isinstance(x, _PLAIN) for x in leaves([fixed, self._live])):
             self.refuse()
         else:
             self.numbers = [np.array(float(x)) for x in leaves(self._live)]
 
     def is_ready(self) -> bool:
-        """Whether it may be traced now. A user's rule must first have run once under a proof."""
+        """Whether it may be traced now. First it must have run once and left its proof intact."""
         if self._identity is None or self._proof is not None:
             return True
         self._proofs += 1
