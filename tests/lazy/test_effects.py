@@ -501,3 +501,11 @@ def test_a_view_has_the_bits_of_its_base_at_first_sight():
         view = x.view(10, 100)
         (view * 2).sum().item()
         assert view.flatten().tolist() == x.tolist()
+
+
+def test_a_stretch_that_was_cut_before_an_op_may_also_end_by_itself():
+    w = tg.ones(2, 3, requires_grad=True)
+    with replaying(patience=1):
+        for _ in range(4):
+            (w.T * 2).sum().backward()
+    assert w.grad.tolist() == [[8] * 3] * 2

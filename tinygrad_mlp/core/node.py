@@ -194,18 +194,21 @@ def take_over(order: list[Node], tell: bool) -> None:
     if len(order) > _MANY and gc.isenabled():  # or the new references would keep setting it off
         with collector_paused():
             return take_over(order, tell)
-    visited = Visited()
-    _held = (latest := previous_pass.get()) and latest()  # which would die as its nodes leave it
+    previous, visited = latest_pass(), Visited()
     for node in order:
         if node.op is not None and node.last_pass is not RELEASED:
             node.last_pass = visited
             visited.append(weakref.ref(node))
-    release_previous(visited, tell)
+    release_previous(previous, visited, tell)
 
 
-def release_previous(visited: Visited, tell: bool) -> None:
+def latest_pass() -> Visited | None:
+    """The nodes of this thread's last pass. The list dies when they have all left it."""
+    return (latest := previous_pass.get()) and latest()
+
+
+def release_previous(previous: Visited | None, visited: Visited, tell: bool) -> None:
     """Release the nodes of the last pass, but for those that this one has ``visited``."""
-    previous = (latest := previous_pass.get()) and latest()
     previous_pass.set(weakref.ref(visited))
     for ref in previous or ():
         old = ref()

@@ -143,6 +143,11 @@ class Entry:
         self.nbytes: int = previous.nbytes if previous else 0
         self.cost: float = previous.cost if previous else 0
 
+    @property
+    def end(self) -> int:
+        """The slot after its last result."""
+        return self.first + len(self.layouts)
+
     def add_work(self, ops: int, arrays: Sequence[Array], weight: float = 1) -> None:
         """Count ``ops`` ops that make ``arrays``, each ``weight`` times as costly as usual."""
         elements = sum([math.prod(x.shape) for x in arrays if x is not None])

@@ -67,7 +67,7 @@ class SamplePass(NamedTuple):
 
     def is_repeatable(self) -> bool:
         """Whether its results, and all else that it did, follow from the shape of its graph."""
-        end, first = self.stretch.tip, self.start.first + len(self.start.layouts)
+        end, first = self.stretch.tip, self.start.end
 
         def is_new(x: Array) -> bool:
             return type(x) is Pending and x.stretch is self.stretch and x.slot >= first

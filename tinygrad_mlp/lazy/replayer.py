@@ -196,7 +196,7 @@ class Replayer:
         self, stretch: Stretch, key: Any, entry: Entry, ops: int, arrays: Any, weight: float
     ) -> None:
         entry.add_work(ops, arrays, weight)
-        inputs = stretch.values[stretch.tip.first + len(stretch.tip.layouts) :]
+        inputs = stretch.values[stretch.tip.end :]
         results = [x for x in entry.layouts if x and not x.is_view]
         entry.nbytes += sum([math.prod(x.shape) * x.dtype.itemsize for x in inputs + results])
         stretch.tip.next[key] = entry

@@ -178,7 +178,7 @@ class Stretch:
         values = self.values
         try:
             for entry in self.tip.path():
-                if any(x is None for x in values[entry.first : entry.first + len(entry.layouts)]):
+                if any(x is None for x in values[entry.first : entry.end]):
                     self._compute(entry, values)
         except Exception:
             self._undo_writes(entry)

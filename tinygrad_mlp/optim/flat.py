@@ -37,11 +37,6 @@ def working_dtype(param: Tensor) -> np.dtype:
     return np.promote_types(param.dtype, np.float32)
 
 
-def _is_our_rule(optimizer: Any) -> bool:
-    code = getattr(optimizer.update, "__code__", None)
-    return code is not None and is_ours[code.co_filename]
-
-
 class _Block(NamedTuple):
     """A cache-sized slice of a bucket's flat arrays."""
 
@@ -138,7 +133,7 @@ class Bucket:
             if count % FLUSH_EVERY == 0:
                 flush_subnormals(state.values())
 
-        if len(self.blocks) > 1 and _is_our_rule(optimizer):  # a user's may not be thread-safe
+        if len(self.blocks) > 1 and is_our_rule(optimizer):  # a user's may not be thread-safe
             parallel_map(update, self.blocks)
         else:
             for block in self.blocks:

@@ -29,8 +29,14 @@ _ALIKE = {
 }
 
 
+def is_our_rule(optimizer: Any) -> bool:
+    """Whether an optimiser's ``update`` is this package's, and so has no other effects."""
+    code = getattr(optimizer.update, "__code__", None)
+    return code is not None and is_ours[code.co_filename]
+
+
 class ReplayedRule:
-    """One bucket's rule, as ``lazy.Update``. All but our elementwise ones need a proof of purity."""
+    """One bucket's rule, as ``lazy.Update``. All but our elementwise ones need a proof."""
 
     def __init__(self, count: int, keys: list[str]) -> None:
         self._count, self._keys = count, keys
@@ -56,8 +62,7 @@ class ReplayedRule:
         if self._proof is not None and not self._proof.holds():
             self._proof = self._given = self._identity = None
         if not _are_equal(given, self._given):
-            is_trusted = optimizer.elementwise and code and is_ours[code.co_filename]
-            self._describe(optimizer, settings, not is_trusted)
+            self._describe(optimizer, settings)
             self._given = map_leaves(lambda x: x, given)  # a copy, as a list may be changed
         if self._is_refused or (self._identity and replayer.is_reproducible):
             return None
@@ -67,7 +72,8 @@ class ReplayedRule:
         finally:
             self._optimizer = None
 
-    def _describe(self, optimizer: Any, settings: dict[str, Any], needs_proof: bool) -> None:
+    def _describe(self, optimizer: Any, settings: dict[str, Any]) -> None:
+        needs_proof = not (optimizer.elementwise and is_our_rule(optimizer))
         names = settings.keys() - {"params"} if needs_proof else optimizer.defaults
         self._live = {key: settings[key] for key in optimizer.live_settings if settings.get(key)}
         fixed = {key: settings.get(key) for key in sorted(names, key=str) if key not in self._live}

@@ -92,6 +92,8 @@ class _Traced:
     def run(self) -> None:
         """Make the trace."""
         values, update = self._stretch.values, self._update
+        if not update:  # the op before which a stretch was cut has added its inputs
+            values = values[: self._stretch.tip.end]
         with self.trace as trace:
             slots: list[Any] = [
                 None if at in self.layouts else self._input(at, x) for at, x in enumerate(values)

@@ -30,7 +30,7 @@ class Extension(Routine):
         super().__init__(arguments)
         self.sample, self._start, self.stretch = sample, start, self.arguments[0]
         #: The first new slot.
-        self.first = start.first + len(start.layouts)
+        self.first = start.end
         self._values = self.field(self.stretch, Stretch, "values")
         self._inputs: dict[int, Ref] = {}
         self._results: dict[int, Ref] = {}
@@ -102,10 +102,10 @@ class Extension(Routine):
 
         From the last check on nothing is allocated, so no finaliser or signal can come between.
         """
-        added: list[Any] = [None] * (end.first + len(end.layouts) - self.first)
+        added: list[Any] = [None] * (end.end - self.first)
         entries = end.path(self._start)
         for entry in entries:
-            for slot in range(entry.previous.first + len(entry.previous.layouts), entry.first):  # type: ignore[union-attr]
+            for slot in range(entry.previous.end, entry.first):  # type: ignore[union-attr]
                 added[slot - self.first] = self._inputs.get(slot, self.sample.values[slot])
         inputs = {slot: x for slot, x in enumerate(added, self.first) if x is not None}
         addresses = {slot: self.call(id, x) for slot, x in inputs.items()}

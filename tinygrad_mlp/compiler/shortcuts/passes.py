@@ -14,7 +14,7 @@ from tinygrad_mlp.compiler.shortcuts.extension import Extension
 from tinygrad_mlp.compiler.shortcuts.routines import Ref
 from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.modes import Scope, current_scope
-from tinygrad_mlp.core.node import RELEASED, RETAINED, Node, Visited, release_previous
+from tinygrad_mlp.core.node import RELEASED, RETAINED, Node, Visited, latest_pass, release_previous
 from tinygrad_mlp.core.pending import computed
 from tinygrad_mlp.core.scopes import Derivative
 from tinygrad_mlp.core.tensor import Tensor
@@ -152,7 +152,7 @@ class _Pass(Extension):
         nodes = [self._nodes[node] for node in sample.order if node.op is not None]
         marks: dict[str, Any] = {"last_pass": RETAINED}
         if not self._kind.kept:
-            marks["last_pass"] = self._visited(nodes)
+            previous, marks["last_pass"] = self.call(latest_pass), self._visited(nodes)
         if self._kind.shown:
             ages = self.pack(*[self.field(node, Node, "order") for node in nodes])
             marks["_gradient"] = self.call(NodeGradients, self.stretch, end.first, ages)
@@ -160,7 +160,7 @@ class _Pass(Extension):
         for node in nodes:
             self.put(node, Node, **marks)
         if not self._kind.kept:
-            self.call(release_previous, marks["last_pass"], self._kind.shown)
+            self.call(release_previous, previous, marks["last_pass"], self._kind.shown)
         return results
 
     def _visited(self, nodes: list[Ref]) -> Ref:
