@@ -686,3 +686,40 @@ def test_steady_calls_stay_on_the_quick_path(monkeypatch):
     for _ in range(3):
         job.losses.append(job.step(tg.randn(8, 4), tg.randint(0, 3, (8,))))
     assert len({loss.item() for loss in job.losses}) == before + 3
+
+
+class Gate(tg.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        is_open = x > 0
+        ctx.rule = lambda g: g * is_open
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.rule(g)
+
+
+def gated_by_a_mask(x):
+    y, is_open = x * 1, x > 0
+    y.register_hook(lambda g: g * is_open)
+    return y
+
+
+def gated_by_the_argument(x):
+    y = x * 1
+    y.register_hook(lambda g, x=x: g * (x > 0))
+    return y
+
+
+@pytest.mark.parametrize("gated", [Gate.apply, gated_by_a_mask, gated_by_the_argument])
+@pytest.mark.parametrize("looped", [False, True])
+def test_a_backward_function_sees_the_tensors_of_its_own_call(gated, looped):
+    def each_row(x):
+        return tg.scan(lambda carry, row: (carry, gated(row)), None, x)[1]
+
+    function = tg.compile(each_row if looped else lambda x: gated(x))
+    for sign in 1, 1, -1, 1:
+        x = (sign * (tg.arange(80.0) % 3 - 1)).view(40, 2).requires_grad_()
+        function(x).sum().backward()
+        assert x.grad.equal((x > 0).float())

@@ -63,6 +63,7 @@ LOSSES = [
     lambda w: w @ filled(w),
     lambda w: scaled(w, filled(w)),
     lambda w: nn.Linear(2, 1)(filled(w)).sum(),
+    lambda w: w.new_tensor([w[1], w[0]]) @ w,
     lambda w: tg.Tensor([w[0], w[1]]).sum() + w[0],
 ]
 
@@ -142,3 +143,17 @@ def test_a_program_for_pytorch_gets_pytorchs_gradient(monkeypatch):
 
 def test_the_checker_still_gives_its_report():
     assert tg.gradcheck(by_a_variable, weights(), raise_exception=False).verdict == "wrong"
+
+
+@pytest.mark.parametrize("convert", [tg.tensor, tg.Tensor, tg.FloatTensor, tg.ones(1).new_tensor])
+def test_an_array_that_becomes_a_tensor_under_a_transform_keeps_its_gradient(convert):
+    assert tg.grad(lambda x: convert(x).square().sum())(np.ones(2)).tolist() == [2, 2]
+
+
+def test_it_cannot_become_a_leaf():
+    with pytest.raises(DroppedGradient):
+        tg.grad(lambda x: tg.tensor(x, requires_grad=True).sum())(np.ones(2))
+
+
+def test_the_order_of_a_norm_gets_a_gradient_even_at_2():
+    assert tg.gradcheck(lambda p: tg.tensor([1.0, -2.0, 0.0]).norm(p), tg.tensor(2.0))

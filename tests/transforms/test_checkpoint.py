@@ -90,3 +90,17 @@ def test_it_nests_and_is_a_plain_call_where_there_is_nothing_to_save():
 def test_the_reentrant_form_is_refused():
     with pytest.raises(ValueError, match="use_reentrant"):
         tg.checkpoint(tg.sin, tg.ones(1), use_reentrant=True)
+
+
+def test_a_tensor_that_is_stored_away_gets_its_whole_gradient():
+    x, kept = tg.ones(2, requires_grad=True), []
+
+    def function(x):
+        kept.append(2 * x)
+        return kept[0].square()
+
+    y = tg.checkpoint(function, x)
+    kept[0].retain_grad()
+    kept[0].register_hook(tg.neg)
+    (y + kept[0]).sum().backward()
+    assert kept[0].grad.tolist() == [-5, -5] and x.grad.tolist() == [-10, -10]

@@ -32,12 +32,22 @@ def copy_of(data: Any, dtype: Any = None, as_leaf: bool = False) -> Tensor:
     """A tensor with a copy of ``data``, and with no history or name.
 
     A list of tensors loses its gradients unasked, unless the copy is wanted ``as_leaf``.
+    What a transform passes in the place of an array keeps its history.
     """
     source = as_tensor(map_leaves(_as_number, data) if holds_tensors(data) else data, dtype)
     if source._alias is None and source._node is None and source is not data:
         return source
-    is_cut = source.requires_grad and grad_enabled.get() and not as_leaf
-    if is_cut and isinstance(data, list | tuple) and any(map(_awaits_backward, leaves(data))):
+    is_cut = source.requires_grad and grad_enabled.get()
+    if is_cut and hasattr(data, "__as_tensor__"):
+        if not as_leaf:  # the function sees an array, and so cannot mean to leave a graph
+            return source.clone()
+        check_cut(source, is_stored=False)
+    if (
+        is_cut
+        and not as_leaf
+        and isinstance(data, list | tuple)
+        and any(map(_awaits_backward, leaves(data)))
+    ):
         check_cut(source, is_stored=True)
     with no_grad():
         return unnamed(source.clone())

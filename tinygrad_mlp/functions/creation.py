@@ -130,7 +130,7 @@ def logspace(
     start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **options: Any
 ) -> Tensor:
     """``base`` to the power of ``linspace(start, end, steps)``."""
-    points = np.logspace(_number(start), _number(end), steps, base=base)
+    points = np.logspace(_number(start), _number(end), steps, base=_number(base))
     return leaf(constant(points.astype(dtype_or_default(dtype))), **options)
 
 

@@ -158,6 +158,8 @@ def norm(
 ) -> Tensor:
     """The ``p``-norm of the elements, as if they were one vector. By default the Euclidean."""
     x = floating(input, dtype)
+    if getattr(p, "requires_grad", False):  # then no value of it is a special case
+        return (abs(x) ** p).sum(dim, keepdim) ** (1 / p)
     if p in ("fro", 2, None):
         return _reduce(reductions.norm, x, dim, keepdim)
     if p == "nuc":

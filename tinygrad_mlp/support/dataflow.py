@@ -22,7 +22,7 @@ _LIBRARIES = ("builtins", "math", "numpy", "scipy", "statistics", "tinygrad_mlp"
 #: What these give of a number does not vary smoothly with it, or leaves the graph on purpose.
 _FLAT = re.compile(
     r"len|int|bool|str|repr|type|range|round|floor|ceil|trunc|sign|any|all|shape|size|ndim|dim|numel"
-    r"|dtype|device|long|item|detach|data|(is|arg|new_|count).*|.*(_like|nonzero|sorted)"
+    r"|dtype|device|long|item|detach|data|searchsorted|(is|arg).*|.*(_like|_zeros|_ones|nonzero)"
 )
 _VARIABLE = re.compile(r"(LOAD|STORE)_(?:FAST|NAME|GLOBAL|DEREF)")
 _COMBINING = ("BINARY_OP", "BUILD_LIST", "BUILD_TUPLE", "BUILD_MAP", "BUILD_CONST_KEY_MAP")

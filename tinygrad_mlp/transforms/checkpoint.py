@@ -35,6 +35,7 @@ def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
     if not grad_enabled.get() or active_trace.get() is not None:
         return function(*args, **kwargs)
     with Trace(Replayable()) as trace:
+        trace.results = []
         result = function(*args, **kwargs)
         outputs = {
             id(y): y
@@ -45,8 +46,7 @@ def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
         visible = {*outputs, *map(id, trace.inputs.values())}
         outputs = {key: y for key, y in outputs.items() if not _shares_memory(y, visible)}
         script = trace.script([trace.with_history(y) for y in outputs.values()])
-    has_cut = any(escape.how == "cut" for escape in trace.escapes)
-    if not outputs or has_cut or trace.hands_out_factors(script.results):
+    if not outputs or _needs_its_graph(trace, result) or trace.hands_out_factors(script.results):
         return result
     used = {arg for step in script.steps for arg in step.args}
     sources = [value for value in trace.sources if value in used]
@@ -70,6 +70,15 @@ def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
     return map_leaves(
         lambda y: passed_as(y, new[key]) if (key := id(unwrapped(y))) in new else y, result
     )
+
+
+def _needs_its_graph(trace: Trace, result: Any) -> bool:
+    """Whether the call has cut a gradient, or stored a tensor away whose gradient may be wanted."""
+    returned = [y for y in map(unwrapped, leaves(result)) if isinstance(y, Tensor)]
+    known = {*map(id, returned), *[id(y._alias.base) for y in returned if y._alias]}
+    alive = [x for made in trace.results or () if (x := made()) is not None]
+    is_stored = any(x.grad_fn and id(x) not in known for x in alive)
+    return is_stored or any(escape.how == "cut" for escape in trace.escapes)
 
 
 def _shares_memory(y: Tensor, others: set[int]) -> bool:

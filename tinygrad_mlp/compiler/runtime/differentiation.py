@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.autograd.passes import grad
 from tinygrad_mlp.compiler.frontend.recording import Recording
+from tinygrad_mlp.compiler.frontend.refusal import Refusal
 from tinygrad_mlp.core.modes import enable_grad, grad_enabled
 from tinygrad_mlp.core.node import Node, spec_of
 from tinygrad_mlp.core.storage import keep
@@ -18,6 +21,7 @@ from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.trace.script import Script
 from tinygrad_mlp.trace.steps import Value, needed
+from tinygrad_mlp.transforms.custom import Attached
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 Saved = tuple[list[Node | None], list[Array]]
@@ -52,6 +56,7 @@ class ResultOp:
         )
         self._op = Op(recording.name, "custom", _overwritten, joint=_overwritten, promotion=None)
         if self._replayable:
+            _refuse_hidden_tensors(recording, script)
             gradients = _Gradients(script, [*inputs, *results])
             self._op.joint = _ResultRule(script, gradients, compile)
             self._op.recompute = gradients.recompute
@@ -102,6 +107,23 @@ class ResultOp:
                 previous.release()
             self._previous = weakref.ref(node)
         return wrap(value, node)
+
+
+def _refuse_hidden_tensors(recording: Recording, script: Script) -> None:
+    """A hook or a ``ctx`` that holds a tensor of the traced call would use it on every call."""
+    found: list[Any] = [*script.hooks.values()]
+    found += [step.op.backward for step in script.steps if isinstance(step.op, Attached)]
+    seen, given = set(), {id(x) for x in recording.leaves if hasattr(x, "shape")}
+    for item in found:  # the list grows as we go
+        if id(item) in seen or isinstance(item, type | ModuleType | Node):
+            continue
+        seen.add(id(item))
+        if id(item) in given or (isinstance(item, Tensor) and recording.trace.current(item)):
+            raise Refusal("a hook or a Function's ctx keeps one of its tensors out of sight")
+        if isinstance(item, FunctionType):
+            found += item.__closure__, item.__defaults__, item.__kwdefaults__
+        elif not isinstance(item, Tensor):
+            found += gc.get_referents(item)
 
 
 def _kept(x: Any) -> Array:
