@@ -7,6 +7,7 @@ names of our own ever go into it.
 from __future__ import annotations
 
 import functools
+import hashlib
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -253,8 +254,9 @@ class FunctionBuilder:
         text = f"call {result} {target}({', '.join(map(str, values))})"
         return self.lines.append(text) if dtype is None else self.emit(dtype, lanes, text)
 
-    def include(self, name: str, other: FunctionBuilder) -> str:
-        """Have ``other`` defined in the same module, under ``name``."""
+    def include(self, other: FunctionBuilder) -> str:
+        """Have ``other`` defined in the same module, and return its name. Equal code is shared."""
+        name = f"f{hashlib.sha256(other.text('').encode()).hexdigest()[:32]}"
         self.needs.update({**other.needs, other.text(name): None})
         return name
 

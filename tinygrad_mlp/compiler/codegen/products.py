@@ -25,7 +25,7 @@ from tinygrad_mlp.compiler.codegen.body import (
     open_kernel,
     share,
 )
-from tinygrad_mlp.compiler.codegen.builder import I32, FunctionBuilder, Var
+from tinygrad_mlp.compiler.codegen.builder import I32, POINTER, FunctionBuilder, Var
 from tinygrad_mlp.compiler.codegen.jit import Target
 
 _FAR = 1024  # bytes: the processor does not guess a stride as long as this
@@ -136,65 +136,32 @@ class _ProductWriter:
 
         if kernel.pack:
             with f.loop(0, kernel.depth) as k, each_panel() as (_, source, copy):
-                for i, vector in enumerate(self.vectors(source.at(k.index * kernel.b[-2], dtype))):
+                row = source.at(k.index * kernel.b[-2], dtype)
+                for i, vector in enumerate(_vectors(row, self.panel, dtype, self.lanes)):
                     copy.at(k.index * self.width + i * self.lanes, dtype).store(vector)
         with f.loop(*self.share(len(at), self.rows), self.rows) as tiles:
             top = _moved_back(tiles.index, self.rows, m)
             runs = kernel.a[-2]
-            if len(runs) == 1:
-                top_row = a.at(_position(top, runs), dtype)
-                rows = [(top_row, _position(i, runs)) for i in range(self.rows)]
-            else:
-                rows = [(a.at(_position(top + i, runs), dtype), 0) for i in range(self.rows)]
+            rows = [
+                a.at(_position(top + i, runs), dtype) for i in range(1, self.rows * (len(runs) > 1))
+            ]
+            rows.insert(0, a.at(_position(top, runs), dtype))
             with each_panel() as (left, source, copy):
                 tile = self.strip.at(left - first, dtype)
                 if kernel.tiling.inner:
-                    self.inner(top_row, source, tile)
-                elif kernel.pack:
-                    self.outer(rows, copy, self.width, tile)
+                    self.inner(rows[0], source, tile)
                 else:
-                    self.outer(rows, source, kernel.b[-2], tile)
+                    code = _outer(
+                        (self.rows, self.panel),
+                        runs[0][1] if len(runs) == 1 else None,
+                        kernel.a[-1],
+                        self.width if kernel.pack else kernel.b[-2],
+                        self.pitch,
+                        dtype,
+                        self.lanes,
+                    )
+                    f.call(f.include(code), [tile, copy if kernel.pack else source, *rows])
             self.finish(at, top, 0 if top is tiles.index else tiles.index - top, first, last)
-
-    def vectors(self, row: Var) -> list[Var]:
-        """One row of a panel."""
-        dtype, lanes = self.dtype, self.lanes
-        starts = range(0, self.panel, lanes)
-        return [load(row.at(start, dtype), dtype, lanes, self.panel - start) for start in starts]
-
-    def zeros(self, count: int) -> list[Var]:
-        return [self.f.number(0, self.dtype, self.lanes)] * count
-
-    def outer(self, rows: list[tuple[Var, int]], b: Var, b_stride: int, tile: Var) -> None:
-        """Each row of A is at a pointer and so many elements on."""
-        dtype = self.dtype
-
-        def summed(runs: Runs, in_a: Any, in_b: Any, totals: list[Var]) -> list[Var]:
-            if not runs:
-                vectors, sums, totals = self.vectors(b.at(in_b, dtype)), iter(totals), []
-                for start, on in rows:
-                    factor = start.at(in_a, dtype).at(on, dtype).load(dtype).splat(self.lanes)
-                    totals += [factor.fma(vector, next(sums)) for vector in vectors]
-                return totals
-            (size, stride), rest = runs[0], runs[1:]
-            apart = b_stride * math.prod(n for n, _ in rest)
-            if not rest and size <= _UNROLLED:
-                for k in range(size):
-                    totals = summed(rest, in_a + k * stride, in_b + k * apart, totals)
-                return totals
-            with self.f.loop(0, size, 1, totals) as loop:
-                k = loop.index
-                if not rest and stride * dtype.itemsize >= _FAR:
-                    ahead = rows[-1][0].at(k * stride + (16 * stride + rows[-1][1]), dtype)
-                    hints = [self.f.number(n, I32) for n in (0, 2, 1)]
-                    self.f.call("llvm.prefetch.p0", [ahead.at(in_a, dtype), *hints])
-                loop.carried = summed(rest, k * stride + in_a, k * apart + in_b, loop.carried)
-            return loop.carried
-
-        zeros = self.zeros(self.rows * self.width // self.lanes)
-        for i, total in enumerate(summed(self.kernel.a[-1], 0, 0, zeros)):
-            row, column = divmod(i * self.lanes, self.width)
-            tile.at(row * self.pitch + column, dtype).store(total)
 
     def inner(self, a: Var, b: Var, tile: Var) -> None:
         f, dtype, lanes, kernel = self.f, self.dtype, self.lanes, self.kernel
@@ -215,7 +182,7 @@ class _ProductWriter:
                 sums = iter(totals)
                 return [row.fma(column, next(sums)) for row in rows for column in columns]
 
-            totals = self.zeros(self.rows * self.columns)
+            totals = [f.number(0, dtype, lanes)] * (self.rows * self.columns)
             if kernel.depth > tail:
                 with f.loop(0, kernel.depth - tail, lanes, totals) as k:
                     k.carried = advanced(k.index, k.carried)
@@ -251,6 +218,60 @@ class _ProductWriter:
             if tail:
                 with f.when(last.eq(n)):
                     run(whole, self.lanes if tail <= self.lanes else lanes, tail)
+
+
+def _vectors(row: Var, count: int, dtype: np.dtype, lanes: int) -> list[Var]:
+    return [load(row.at(i, dtype), dtype, lanes, count - i) for i in range(0, count, lanes)]
+
+
+@functools.lru_cache(maxsize=256)
+def _outer(
+    shape: tuple[int, int],
+    row_stride: int | None,
+    depth: Runs,
+    b_stride: int,
+    pitch: int,
+    dtype: np.dtype,
+    lanes: int,
+) -> FunctionBuilder:
+    """``outer(tile, b, a)`` makes one tile. Without a ``row_stride``, it takes each row of A.
+
+    It is a function of its own, or the constants of a body would crowd its sums out of registers.
+    """
+    rows, across = shape[0], -(-shape[1] // lanes)
+    f = FunctionBuilder(*[POINTER] * (2 + (rows if row_stride is None else 1)))
+    tile, b, *starts = f.args
+
+    def element(row: int, k: Any) -> Var:
+        if row_stride is None:
+            return starts[row].at(k, dtype)
+        return starts[0].at(k, dtype).at(row * row_stride, dtype)
+
+    def summed(runs: Runs, in_a: Any, in_b: Any, totals: list[Var]) -> list[Var]:
+        if not runs:
+            vectors = _vectors(b.at(in_b, dtype), shape[1], dtype, lanes)
+            sums, totals = iter(totals), []
+            for row in range(rows):
+                factor = element(row, in_a).load(dtype).splat(lanes)
+                totals += [factor.fma(vector, next(sums)) for vector in vectors]
+            return totals
+        (size, stride), rest = runs[0], runs[1:]
+        apart = b_stride * math.prod(n for n, _ in rest)
+        if not rest and size <= _UNROLLED:
+            for i in range(size):
+                totals = summed(rest, in_a + i * stride, in_b + i * apart, totals)
+            return totals
+        with f.loop(0, size, 1, totals) as k:
+            at = k.index * stride + in_a
+            if not rest and stride * dtype.itemsize >= _FAR:
+                hints = [f.number(n, I32) for n in (0, 2, 1)]
+                f.call("llvm.prefetch.p0", [element(rows - 1, at + 16 * stride), *hints])
+            k.carried = summed(rest, at, k.index * apart + in_b, k.carried)
+        return k.carried
+
+    for i, total in enumerate(summed(depth, 0, 0, [f.number(0, dtype, lanes)] * (rows * across))):
+        tile.at(i // across * pitch + i % across * lanes, dtype).store(total)
+    return f
 
 
 def _position(index: Any, runs: Runs) -> Any:

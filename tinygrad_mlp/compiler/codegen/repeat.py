@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any, NamedTuple
 
 from tinygrad_mlp.compiler.codegen.body import offset, open_kernel, share
@@ -35,11 +34,8 @@ class RepeatKernel(NamedTuple):
         total = sum(count for _, count in self.kernels)
         table = f.args[0].at(total).load(POINTER)
         current = f.args[0].at(total + 1).load(POINTER).at(part * (self.room // 8))
-        names = {}
-        for kernel in dict.fromkeys(kernel for kernel, _ in self.kernels):
-            code = kernel.write(target)
-            digest = hashlib.sha256(code.text("").encode()).hexdigest()
-            names[kernel] = f.include(f"step_{digest[:32]}", code)
+        distinct = dict.fromkeys(kernel for kernel, _ in self.kernels)
+        names = {kernel: f.include(kernel.write(target)) for kernel in distinct}
         with f.loop(*share(self.chunks, part, self.parts)) as chunk, f.loop(0, self.steps) as step:
             with f.loop(0, total) as array:
                 moves = [table.at(array.index + row * total).load() for row in range(4)]

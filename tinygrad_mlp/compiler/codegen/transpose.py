@@ -43,9 +43,9 @@ class TransposeKernel(NamedTuple):
             left = [n - index for n, index in zip(self.shape[-2:], indices[-2:], strict=True)]
             if any(n % side for n in self.shape[-2:]):
                 args += [n.intrinsic("smin", side) for n in left]
-                f.call(f.include(f"edge_{dtype}", _edge(dtype, side)), args)
+                f.call(f.include(_edge(dtype, side)), args)
             else:
-                f.call(f.include(f"square_{dtype}", _square(dtype, side)), args)
+                f.call(f.include(_square(dtype, side)), args)
         return f
 
 
@@ -70,7 +70,7 @@ def _edge(dtype: np.dtype, side: int) -> FunctionBuilder:
     """Transposes a block that may be smaller than a square, by way of the stack."""
     f = FunctionBuilder(POINTER, I64, POINTER, I64, I64, I64)
     source, source_stride, destination, destination_stride, rows, columns = f.args
-    square = f.include(f"square_{dtype}", _square(dtype, side))
+    square = f.include(_square(dtype, side))
     with f.when(rows.eq(side) & columns.eq(side)):
         f.call(square, f.args[:4])
         f.give()

@@ -27,8 +27,8 @@ def in_pieces(graph: IRGraph, node: IRNode) -> IRView | None:
 
 def _pieces(a: IRView, b: IRView) -> int:
     (m, depth), n = a.shape[-2:], b.shape[-1]
-    pieces = depth * (m + n) // _ELEMENTS // 4 * 4
-    return pieces if pieces and depth // pieces >= max(128, 6 * m * n // (m + n)) else 0
+    shortest = max(128, 6 * m * n // (m + n))  # or adding up the pieces would cost too much
+    return min(depth * (m + n) // _ELEMENTS, depth // shortest) // 4 * 4
 
 
 def _product(graph: IRGraph, a: IRView, b: IRView) -> IRView:

@@ -85,7 +85,7 @@ def _fork() -> FunctionBuilder:
         f.call(kernel, [pointers, part.index])
     waiting = now(f)
     with f.loop(1, parts) as part:
-        f.call(f.include("await_idle", _await_idle()), [pool.at(part.index * _ROW)])
+        f.call(f.include(_await_idle()), [pool.at(part.index * _ROW)])
     # A long wait means that a worker lost its CPU to other work. Do without them for a while.
     own, lost = finished - started, now(f) - waiting
     with f.when(lost > own * 4 + 1_000_000):
@@ -186,7 +186,7 @@ def _work() -> FunctionBuilder:
         with f.when(loop.carried[0].eq(0)):
             _write(mailbox.at(_ASLEEP), 1)
             f.call(external("PyThread_acquire_lock"), [mailbox.at(_LOCK).load(), f.number(1, I32)])
-        loop.carried = [f.call(f.include("serve", _serve()), [mailbox], I64)]
+        loop.carried = [f.call(f.include(_serve()), [mailbox], I64)]
     return f
 
 
