@@ -58,3 +58,9 @@ SLICES = {
 @pytest.mark.parametrize("name", SLICES)
 def test_gradients_of_slices_add_up(name):
     agree(SLICES[name], (5, 6))
+
+
+@pytest.mark.parametrize("outputs", [120, 123])
+def test_a_large_weight_and_few_rows(outputs):
+    compiled = agree(lambda x, w: F.linear(x, w).tanh(), (3, 90), (outputs, 90))
+    assert (4, 3, 90) in [work.shape for work in works_of(compiled)]  # the gradient of x, in pieces

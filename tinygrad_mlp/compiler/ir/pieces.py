@@ -12,10 +12,11 @@ _LONGEST_SUM, _TERMS = 1024, 128  # terms of float64 in a whole sum, and in a pi
 _ELEMENTS = 40_000  # of both operands, in one piece of a long product
 
 
-def in_pieces(graph: IRGraph, node: IRNode) -> IRView | None:
-    """What to compute in place of ``node``, if it is long."""
-    if node.kind == "product" and not node.data and _pieces(*node.args):
-        return _product(graph, *node.args)
+def in_pieces(graph: IRGraph, node: IRNode, is_shared: bool) -> IRView | None:
+    """What to compute in place of ``node``, if it is long. Threads may share it, or not."""
+    if node.kind == "product" and not node.data:
+        pieces = _pieces(*node.args) or 4 * (is_shared and _sums_down_an_input(*node.args))
+        return _product(graph, *node.args, pieces) if pieces else None
     if node.kind == "reduce" and node.op == "add" and node.dtype.kind == "f":
         x, axes = node.args[0], list(node.data)
         # Kernels add up float32 in float64. But they pass down the columns a vector at a time.
@@ -31,18 +32,32 @@ def _pieces(a: IRView, b: IRView) -> int:
     return min(depth * (m + n) // _ELEMENTS, depth // shortest) // 4 * 4
 
 
-def _product(graph: IRGraph, a: IRView, b: IRView) -> IRView:
+def _sums_down_an_input(a: IRView, b: IRView) -> bool:
+    """Whether the sum runs over the rows of an input that is far larger than the other operand.
+
+    In pieces, each thread reads only the rows that it reads in other products, and writes.
+    """
+    return len(a.shape) == 2 and any(
+        x.node.kind == "input"
+        and x.axes[0] == (0, 1)
+        and math.prod(x.shape) > _ELEMENTS // 4
+        and x.shape[0] >= 4 * other
+        for x, other in ((a.pick((1, 0)), b.shape[1]), (b, a.shape[0]))
+    )
+
+
+def _product(graph: IRGraph, a: IRView, b: IRView, pieces: int) -> IRView:
     """Short products stay in the cache, and suit threads."""
-    if not (pieces := _pieces(a, b)):
+    if not pieces:
         return graph.product(a, b)
     depth, last = a.shape[-1], len(a.shape) - 1
-    length = depth // pieces // 16 * 16
-    stacked = _product(graph, a.cut(last, pieces, length), b.cut(last - 1, pieces, length))
+    length = depth // pieces
+    length -= length % 16 if pieces > 4 else 0  # whole cache lines, unless that leaves much over
+    stacked = graph.product(a.cut(last, pieces, length), b.cut(last - 1, pieces, length))
     total = graph.reduce("add", stacked, [0]).pick(range(1, last + 2))
     if rest := range(pieces * length, depth):
-        return graph.map(
-            "add", total, _product(graph, a.slice(last, rest), b.slice(last - 1, rest))
-        )
+        a, b = a.slice(last, rest), b.slice(last - 1, rest)
+        return graph.map("add", total, _product(graph, a, b, _pieces(a, b)))
     return total
 
 

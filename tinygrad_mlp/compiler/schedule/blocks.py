@@ -192,7 +192,8 @@ class _Blocks:
             if rows % (chunks * steps) == 0
         ]
         _, chunks, steps = min(even, default=(0, least_chunks, wanted // least_chunks))
-        block, left = divmod(rows, chunks * steps)
+        block = rows // (chunks * steps)
+        steps, left = divmod(rows, chunks * block)
         arrays = {node: self._blank(node, chunks, steps) for node in self.results}
         arrays = self._loop(Loop(chunks, steps), 0, block, arrays)
         if left:

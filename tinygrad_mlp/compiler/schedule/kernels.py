@@ -321,7 +321,7 @@ class _ProductPlanner(_KernelPlanner):
         self.commit(order)
         place, shape = self.place, tuple(self.full_shape[axis] for axis in axes)
         body = restrided(self.body, lambda old: [old[place[i]] if i in place else 0 for i in axes])
-        split = axis_to_split(shape, long_axes(shape))
+        split = self.split(shape, body)
         unit = {m: tiling.rows, n: max(tiling.columns, self.lanes)}.get(split, 1)
         parts = planner.parts(work, shape[split] // unit)
         full = [array for array in self.arrays if all(array.strides)]
@@ -339,6 +339,21 @@ class _ProductPlanner(_KernelPlanner):
             self.arrays.append(allocate((parts, panels, self.depth, width), range(4), dtype))
         described = shape, self.depth, left.axes, right.strides, dtype
         return ProductKernel(*described, tiling, body, panels, pack, parts, split)
+
+    def split(self, shape: Shape, body: Body) -> int:
+        """The axis to share out. If one array is the largest by far, threads do not share that."""
+        *stack, m, n = shape
+        if math.prod(stack) > 1:
+            return 0 if stack[0] % 2 == 0 else axis_to_split(shape, long_axes(shape))
+        strides = next((i.strides for i in body if i.op == "store" and i.strides), (1, 0))
+        sizes = (
+            (m * self.depth, -2),
+            (n * self.depth, -1),
+            (m * n, -1 - (strides[-2] > strides[-1])),
+        )
+        _, (second, _), (largest, axis) = sorted(sizes)
+        is_clear = largest >= 1.3 * second and shape[axis] >= 4 * self.lanes
+        return len(shape) + axis if is_clear else axis_to_split(shape, long_axes(shape))
 
     def strategies(self, left: _Factor, right: _Factor, axes: list[int]) -> list[_Strategy]:
         *stack, m, n = (self.full_shape[axis] for axis in axes)
@@ -363,7 +378,8 @@ class _ProductPlanner(_KernelPlanner):
         if axis is None or factor.lies_along(axis):
             return 0
         shape, array, order = factor.as_array(axis)
-        return self.planner.transpose_cost(shape, array, order[-1])[0] or math.prod(shape) / 2
+        vectors = math.prod(shape) / min(shape[order[-1]], self.lanes)
+        return self.planner.transpose_cost(shape, array, order[-1])[0] or 4 * vectors
 
     def contiguous(self, factor: _Factor, axis: int | None) -> _Factor:
         if axis is None or factor.lies_along(axis):

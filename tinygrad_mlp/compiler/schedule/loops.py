@@ -22,9 +22,8 @@ from tinygrad_mlp.compiler.schedule.plan import Access, Buffer, Planner, Task
 from tinygrad_mlp.support import progress
 
 CHUNKS = 8  # or a few more, for threads to share. Each chunk adds up its own part of a sum.
-APART = (
-    4160  # bytes between the arrays of two threads, as each core fetches past the end of its own
-)
+# Bytes between the arrays of two threads, as each core fetches past the end of its own.
+APART = 4160
 
 
 def plan_graph(
@@ -40,7 +39,7 @@ def plan_graph(
     run_in_blocks(graph, results, placed, chunks)
     add_slices_in_place(graph, results)
     read_through_reshapes(graph, results)
-    graph.rewrite(in_pieces)
+    graph.rewrite(functools.partial(in_pieces, is_shared=chunks > 1))
     groups = fuse(graph.nodes, overwrites)
     home = {node: group for group in groups for node in group.nodes}
     stored = {
