@@ -228,6 +228,9 @@ def others(options):
         compare(
             f"Peak memory of wide steps, {contender.split('.')[1]}, MB", "torch", torch, ours, 1
         )
+    (work,) = (work for work in CUSTOM if work.name == "transformer_512")
+    peaks = (measured("memory.peak", (each, work), 3) / 1e6 for each in ("torch.eager", COMPILED))
+    compare("Peak memory of transformer_512, compiled, MB", "torch", *peaks, 1)
 
 
 def scaling(options):

@@ -5,7 +5,7 @@ import pytest
 import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
 from tests.compiler.test_blocks import agree, executable_of
-from tinygrad_mlp.compiler.schedule import kernels
+from tinygrad_mlp.compiler.schedule import products
 
 
 def works_of(compiled):
@@ -16,7 +16,7 @@ def works_of(compiled):
     "columns", [64, 65, *[pytest.param(n, marks=pytest.mark.slow) for n in (1, 67, 70, 77, 95)]]
 )
 def test_several_panels_at_a_time(target, monkeypatch, columns):
-    monkeypatch.setattr(kernels, "CACHE_BYTES", 2**15)
+    monkeypatch.setattr(products, "CACHE_BYTES", 2**15)
     compiled = agree(lambda a, b: (a @ b).tanh(), (199, 32), (32, columns))
     assert columns == 1 or any(getattr(work, "panels", 1) > 1 for work in works_of(compiled))
 

@@ -16,7 +16,7 @@ from tinygrad_mlp.compiler.ir.reshapes import read_through_reshapes
 from tinygrad_mlp.compiler.ir.slices import add_slices_in_place
 from tinygrad_mlp.compiler.schedule.blocks import run_in_blocks
 from tinygrad_mlp.compiler.schedule.fuse import fuse
-from tinygrad_mlp.compiler.schedule.kernels import plan_group
+from tinygrad_mlp.compiler.schedule.groups import plan_group
 from tinygrad_mlp.compiler.schedule.memory import ALIGNMENT, Uses
 from tinygrad_mlp.compiler.schedule.plan import Access, Buffer, Planner, Task
 from tinygrad_mlp.support import progress
