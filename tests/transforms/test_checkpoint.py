@@ -104,3 +104,12 @@ def test_a_tensor_that_is_stored_away_gets_its_whole_gradient():
     kept[0].register_hook(tg.neg)
     (y + kept[0]).sum().backward()
     assert kept[0].grad.tolist() == [-5, -5] and x.grad.tolist() == [-10, -10]
+
+
+def test_a_primitive_that_does_not_repeat_itself_is_refused():
+    noise = iter([1.0, 2.0])
+    noisy = tg.primitive(lambda x: x + next(noise))
+    noisy.defvjp(lambda g, out, x: g)
+    y = tg.checkpoint(lambda x: noisy(x).exp(), tg.ones((), requires_grad=True))
+    with pytest.raises(ValueError, match="other values this time"):
+        y.backward()

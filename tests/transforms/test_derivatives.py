@@ -257,3 +257,16 @@ def test_errors(call, message):
 
 def test_a_result_of_one_element_counts_as_a_scalar():
     assert tg.grad(lambda x: x[None, :1] ** 2)(np.array([3.0, 1.0])).tolist() == [6, 0]
+
+
+def test_forward_mode_refuses_a_backward_pass_that_is_not_linear():
+    def tangent(hook):
+        def function(x):
+            x.register_hook(hook)
+            return 5 * x
+
+        return tg.jvp(function, (tg.ones(2),), (tg.tensor([1.0, 2.0]),))[1].tolist()
+
+    assert tangent(tg.neg) == [-5, -10]
+    with pytest.raises(ValueError, match="linear in the gradient"):
+        tangent(lambda g: g.clamp(-1, 1))

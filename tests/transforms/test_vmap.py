@@ -359,3 +359,14 @@ def test_an_example_that_is_stored_away_cannot_pass_for_the_batch(replayed):
         for leaked in kept[1:]:
             with pytest.raises(tg.BatchingError, match="stored away"):
                 (leaked * w).tolist()
+
+
+def test_the_first_examples_error_does_not_choose_the_branch_for_all():
+    def factor(a):
+        try:
+            return a.cholesky()
+        except tg.linalg.LinAlgError:
+            return 0 * a
+
+    with pytest.raises(tg.BatchingError, match="cholesky_ex"):
+        tg.vmap(factor)(tg.tensor([[[-1.0]], [[4.0]]]))

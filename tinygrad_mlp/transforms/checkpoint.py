@@ -9,11 +9,17 @@ from typing import Any
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.interop.graph_array import unwrapped
+from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.support.tree import leaves, map_leaves
 from tinygrad_mlp.trace.tracer import Replayable, Trace
 from tinygrad_mlp.transforms.arrays import passed_as
 from tinygrad_mlp.transforms.custom import attach
 from tinygrad_mlp.transforms.derivatives import Linearization
+
+_NOT_REPEATED = (
+    "checkpoint ran its function again, but a primitive in it gave other values this time. Call "
+    "that primitive outside the checkpoint"
+)
 
 
 def checkpoint(
@@ -51,18 +57,23 @@ def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
     used = {arg for step in script.steps for arg in step.args}
     sources = [value for value in trace.sources if value in used]
 
+    has_primitives = any(step.op.family == "custom" for step in script.steps)
+
     def recompute(*operands: Tensor) -> list[Tensor]:
         return script.replay(dict(zip(sources, operands, strict=True)))
 
     def backward(
-        needed: Sequence[bool], gradients: list[Tensor], _: Any, operands: Sequence[Tensor]
+        needed: Sequence[bool], gradients: list[Tensor], first: Any, operands: Sequence[Tensor]
     ) -> list[Any]:
         def again(*variables: Tensor | None) -> list[Tensor]:
             pairs = zip(operands, variables, strict=True)
             return recompute(*[x if v is None else v for x, v in pairs])
 
         wanted = [x if need else None for x, need in zip(operands, needed, strict=True)]
-        return Linearization(again, wanted).pull(gradients)
+        call = Linearization(again, wanted)
+        for old, new in zip(first, call.value, strict=True) if has_primitives else ():
+            checked(old, old.isclose(new, 1e-3, 1e-4, equal_nan=True), demand=_NOT_REPEATED)
+        return call.pull(gradients)
 
     operands = list(map(trace.prepared_sources().__getitem__, sources))
     attached = attach("checkpoint", list(outputs.values()), operands, backward, None, recompute)

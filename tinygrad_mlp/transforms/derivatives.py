@@ -11,7 +11,7 @@ import numpy as np
 
 from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.errors import ShapeError
-from tinygrad_mlp.core.modes import enable_grad, grad_enabled
+from tinygrad_mlp.core.modes import enable_grad, grad_enabled, no_grad
 from tinygrad_mlp.core.node import Node, clock
 from tinygrad_mlp.core.passes import run_pass
 from tinygrad_mlp.core.record import apply
@@ -19,8 +19,10 @@ from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot
 from tinygrad_mlp.functions.conversion import differentiating
 from tinygrad_mlp.interop.graph_array import unwrapped
 from tinygrad_mlp.ops.elementwise import clone
+from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, matching, rebuild
 from tinygrad_mlp.transforms.arrays import exact, passed_as, returned
+from tinygrad_mlp.transforms.custom import Attached
 
 P = ParamSpec("P")
 Function = Callable[..., Any]
@@ -89,10 +91,35 @@ class Linearization:
         floats = [y if y is not None and y.dtype.kind == "f" else None for y in self.outputs]
         transposed = Linearization(lambda *u: self.pull(u), [_filled(y, 1) for y in floats])
         transposed.connected = self.connected  # a limit may link even a linear pass to the values
-        return lambda tangents: [
-            _filled(y, 0) if tangent is None else tangent
-            for y, tangent in zip(self.outputs, transposed.pull(tangents), strict=True)
-        ]
+        may_be_nonlinear = self.has_own_backward()
+
+        def push(tangents: Sequence[Any]) -> list[Any]:
+            found = transposed.pull(tangents)
+            if may_be_nonlinear:
+                _check_linear(transposed.outputs, tangents, found)
+            pairs = zip(self.outputs, found, strict=True)
+            return [_filled(y, 0) if tangent is None else tangent for y, tangent in pairs]
+
+        return push
+
+    def has_own_backward(self) -> bool:
+        """Whether a hook or a Function is on the way. Its ``backward`` need not be linear."""
+        roots = [y._leaf() for y in self.outputs if y is not None and y.requires_grad]
+        oldest = min((x._leaf().order for x in self.inputs if x is not None), default=0)
+        return any(node.hooks or isinstance(node.op, Attached) for node in ancestors(roots, oldest))
+
+
+@no_grad()
+def _check_linear(gradients: Sequence[Any], tangents: Sequence[Any], pushed: Sequence[Any]) -> None:
+    """The gradients are those of the outputs' sum. So along ``tangents`` they give its tangent."""
+    pairs = [(g, v) for g, v in zip(gradients, tangents, strict=True) if v is not None]
+    terms = [g * v for g, v in pairs] + [-y for y in pushed if y is not None]
+    if pairs:
+        share = max(float(np.finfo(x.dtype).eps) for x in terms) ** (1 / 3)
+        total = sum(x.double().sum() for x in terms)
+        size = sum(abs(x).double().sum() for x in [*terms, *[share * v for _, v in pairs]])
+        demand = "Forward mode needs each hook and backward to be linear in the gradient. Use vjp"
+        checked(total, ~(abs(total) > share * size), demand=demand)
 
 
 def _variable(label: str, value: Any) -> Any:

@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.support.tree import rebuild
-from tinygrad_mlp.transforms.custom import Attached
 from tinygrad_mlp.transforms.derivatives import Argnums, Function, Linearization, P, of_arguments
 from tinygrad_mlp.transforms.vmap import BatchingError, vmap
 
@@ -61,8 +59,7 @@ def _forward_is_cheaper(call: Linearization) -> bool:
     inputs, outputs = ([x for x in xs if x is not None] for xs in (call.inputs, call.outputs))
     if not inputs or sum(y.numel() for y in outputs) <= _FEW + 2 * sum(x.numel() for x in inputs):
         return False
-    nodes = ancestors([y._leaf() for y in outputs if y.requires_grad], inputs[0]._leaf().order)
-    return not any(node.hooks or isinstance(node.op, Attached) for node in nodes)
+    return not call.has_own_backward()
 
 
 def _by_columns(call: Linearization) -> list[Any]:

@@ -23,6 +23,7 @@ from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, snapshot, wrap
 from tinygrad_mlp.ops.indexing import ARRAY
 from tinygrad_mlp.ops.logic import checked
+from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import user_position, user_site
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, matching, rebuild
 from tinygrad_mlp.trace.hooks import untraced
@@ -175,6 +176,7 @@ class _OneExample(Replayable):
         self._reads: list[Escape] = []
         self._counted_from: dict[Value, Value] = {}
         self._draws: Counter[Value] = Counter()  # how many numbers each generator's counter gave
+        self._has_failed = False
         self._checked: list[Value] = []
         self._writes: dict[Value, tuple[Value, bool]] = {}
         #: The NumPy arrays that the function wraps and writes to, and what was in them.
@@ -184,6 +186,13 @@ class _OneExample(Replayable):
         value = self.trace.add_input(example, batch)
         self._batches[value] = batch
         self.varying.add(value)
+
+    def evaluate(self, op: Op, operands: Any, args: list[Array], params: dict[str, Any]) -> Array:
+        try:
+            return super().evaluate(op, operands, args, params)
+        except np.linalg.LinAlgError:
+            self._has_failed |= not self.varying.isdisjoint(map(self.trace.value_of, operands))
+            raise
 
     def observe(self, event: Event) -> None:
         if type(event) is Step:
@@ -267,6 +276,11 @@ class _OneExample(Replayable):
     def replay(self, outputs: list[Value]) -> list[tuple[Tensor, bool]]:
         """Each output for the whole batch, and whether it varies. The writes happen too."""
         self._refuse_writes_to_arrays()
+        if self._has_failed:
+            raise BatchingError(
+                "it goes on after an error that only some examples may have",
+                "Use cholesky_ex or pinv, which raise none, and tg.where.",
+            )
         for first, (last, _) in self._writes.items():
             if last in self.varying and first not in self._batches:
                 raise BatchingError(
