@@ -24,6 +24,8 @@ STATED = {
     **dict.fromkeys(["sign", "floor", "round", "floor_divide"], _zero),  # the edge of a step
     **dict.fromkeys(["maximum", "minimum"], lambda x, y: [0.5, 0.5]),
     **dict.fromkeys(["clamp_min", "clamp_max"], lambda x, bound: [1, 0]),
+    "hardtanh": _zero,
+    "leaky_relu": lambda x, slope: [slope],
     "nextafter": _zero,  # where it has arrived
     "amax": _shared(np.max),
     "amin": _shared(np.min),

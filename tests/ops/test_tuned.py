@@ -33,14 +33,15 @@ def test_where_keeps_every_bit(dtype):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize("exponent", [3, 4, 5, 16, -2, -3, -16, 1.5, -0.5, 7.5, 2.25, 17, np.inf])
 def test_powers_are_right_to_rounding(dtype, exponent):
-    for x in (sample(600, dtype=dtype, special=True), np.abs(sample(600, dtype=dtype))):
+    plain = sample(600, dtype=dtype)
+    for x in (sample(600, dtype=dtype, special=True), plain * (np.abs(plain) > 1), np.abs(plain)):
         with np.errstate(all="ignore"):
             found = tuned.power(x, float(exponent))
             wanted = (x.astype(np.longdouble) ** exponent).astype(dtype)
         numbers = ~np.isnan(wanted)
         assert found.dtype == dtype
         assert np.isnan(found[~numbers]).all()
-        np.testing.assert_array_max_ulp(found[numbers], wanted[numbers], 1 + (dtype is np.float64))
+        np.testing.assert_array_max_ulp(found[numbers], wanted[numbers], 1)
         assert (np.signbit(found) == np.signbit(wanted))[numbers].all()
 
 

@@ -28,6 +28,7 @@ from tinygrad_mlp.support.locks import computing
 # Python 3.11 makes a bound method for each call on an imported name, and every op makes these.
 _replayer, _trace, _scope = active_replayer.get, active_trace.get, current_scope.get
 _is_recording, _quiet = grad_enabled.get, quiet.copy
+_NO_SETTINGS: dict[str, Any] = {}
 
 
 def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Tensor:
@@ -98,7 +99,8 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
 
     # Give it a history.
     if recorded and value.dtype in FLOATS:
-        node = Node(op, tuple(parents), tuple(args), params, value, _scope(), position)
+        settings = params if params or trace else _NO_SETTINGS  # less for the collector to visit
+        node = Node(op, tuple(parents), tuple(args), settings, value, _scope(), position)
         result = wrap(value, node)
     else:
         result = wrap(value)

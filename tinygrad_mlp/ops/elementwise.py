@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_mlp.ops import tuned
 from tinygrad_mlp.ops.blocks import CHEAP, COSTLY
-from tinygrad_mlp.ops.logic import keep_zeros, masked
+from tinygrad_mlp.ops.logic import keep_zeros, masked, where
 from tinygrad_mlp.ops.op import Array, Op, Rule, declare
 
 ANY = (-math.inf, math.inf)
@@ -31,7 +31,7 @@ def elementwise(name: str, forward: Any, *rules: Rule | None, **facts: Any) -> O
 # These keep integers as integers. The slopes of the second kind are never infinite or NaN.
 _on_any_dtype = functools.partial(elementwise, promotion="common", split_from=None)
 _piecewise_linear = functools.partial(_on_any_dtype, steep=False)
-_stepped = functools.partial(_piecewise_linear, promotion="float")
+_on_floats = functools.partial(_piecewise_linear, promotion="float")
 
 
 def _same(g: Array, *_: Array, **__: Any) -> Array:
@@ -116,8 +116,10 @@ copysign = elementwise(
 nextafter = elementwise(
     "nextafter", np.nextafter, lambda g, out, x, y: masked(g, x != y), _flat, kinks=operator.sub
 )
-floor = _stepped("floor", np.floor, _flat, kinks=_to_integer)
-round_ = _stepped("round", np.rint, _flat, kinks=lambda x: _to_integer(x + 0.5), public=("round",))
+floor = _on_floats("floor", np.floor, _flat, kinks=_to_integer)
+round_ = _on_floats(
+    "round", np.rint, _flat, kinks=lambda x: _to_integer(x + 0.5), public=("round",)
+)
 
 exp = elementwise("exp", np.exp, lambda g, out, x: g * out)
 expm1 = elementwise("expm1", tuned.expm1, lambda g, out, x: g * np.exp(x), ufunc=np.expm1)
@@ -245,6 +247,21 @@ relu = _piecewise_linear(
 )
 
 
+def _leaky_relu(x: Array, slope: float) -> Array:
+    return where(x > 0, x, x * slope)
+
+
+leaky_relu = _on_floats(
+    "leaky_relu",
+    lambda x, slope: np.maximum(x, x * slope) if 0 < slope <= 1 else _leaky_relu(x, slope),
+    lambda g, out, x, slope: where(x > 0, g, g * slope),
+    kinks=lambda x, slope: x,
+    expansion=_leaky_relu,
+    settings={"slope": [0.25, -2.0]},
+    public=(),
+)
+
+
 def winners_share(g: Array, beaten: Array, tied: Array) -> Array:
     """The winner of a comparison takes the gradient, and a tie splits it."""
     return masked(g, ~beaten) - masked(g, tied) / 2
@@ -281,6 +298,17 @@ clamp_max = _piecewise_linear(
     lambda g, out, x, high: masked(g, x > high),
     kinks=operator.sub,
     composed=True,
+)
+
+# The values of both clamps, but here the slope on a bound is 0.
+hardtanh = _on_floats(
+    "hardtanh",
+    lambda x, low, high: x.clip(low, high),
+    lambda g, out, x, low, high: masked(g, ~((x <= low) | (x >= high))),
+    kinks=lambda x, low, high: np.minimum(np.abs(x - low), np.abs(x - high)),
+    expansion=lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    settings={"low": [-1.0, 0.0], "high": [1.0]},
+    public=(),
 )
 
 _PLUMBING: dict[str, Any] = {"promotion": None, "steep": False, "public": (), "split_from": None}

@@ -140,7 +140,8 @@ sum_ = declare(
 
 def sum_along(x: Array, axis: int) -> Array:
     """``x.sum(axis)`` by the op, which keeps its digits however many terms there are."""
-    return sum_(x, axis=(axis % x.ndim,), keepdims=False)
+    axes = (axis % x.ndim,)
+    return _sum(x, axes, False) if type(x) is np.ndarray else sum_(x, axis=axes, keepdims=False)
 
 
 def _scaled_mean(x: Array, axis: Axes, keepdims: bool) -> Array:

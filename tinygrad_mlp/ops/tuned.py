@@ -44,22 +44,35 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 
 
 def power(x: Array, exponent: float) -> Array:
-    """``x ** exponent``. Small whole and half powers are products, taken in float64."""
+    """``x ** exponent``. Small whole and half powers are products, with digits to spare."""
     halves = 2 * exponent
     if x.size < LARGE // 8 or exponent in (-1, 0, 0.5, 1, 2):  # NumPy has its own way to these
         return x**exponent
-    if x.dtype.itemsize == 8 and exponent not in (3, 4):  # it has no digits to spare
-        return x**exponent
+    if x.itemsize == 8:
+        return _power_in_two_parts(x, int(exponent)) if exponent in (3, 4) else x**exponent
     if not (abs(halves) <= 32 and halves.is_integer()) or (halves % 2 and not x.min() > 0):
         return x**exponent
-    wide = x.astype(np.float64, copy=False)
+    wide = x.astype(np.float64)
     base, count = (np.sqrt(wide), abs(halves)) if halves % 2 else (wide, abs(exponent))
     product = base
     for bit in f"{int(count):b}"[1:]:
         product = product * product
         if bit == "1":
             product *= base
-    return (product if exponent > 0 else 1 / product).astype(x.dtype, copy=False)
+    return (product if exponent > 0 else 1 / product).astype(x.dtype)
+
+
+def _power_in_two_parts(x: Array, n: int) -> Array:
+    """The power of a float64's leading digits, which is exact, and a small correction."""
+    head = (x.view(np.int64) & -1 << 53 - 53 // n).view(np.float64)
+    term, slope = head * head, x + head
+    for _ in range(n - 2):  # the slope is (xⁿ - headⁿ) / (x - head)
+        slope *= x
+        slope += term
+        term *= head
+    slope *= head - x
+    term -= slope
+    return x**n if np.isnan(term.max()) else term  # an infinity gives NaN on the way
 
 
 @instead_of(np.expm1)

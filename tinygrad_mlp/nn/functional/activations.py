@@ -86,7 +86,9 @@ def tanh(input: Any) -> Tensor:
 def leaky_relu(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """``x`` where it is positive, and ``negative_slope * x`` elsewhere."""
     x = floating(input)
-    return delivered(where(x > 0, x, x * negative_slope), input, inplace)
+    if isinstance(negative_slope, Tensor) or x.dtype == np.float16:  # a number may not fit in that
+        return delivered(where(x > 0, x, x * negative_slope), input, inplace)
+    return delivered(apply(elementwise.leaky_relu, x, slope=float(negative_slope)), input, inplace)
 
 
 @composite
@@ -158,8 +160,8 @@ def hardtanh(
     """``x`` limited to a range. Unlike ``clamp``, it has the slope 0 at the ends."""
     if not min_val <= max_val:
         raise ValueError(f"hardtanh needs min_val <= max_val, not {min_val} and {max_val}.")
-    x = floating(input)
-    return delivered(where(x <= min_val, min_val, where(x >= max_val, max_val, x)), input, inplace)
+    result = apply(elementwise.hardtanh, floating(input), low=float(min_val), high=float(max_val))
+    return delivered(result, input, inplace)
 
 
 @composite
