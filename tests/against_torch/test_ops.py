@@ -62,7 +62,8 @@ def test_plain_elementwise_ops(name, dtype):
 def in_torch(op, tensors, params):
     """The op's counterpart in PyTorch. With no axes to reduce it would reduce all, so add one."""
     if op.family != "reduction":
-        return getattr(torch, op.name)(*tensors)
+        library = torch if hasattr(torch, op.name) else torch.nn.functional
+        return getattr(library, op.name)(*tensors, *[params[name] for name in op.settings])
     (x,), axis = tensors, params["axis"]
     function = torch.linalg.vector_norm if op.name == "norm" else getattr(torch, op.name)
     others = {name: params[name] for name in op.settings}
