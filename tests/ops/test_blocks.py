@@ -8,11 +8,11 @@ import pytest
 
 import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
+from tinygrad_mlp.core import backward
 from tinygrad_mlp.ops import TABLE, blocks
-from tinygrad_mlp.ops.op import declare
 from tinygrad_mlp.support import threads
 
-SPLIT = [op for op in TABLE.values() if op.split_from]
+SPLIT = [op for op in TABLE.values() if op.costly]
 
 
 @pytest.fixture(autouse=True)
@@ -29,23 +29,22 @@ def with_gradients(op, arrays, params):
 
 @pytest.mark.parametrize("op", SPLIT, ids=lambda op: op.name)
 def test_blocks_give_the_results_and_gradients_of_the_whole(op, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK", 20)
-    monkeypatch.setitem(TABLE, op.name, op)
-    facts = dict(joint=op.joint, steep=op.steep, signature=op.signature, promoted=op.promoted)
-    split = declare(op.name, op.family, op.forward.__wrapped__, *op.rules, split_from=9, **facts)
     rng = np.random.default_rng(0)
     x = rng.uniform(-0.3, 1, (5, 3, 4))
     params = {key: values[0] for key, values in op.settings.items()}
     for first, second in [(x, x[::-1]), (x.T, x.T[:1]), (x, x[0, 0]), (x[:, :1], x)]:
         arrays = [first, second][: len(op.rules) or 2]
-        if op.name == "where":
-            arrays = [first > 0, first, second]
-        elif op.name == "cross_entropy":
+        if op.name == "cross_entropy":
             arrays = [first, rng.integers(4, size=first.shape[1:-1])]
         elif op.family == "along":
             params = {"axis": int(rng.integers(3))}
-        both = (with_gradients(each, arrays, params) for each in (split, op))
-        for found, wanted in zip(*both, strict=True):
+        whole = with_gradients(op, arrays, params)
+        with monkeypatch.context() as patch:
+            patch.setattr(blocks, "BLOCK", 20)
+            patch.setattr(blocks, "SPLIT_FROM", 9)
+            patch.setattr(backward, "SPLIT_RULES_FROM", 9)
+            split = with_gradients(op, arrays, params)
+        for found, wanted in zip(split, whole, strict=True):
             np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-14, strict=True)
 
 
@@ -54,7 +53,7 @@ def test_the_bits_do_not_depend_on_the_threads(monkeypatch):
 
     def run(count):
         monkeypatch.setitem(threads.settings, "threads", count)
-        return with_gradients(lambda x, y: tg.where(x > 0, x.sin(), y).softmax(1), [x, x[0]], {})
+        return with_gradients(lambda x, y: x.sin().atan2(y).softmax(1), [x, x[0]], {})
 
     assert all(map(tg.equal, run(1), run(3)))
 

@@ -88,7 +88,7 @@ def test_flat_blocks_and_traces_equal_one_optimiser_for_each_tensor(name, option
     opt, each = kind(together, **options), [one_by_one([p], **options) for p in apart]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(flat.blocks, "BLOCK", data.draw(st.sampled_from([1, 5, 1000])))
-        patch.setattr(flat.blocks, "COSTLY", 4)
+        patch.setattr(flat.blocks, "SPLIT_FROM", 4)
         patch.setattr(flat, "_LINE", 2)
         patch.setitem(threads.settings, "threads", 2)
         for _ in range(5):

@@ -16,7 +16,7 @@ from tinygrad_mlp.core.patches import Slices, add_patch
 from tinygrad_mlp.core.pending import Pending, computed
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
-from tinygrad_mlp.ops.blocks import Blocks, cores_of
+from tinygrad_mlp.ops.blocks import SPLIT_RULES_FROM, Blocks, cores_of
 from tinygrad_mlp.ops.indexing import Patch
 from tinygrad_mlp.ops.logic import has_nan, keep_zeros
 from tinygrad_mlp.ops.op import Array
@@ -153,9 +153,8 @@ def walk(
             continue
         try:
             out, args = operands(node) if operands else (node.value, node.args)
-            least = node.op.split_from
-            is_large = least and type(args[0]) is np.ndarray and args[0].size >= least
-            link = _by_blocks if is_large else local_gradients
+            is_split = node.op.costly and type(args[0]) is np.ndarray
+            link = _by_blocks if is_split and args[0].size >= SPLIT_RULES_FROM else local_gradients
             for i, part in link(node, g, out, args, wanted):
                 parent = node.parents[i]
                 if type(part) is Patch:

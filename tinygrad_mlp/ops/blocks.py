@@ -20,8 +20,11 @@ from tinygrad_mlp.support.threads import parallel_map
 BLOCK = 1 << 19
 """The most elements in a block. Smaller ones would have threads queue for the interpreter."""
 
-# Values of ``Op.split_from``, by what an element costs: several passes over memory, or about one.
-COSTLY, CHEAP = 300_000, 1_000_000
+SPLIT_FROM = 300_000
+"""The fewest elements whose forward is worth dividing."""
+
+SPLIT_RULES_FROM = 1_000_000
+"""The same for rules. Most are cheap, and gain only once their temporaries outgrow the cache."""
 
 
 @functools.cache
@@ -49,9 +52,12 @@ class Blocks:
 
     @classmethod
     def of(cls, args: Sequence[Any], cores: Sequence[int], params: dict[str, Any]) -> Blocks | None:
-        """The blocks of the first operand, if it has the op's whole shape and can be divided."""
+        """The blocks of the first operand, if it has the op's whole shape and can be divided.
+
+        Sums of float16 blocks would lose digits, and complex numbers are only the checker's.
+        """
         whole, plain = args[0], all(type(x) is np.ndarray or np.isscalar(x) for x in args)
-        if not plain or any(np.result_type(x).char in "eFD" for x in args):
+        if not plain or 0 in whole.strides or any(np.result_type(x).char in "eFD" for x in args):
             return None
         stacks = [np.shape(x)[: np.ndim(x) - n] for x, n in zip(args, cores, strict=False)]
         used = np.ravel(params.get("axis", ())).tolist()
@@ -71,27 +77,27 @@ class Blocks:
         keys = [self._key(x, core, span) for x, core in zip(arrays, cores, strict=False)]
         return [x if key is None else x[key] for x, key in zip(arrays, keys, strict=True)]
 
-    def _blank(self, part: np.ndarray, core: int) -> np.ndarray:
-        shape = list(part.shape)
-        shape[part.ndim - core - 1 - self._later] = self._length
-        return np.empty_like(self._whole, part.dtype, shape=shape)
+    def _store(self, found: dict[int, Any], i: int, part: Any, core: int, span: slice) -> None:
+        """Put one block's part in ``found[i]``, which the first thread to get here makes."""
+        if i not in found:
+            shape = list(part.shape)
+            shape[part.ndim - core - 1 - self._later] = self._length
+            found.setdefault(i, np.empty_like(self._whole, part.dtype, shape=shape))
+        found[i][self._key(found[i], core, span)] = part
 
     def result(self, forward: Any, args: Sequence[Any], cores: Sequence[int]) -> np.ndarray:
         """``forward(*args)``. The last of ``cores`` is that of the result."""
-        found: dict[None, np.ndarray] = {}
-
-        def block(span: slice) -> None:
-            part = forward(*self._parts(args, cores, span))
-            if not found:  # of two threads that get here at once, the first one's array stays
-                found.setdefault(None, self._blank(part, cores[-1]))
-            found[None][self._key(found[None], cores[-1], span)] = part
-
         if isinstance(forward, np.ufunc) and len(args) == 1 and args[0].dtype.kind == "f":
-            out = np.empty_like(args[0])
+            out = np.empty_like(args[0])  # which it fills with no copy
             parallel_map(lambda span: forward(*self._parts([*args, out], cores, span)), self._spans)
             return out
+        found: dict[int, np.ndarray] = {}
+
+        def block(span: slice) -> None:
+            self._store(found, 0, forward(*self._parts(args, cores, span)), cores[-1], span)
+
         parallel_map(block, self._spans)
-        return found[None]
+        return found[0]
 
     def gradients(
         self,
@@ -107,12 +113,10 @@ class Blocks:
         def block(span: slice) -> list[tuple[int, Any]]:
             shared, results = [], self._parts([g, out], [cores[-1]] * 2, span)
             for i, part in rules(*results, self._parts(args, cores, span)):
-                if (key := self._key(args[i], cores[i], span)) is None:
+                if self._key(args[i], cores[i], span) is None:
                     shared.append((i, part))
-                    continue
-                if i not in found:
-                    found.setdefault(i, self._blank(part, cores[i]))
-                found[i][key] = part
+                else:
+                    self._store(found, i, part, cores[i], span)
             return shared
 
         for parts in zip(*parallel_map(block, self._spans), strict=True):
@@ -121,12 +125,12 @@ class Blocks:
         return sorted(found.items())
 
 
-def in_blocks(forward: Callable[..., Any], least: int, signature: str | None) -> Callable[..., Any]:
-    """``forward``, by blocks if its first operand has at ``least`` so many elements."""
+def in_blocks(forward: Callable[..., Any], signature: str | None) -> Callable[..., Any]:
+    """``forward``, by blocks if its first operand is large."""
 
     @functools.wraps(forward)
     def divided(x: Any, /, *others: Any, **params: Any) -> Any:
-        if type(x) is np.ndarray and x.size >= least:
+        if type(x) is np.ndarray and x.size >= SPLIT_FROM:
             args, cores = (x, *others), cores_of(signature, 1 + len(others))
             if blocks := Blocks.of(args, cores, params):
                 bound = functools.partial(forward, **params) if params else forward

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.ops import tuned
-from tinygrad_mlp.ops.blocks import CHEAP, COSTLY
 from tinygrad_mlp.ops.logic import keep_zeros, masked, where
 from tinygrad_mlp.ops.op import Array, Op, Rule, declare
 
@@ -23,13 +22,13 @@ def elementwise(name: str, forward: Any, *rules: Rule | None, **facts: Any) -> O
     ufunc = facts.setdefault("ufunc", forward if isinstance(forward, np.ufunc) else None)
     facts.setdefault("public", tuple(dict.fromkeys([name, ufunc.__name__ if ufunc else name])))
     facts.setdefault("steep", True)
-    facts.setdefault("split_from", COSTLY)
+    facts.setdefault("costly", True)
     facts.setdefault("hint", "Sizes must match from the right, or be 1; try reshape or unsqueeze.")
     return declare(name, "elementwise", forward, *rules, **facts)
 
 
 # These keep integers as integers. The slopes of the second kind are never infinite or NaN.
-_on_any_dtype = functools.partial(elementwise, promotion="common", split_from=None)
+_on_any_dtype = functools.partial(elementwise, promotion="common", costly=False)
 _piecewise_linear = functools.partial(_on_any_dtype, steep=False)
 _on_floats = functools.partial(_piecewise_linear, promotion="float")
 
@@ -61,7 +60,7 @@ div = elementwise(
     ufunc=np.divide,
     public=("div", "true_divide"),
     domain=(ANY, NONZERO),
-    split_from=None,
+    costly=False,
 )
 
 
@@ -87,7 +86,6 @@ pow_ = _on_any_dtype(
     lambda g, out, x, y: g * out * np.log(x + ((x == 0) & (y >= 0)).astype(out.dtype)),
     ufunc=np.power,
     public=("pow",),
-    split_from=CHEAP,
     prepare=lambda x, y: (x, np.rint(y) if (x < 0).any() else y),  # or the power is not real
 )
 _DIVISION: dict[str, Any] = {"domain": (ANY, NONZERO), "kinks": lambda x, y: _to_integer(x / y)}
@@ -243,7 +241,6 @@ relu = _piecewise_linear(
     lambda g, out, x: masked(g, out != 0),
     kinks=lambda x: x,
     expansion=lambda x: np.maximum(x, x.dtype.type(0)),
-    split_from=CHEAP,
 )
 
 
@@ -311,7 +308,7 @@ hardtanh = _on_floats(
     public=(),
 )
 
-_PLUMBING: dict[str, Any] = {"promotion": None, "steep": False, "public": (), "split_from": None}
+_PLUMBING: dict[str, Any] = {"promotion": None, "steep": False, "public": (), "costly": False}
 astype = elementwise(
     "astype",
     lambda x, dtype: x.astype(dtype),

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.ops import tuned
-from tinygrad_mlp.ops.blocks import CHEAP
 from tinygrad_mlp.ops.op import Array, Op, declare
 
 
@@ -39,7 +38,6 @@ where = declare(
     promotion="common",
     promoted=slice(1, None),
     kinds="bff",
-    split_from=CHEAP,
 )
 
 

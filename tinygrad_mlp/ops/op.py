@@ -72,8 +72,8 @@ class Op:
     limit: Limit | None = None
     #: The result may share the first operand's memory.
     view: bool = False
-    #: From this many elements on, the forward and the rules run on blocks, in several threads.
-    split_from: int | None = None
+    #: An element takes long enough to repay running large arrays by blocks, in several threads.
+    costly: bool = False
     #: The same function in terms of simpler ops. The compiler traces it; nobody differentiates it.
     expansion: Callable[..., Array] | None = None
     #: If the op stands for a whole function: runs that again, so that its own ops are recorded.
@@ -117,7 +117,7 @@ def declare(
     """Add an op to the table. ``composed`` says that ``forward`` is its own expansion."""
     if composed:
         facts["expansion"] = forward
-    if least := facts.get("split_from"):
-        forward = in_blocks(forward, least, facts.get("signature"))
+    if facts.get("costly"):
+        forward = in_blocks(forward, facts.get("signature"))
     TABLE[name] = Op(name, family, forward, rules, **facts)
     return TABLE[name]

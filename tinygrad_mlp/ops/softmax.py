@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.ops.blocks import COSTLY
 from tinygrad_mlp.ops.elementwise import expm1
 from tinygrad_mlp.ops.indexing import check_range
 from tinygrad_mlp.ops.logic import keep_zeros, masked
@@ -73,7 +72,7 @@ softmax = declare(
     _softmax_rule,
     steep=True,
     expansion=_softmax,
-    split_from=COSTLY,
+    costly=True,
 )
 
 
@@ -98,7 +97,7 @@ log_softmax = declare(
     _log_softmax_rule,
     steep=True,
     composed=True,
-    split_from=COSTLY,
+    costly=True,
 )
 
 
@@ -141,7 +140,7 @@ probability_cross_entropy = declare(
     domain=((0.0, 1.0),),
     kinks=lambda p, y, least: np.minimum(p, 1 - p) >= least,
     settings={"least": [1e-30]},
-    split_from=COSTLY,
+    costly=True,
     steep=True,
     composed=True,
 )
@@ -198,7 +197,7 @@ cross_entropy = declare(
     None,
     signature="(c),()->()",
     expansion=_cross_entropy,
-    split_from=COSTLY,
+    costly=True,
     promoted=slice(1),
     kinds="fi",
     prepare=lambda logits, labels: (logits, labels % logits.shape[-1]),

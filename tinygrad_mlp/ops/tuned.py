@@ -45,11 +45,11 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 
 def power(x: Array, exponent: float) -> Array:
     """``x ** exponent``. Small whole and half powers are products, with digits to spare."""
-    halves = 2 * exponent
     if x.size < LARGE // 8 or exponent in (-1, 0, 0.5, 1, 2):  # NumPy has its own way to these
         return x**exponent
     if x.itemsize == 8:
         return _power_in_two_parts(x, int(exponent)) if exponent in (3, 4) else x**exponent
+    halves = 2 * exponent
     if not (abs(halves) <= 32 and halves.is_integer()) or (halves % 2 and not x.min() > 0):
         return x**exponent
     wide = x.astype(np.float64)
@@ -64,7 +64,7 @@ def power(x: Array, exponent: float) -> Array:
 
 def _power_in_two_parts(x: Array, n: int) -> Array:
     """The power of a float64's leading digits, which is exact, and a small correction."""
-    head = (x.view(np.int64) & -1 << 53 - 53 // n).view(np.float64)
+    head = (x.view(np.int64) & (-1 << (53 - 53 // n))).view(np.float64)
     term, slope = head * head, x + head
     for _ in range(n - 2):  # the slope is (xⁿ - headⁿ) / (x - head)
         slope *= x
@@ -93,16 +93,20 @@ def _has_short_rows(x: np.ndarray) -> bool:
     return x.strides[-2] != x.shape[-1] * x.itemsize <= _SHORT_ROW
 
 
+def _row_of(x: Array) -> tuple[Any, ...]:
+    return x.dtype, x.shape[-1:], x.strides[-1:]
+
+
+def _by_rows(x: np.ndarray) -> np.ndarray:
+    """Each row as one element, so that NumPy does not start a loop for each."""
+    return x.view(f"V{x.shape[-1] * x.itemsize}")
+
+
 def copy_into(target: np.ndarray, source: Array) -> None:
-    """``target[...] = source``. NumPy starts a loop for each row, so a short one is one element."""
-    alike = target.size >= LARGE and source.shape == target.shape and source.dtype == target.dtype
-    if (
-        alike
-        and source.strides[-1] == target.strides[-1]
-        and _has_short_rows(target) | _has_short_rows(source)
-    ):
-        row = f"V{target.shape[-1] * target.itemsize}"
-        target, source = target.view(row), source.view(row)
+    """``target[...] = source``."""
+    is_slow = target.size >= LARGE and (_has_short_rows(target) or _has_short_rows(source))
+    if is_slow and _row_of(source) == _row_of(target):
+        target, source = _by_rows(target), _by_rows(source)
     target[...] = source
 
 
@@ -141,13 +145,9 @@ def add_to_each_row(target: np.ndarray, row: np.ndarray) -> None:
 def concatenate(*xs: Array, axis: int) -> Array:
     """``np.concatenate``."""
     first = xs[0]
-    if not _has_short_rows(first) or axis == first.ndim - 1:
-        return np.concatenate(xs, axis)
-    form = first.dtype, first.shape[-1:], first.strides[-1:]
-    if any((x.dtype, x.shape[-1:], x.strides[-1:]) != form for x in xs):
-        return np.concatenate(xs, axis)
-    row = f"V{first.shape[-1] * first.itemsize}"
-    return np.concatenate([x.view(row) for x in xs], axis).view(first.dtype)
+    if _has_short_rows(first) and axis < first.ndim - 1 and len(set(map(_row_of, xs))) == 1:
+        return np.concatenate(list(map(_by_rows, xs)), axis).view(first.dtype)
+    return np.concatenate(xs, axis)
 
 
 def add_rows(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
@@ -165,8 +165,8 @@ def _add_by_rounds(target: np.ndarray, rows: np.ndarray, values: np.ndarray) -> 
     Do nothing and return False if the rounds would be many and small.
     """
     shift = len(rows).bit_length()
-    keys = np.sort(rows << shift | np.arange(len(rows)))  # quicker than a stable argsort
-    ranked, order = keys >> shift, keys & (1 << shift) - 1
+    keys = np.sort((rows << shift) | np.arange(len(rows)))  # quicker than a stable argsort
+    ranked, order = keys >> shift, keys & ((1 << shift) - 1)
     edges = np.flatnonzero(np.concatenate([[True], ranked[1:] != ranked[:-1], [True]]))
     starts, repeats = edges[:-1], edges[1:] - edges[:-1]
     if repeats.max() * LARGE > values.size:

@@ -79,7 +79,7 @@ class Bucket:
             for _, place, shape in self.places
             for buffer in self.buffers.values()
         ]
-        count = blocks.count_for(self.size) if self.size >= blocks.COSTLY else 1
+        count = blocks.count_for(self.size) if self.size >= blocks.SPLIT_FROM else 1
         cuts = sorted({self.size, *[self.size * i // count // _LINE * _LINE for i in range(count)]})
         self.blocks = list(itertools.starmap(self._block, itertools.pairwise(cuts)))
 

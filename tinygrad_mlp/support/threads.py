@@ -108,7 +108,7 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
     When this returns or raises, no call is still running.
     """
     waiting, results = deque(enumerate(items)), list[Any]([None] * len(items))
-    errors: list[BaseException] = []
+    errors: dict[int, BaseException] = {}
 
     def work(busy: threading.Lock) -> None:
         with busy:
@@ -120,7 +120,7 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
                 try:
                     results[i] = function(item)
                 except BaseException as error:
-                    errors.append(error)
+                    errors[i] = error
 
     count = min(get_num_threads() - 1, len(items) - 1, _MOST_HELPERS)
     if count < 1:
@@ -135,5 +135,5 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
             with lock:
                 pass
     if errors:
-        raise errors.pop()
+        raise errors.pop(min(errors))  # the one that a loop would have met
     return results

@@ -21,7 +21,7 @@ from tinygrad_mlp.nn.functional.layers import linear
 from tinygrad_mlp.nn.functional.sliding import padded
 from tinygrad_mlp.ops.logic import where
 from tinygrad_mlp.ops.reductions import widened
-from tinygrad_mlp.transforms.checkpoint import checkpoint
+from tinygrad_mlp.support.locks import load
 
 __all__ = ["multi_head_attention_forward", "scaled_dot_product_attention"]
 
@@ -73,13 +73,13 @@ def _attend(
     is_causal: bool,
     scale: float,
 ) -> Tensor:
-    causal_from = 0 if is_causal else None
-    if (
-        active_trace.get() is not None
-        or active_replayer.get() is not None
-        or min(q.ndim, k.ndim, v.ndim) < 2
-    ):
-        return _shares(q, k, masks, dropout_p, causal_from, scale) @ v  # the compiler divides it up
+    """Attention, whose shares are not wanted. The compiler divides the plain ops up itself."""
+    causal_from, is_eager = (
+        0 if is_causal else None,
+        not (active_trace.get() or active_replayer.get()),
+    )
+    if not is_eager or min(q.ndim, k.ndim, v.ndim) < 2:
+        return _shares(q, k, masks, dropout_p, causal_from, scale) @ v
     return _by_blocks([q * scale, k, v, *masks], dropout_p, causal_from)
 
 
@@ -98,9 +98,9 @@ def _by_blocks(
     sizes = _rows_of_scores(q, k, masks)
     count = math.prod(sizes) * k.shape[-2]
     if count <= MOST_SCORES or max(sizes) == 1:
-        return (
-            checkpoint(whole, use_reentrant=False) if is_part and k.shape[-2] >= LONG else whole()
-        )
+        if not is_part or k.shape[-2] < LONG:
+            return whole()
+        return load("tinygrad_mlp").checkpoint(whole, use_reentrant=False)
     axis, size = next((i - len(sizes) - 1, n) for i, n in enumerate(sizes) if n > 1)
     step, blocks = max(MOST_SCORES * size // count, 1), []
     for start in range(0, size, step):
