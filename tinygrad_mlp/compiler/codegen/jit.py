@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from tinygrad_mlp.compiler.codegen import disk_cache
 from tinygrad_mlp.compiler.codegen.builder import EXTERNAL, FunctionBuilder
-from tinygrad_mlp.support.locks import fork_waits_for, load
+from tinygrad_mlp.support.locks import computing, fork_waits_for, load
+from tinygrad_mlp.support.threads import parallel_map
 
 _OLDEST_LLVMLITE = (0, 50)
+_MODULE_CHARACTERS = 20_000  # which take LLVM about ten times its fixed cost
 
 _load_error: Exception | None = None
 try:
@@ -44,10 +46,15 @@ class Target(NamedTuple):
 
     def machine(self, optimise: bool = True) -> llvm.TargetMachine:
         """LLVM's code generator for this processor."""
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+        _set_up_llvm()
         target = llvm.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, 2 if optimise else 0, jit=True)
+
+
+@functools.cache
+def _set_up_llvm() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
 
 
 @functools.cache
@@ -83,17 +90,30 @@ def external(name: str, library: ctypes.CDLL | None = None) -> str:
     return EXTERNAL + name
 
 
-def source(functions: Mapping[str, FunctionBuilder], target: Target) -> str:
-    """The functions as a module in LLVM's assembly language."""
+def sources(functions: Mapping[str, FunctionBuilder], target: Target) -> list[str]:
+    """The functions in LLVM's assembly language, as modules for threads to share. They may call
+    each other."""
     needs = {need: None for function in functions.values() for need in function.needs}
-    bits = 8 * target.vector_bytes
-    lines = [
-        f'target triple = "{target.triple}"',
-        f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" }}',
-        *needs,
-        *(function.text(name) for name, function in functions.items()),
-    ]
-    return "\n".join(lines)
+    texts = [*needs, *[function.text(name) for name, function in functions.items()]]
+    definitions = sorted([text for text in texts if text.startswith("define")], key=len)
+    declarations = {
+        re.findall(r"@[\w.]+\(", text)[0]: re.sub(r"define (.*) {\n[\s\S]*", r"declare \1", text)
+        for text in texts
+    }
+    modules = []
+    while definitions:
+        code = definitions.pop()
+        while definitions and len(code) < _MODULE_CHARACTERS:
+            code += f"\n{definitions.pop()}"
+        own = set(re.findall(r"define \w+ (@[\w.]+\()", code))
+        called = [text for name, text in declarations.items() if name in code and name not in own]
+        modules.append("\n".join([_header(target), *called, code]))
+    return modules
+
+
+def _header(target: Target) -> str:
+    attributes = f'nounwind "min-legal-vector-width"="{8 * target.vector_bytes}"'
+    return f'target triple = "{target.triple}"\nattributes #0 = {{ {attributes} }}'
 
 
 def parse(text: str) -> llvm.ModuleRef:
@@ -107,7 +127,18 @@ def _object_code(text: str, machine: llvm.TargetMachine) -> bytes:
     """The functions are already vectorised, so LLVM's optimising passes are skipped."""
     with parse(text) as module:
         module.data_layout = str(machine.target_data)
-        return machine.emit_object(module)
+        # This is ``emit_object`` without llvmlite's one lock, which would let only one thread
+        # compile. LLVM needs no lock, as the module, its context and the machine are not shared.
+        library = llvm.ffi.lib
+        with computing.lock, llvm.ffi.OutputString() as error:
+            code = library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
+            if not code:
+                raise RuntimeError(str(error))
+    try:
+        start, size = library.LLVMPY_GetBufferStart(code), library.LLVMPY_GetBufferSize(code)
+        return ctypes.string_at(start, size)
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(code)
 
 
 class Library:
@@ -119,15 +150,24 @@ class Library:
     def __init__(
         self, functions: Mapping[str, FunctionBuilder], target: Target, optimise: bool = True
     ) -> None:
-        text, machine = source(functions, target), target.machine(optimise)
         versions = load("tinygrad_mlp").__version__, llvmlite.__version__, llvm.llvm_version_info
         key = versions, target, optimise
-        code = disk_cache.cached(f"{key}{text}", lambda: _object_code(text, machine))
+
+        def compiled(text: str) -> bytes:
+            return disk_cache.cached(
+                f"{key}{text}", lambda: _object_code(text, target.machine(optimise))
+            )
+
+        machine, objects = (
+            target.machine(optimise),
+            parallel_map(compiled, sources(functions, target)),
+        )
         # An engine starts from a module. If it kept that, the collector might free the module's
         # context first, and the module would then be freed twice.
-        with parse(source({}, target)) as empty:
+        with parse(_header(target)) as empty:
             self._engine = llvm.create_mcjit_compiler(empty, machine)
             self._engine.remove_module(empty)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        for code in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.addresses = {name: self._engine.get_function_address(name) for name in functions}
