@@ -68,7 +68,7 @@ from tinygrad_mlp.functions.typed import (
     LongTensor,
     ShortTensor,
 )
-from tinygrad_mlp.interop import protocols as _protocols
+from tinygrad_mlp.interop import first_use as _first_use
 from tinygrad_mlp.support.allocator import keep_freed_memory as _keep_freed_memory
 from tinygrad_mlp.support.locks import load as _load
 from tinygrad_mlp.support.publishing import publish as _publish

@@ -116,10 +116,8 @@ def test_code_for_other_processors_compiles(monkeypatch, foreign, mark):
     monkeypatch.setattr(executable, "_plan", plan_for_both)
     tg.compile(step, strict="pure")(tg.randn(37, 33), tg.randint(0, 5, (37,)))
     kernels = [task.work for task in plans[0] if task.work]
-    module = jit.parse(
-        jit.source({f"k{i}": k.write(foreign) for i, k in enumerate(kernels)}, foreign)
-    )
-    assert mark in foreign.machine().emit_assembly(module)
+    texts = jit.sources({f"k{i}": k.write(foreign) for i, k in enumerate(kernels)}, foreign)
+    assert mark in "".join([foreign.machine().emit_assembly(jit.parse(text)) for text in texts])
 
 
 def test_a_write_out_of_bounds_would_be_noticed():

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 import tinygrad_mlp as tg
 from tests.functions.compare import assert_gradients, assert_values
 from tests.ops import oracle
+from tinygrad_mlp.interop.protocols import FUNCTIONS
 from tinygrad_mlp.interop.special import _COMPOSED, _SLOPES
-from tinygrad_mlp.interop.table import FUNCTIONS
 from tinygrad_mlp.interop.ufuncs import UFUNCS
 from tinygrad_mlp.ops import TABLE
 

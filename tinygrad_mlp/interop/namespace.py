@@ -17,8 +17,8 @@ from tinygrad_mlp.core.tensor import Tensor, as_tensor, holds_tensors
 from tinygrad_mlp.functions.conversion import is_differentiating
 from tinygrad_mlp.functions.registry import Function
 from tinygrad_mlp.interop.graph_array import as_buffer, call, is_followed, unwrapped
+from tinygrad_mlp.interop.protocols import FUNCTIONS  # which fills it
 from tinygrad_mlp.interop.rearranging import rearranged
-from tinygrad_mlp.interop.table import FUNCTIONS
 from tinygrad_mlp.support.tree import leaves
 
 _BUFFERS = "zeros ones empty full eye identity zeros_like ones_like empty_like full_like"

@@ -7,11 +7,12 @@ gone, and by a module ``__getattr__`` where the file is still there.
 from __future__ import annotations
 
 import functools
-import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from tinygrad_mlp.support.locks import load
 
 _TOP = ("tinygrad_mlp", "tinygrad_mlp.return_types", "tinygrad_mlp:Tensor")
 
@@ -40,14 +41,18 @@ _HOMES = {
 }
 
 
+def _resolve(name: str) -> Any:
+    return load("pkgutil").resolve_name(name)
+
+
 def _tensor(cls: Any, *state: Any) -> Any:
     tensor = object.__new__(cls)
-    pkgutil.resolve_name("tinygrad_mlp:Tensor").__setstate__(tensor, (*state, None))
+    _resolve("tinygrad_mlp:Tensor").__setstate__(tensor, (*state, None))
     return tensor
 
 
 def _compiled(function: Any, strict: bool, warn: bool) -> Any:
-    return pkgutil.resolve_name("tinygrad_mlp:compile")(function, strict=strict, warn=warn)
+    return _resolve("tinygrad_mlp:compile")(function, strict=strict, warn=warn)
 
 
 #: What has no public namesake, or has one that means something else.
@@ -64,9 +69,9 @@ _REPLACED = {
 def _find(path: str, name: str) -> Any:
     """What ``name`` in the module ``path`` of 0.1.0 is now."""
     if found := _REPLACED.get(f"{path}.{name}"):
-        return pkgutil.resolve_name(found) if isinstance(found, str) else found
+        return _resolve(found) if isinstance(found, str) else found
     if not name.startswith("_"):
-        for home in map(pkgutil.resolve_name, _HOMES.get(path, ())):
+        for home in map(_resolve, _HOMES.get(path, ())):
             if name in getattr(home, "__all__", vars(home)):
                 return getattr(home, name)
     raise AttributeError(f"module {path!r} has no attribute {name!r}")

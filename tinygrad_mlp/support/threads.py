@@ -9,11 +9,10 @@ import operator
 import os
 import sys
 import threading
+from _queue import SimpleQueue  # ``queue`` would add a millisecond to the import
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -36,23 +35,24 @@ def get_num_threads() -> int:
 
 
 @functools.cache
-def cpu_quota(root: Path = Path("/")) -> int:
+def cpu_quota(root: str | os.PathLike[str] = "/") -> int:
     """How many CPUs' worth of time Linux's control groups allow this process."""
 
-    def words(file: Path) -> list[str]:
+    def words(*path: str) -> list[str]:
         try:
-            return file.read_text().split()
+            with open(os.path.join(root, *path)) as file:
+                return file.read().split()
         except OSError:
             return []
 
     quotas = [MAX_THREADS]
-    for line in words(root / "proc/self/cgroup"):
+    for line in words("proc/self/cgroup"):
         controllers, _, group = line.partition(":")[2].partition(":")
-        own = Path(group.lstrip("/"))
-        for path in (own, *own.parents):  # a container sees its own group as the root
-            folder = root / "sys/fs/cgroup" / controllers / path
+        own = group.split("/")
+        for depth in range(len(own)):  # a container sees its own group as the root
+            folder = "sys/fs/cgroup", controllers, *own[: depth + 1]
             files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            match [word for file in files for word in words(folder / file)]:
+            match [word for file in files for word in words(*folder, file)]:
                 case [quota, period] if quota.isdecimal():
                     quotas.append(-(-int(quota) // int(period)))
     return min(quotas)

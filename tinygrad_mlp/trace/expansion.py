@@ -6,13 +6,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
-from tinygrad_mlp.core.modes import quiet
 from tinygrad_mlp.core.node import Spec
-from tinygrad_mlp.core.tensor import as_tensor, wrap
+from tinygrad_mlp.core.tensor import as_tensor
 from tinygrad_mlp.ops.elementwise import clone
 from tinygrad_mlp.ops.op import Op
+from tinygrad_mlp.trace.sketch import sketch, stand_in
 from tinygrad_mlp.trace.steps import Step, Value
 from tinygrad_mlp.trace.tracer import Trace
 
@@ -33,17 +31,15 @@ def expanded(steps: Iterable[Step], wanted: Callable[[Step], bool] = bool) -> It
 def _template(op: Op, specs: tuple[Spec, ...], params: Any) -> tuple[list[Value], list[Step]]:
     """The inputs and steps of an expansion, traced on made-up operands. The last is the result."""
 
-    def traced() -> tuple[list[Value], list[Step]]:
-        arrays = [np.broadcast_to(np.ones((), dtype), shape) for shape, dtype in specs]
-        operands = list(map(wrap, op.prepare(*arrays) if op.prepare else arrays))
-        with Trace() as trace:
-            inputs = list(map(trace.value_of, operands))
-            result = as_tensor(op.expansion(*operands, **dict(params)))  # type: ignore[misc]
-            if not trace.steps or trace.steps[-1].out is not trace.value_of(result):
-                result = clone(result)
-            return inputs, trace.steps
+    def build(trace: Trace) -> tuple[list[Value], list[Step]]:
+        operands = [stand_in(trace, spec).requires_grad_(False) for spec in specs]
+        inputs = list(map(trace.value_of, operands))
+        result = as_tensor(op.expansion(*operands, **dict(params)))  # type: ignore[misc]
+        if not trace.steps or trace.steps[-1].out is not trace.value_of(result):
+            result = clone(result)
+        return inputs, trace.steps
 
-    return quiet.copy().run(traced)  # and so outside any other trace
+    return sketch(build)
 
 
 def _filled_in(step: Step, inputs: list[Value], parts: list[Step]) -> Iterator[Step]:

@@ -24,12 +24,22 @@ class _MadeUp(Policy):
     def evaluate(self, op: Op, operands: Any, args: list[Array], params: dict[str, Any]) -> Array:
         if op.family == "loop":
             return np.zeros(params["loop"].size, params["loop"].results[0].dtype)
-        harmless = [x if x.dtype == bool else _harmless(x) for x in args]
-        return op.forward(*(op.prepare(*harmless) if op.prepare else harmless), **params)
+        if op.family == "elementwise" and not op.view:  # one element says it all
+            shape = np.broadcast_shapes(*[x.shape for x in args])
+            return np.broadcast_to(
+                _forward(op, [_harmless((), x.dtype) for x in args], params), shape
+            )
+        return _forward(
+            op, [x if x.dtype == bool else _harmless(x.shape, x.dtype) for x in args], params
+        )
 
 
-def _harmless(like: Any) -> np.ndarray:
-    return np.full(like.shape, like.dtype.kind == "f", like.dtype)
+def _forward(op: Op, args: list[Array], params: dict[str, Any]) -> Array:
+    return op.forward(*(op.prepare(*args) if op.prepare else args), **params)
+
+
+def _harmless(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.broadcast_to(np.array(dtype.kind == "f", dtype), shape)
 
 
 def sketch(build: Callable[[Trace], R]) -> R:
@@ -44,6 +54,6 @@ def sketch(build: Callable[[Trace], R]) -> R:
 
 def stand_in(trace: Trace, like: Value | Any) -> Tensor:
     """A new input with the shape and dtype of ``like``. It requires grad if it can."""
-    x = wrap(_harmless(like)).requires_grad_(like.dtype.kind == "f")
+    x = wrap(_harmless(like.shape, like.dtype)).requires_grad_(like.dtype.kind == "f")
     trace.add_input(x)
     return x

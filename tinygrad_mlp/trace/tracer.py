@@ -191,7 +191,7 @@ class Trace:
         """The value that ``x`` holds now. A tensor not seen before becomes an input."""
         if not isinstance(x, Tensor):
             return Value((), x.dtype, x)
-        value = self.current(x)
+        value = self.known(x._array) if x._alias is None else self.current(x)
         if value is None:
             value = self._input_values.get(id(x)) or self.add_input(x)
             if value in self.written:

@@ -36,8 +36,8 @@ class Target(NamedTuple):
     @property
     def vector_bytes(self) -> int:
         """The width of a vector register."""
-        features = self.features.split(",")
-        return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+        features = f"{self.features},"
+        return 64 if "+avx512f," in features else 32 if "+avx," in features else 16
 
     @property
     def registers(self) -> int:
@@ -46,15 +46,16 @@ class Target(NamedTuple):
 
     def machine(self, optimise: bool = True) -> llvm.TargetMachine:
         """LLVM's code generator for this processor."""
-        _set_up_llvm()
+        _set_up_llvm(everywhere=self.triple != host().triple)
         target = llvm.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, 2 if optimise else 0, jit=True)
 
 
 @functools.cache
-def _set_up_llvm() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def _set_up_llvm(everywhere: bool) -> None:
+    """The code generators of other processors take 10 MB, and only tests need them."""
+    llvm.initialize_all_targets() if everywhere else llvm.initialize_native_target()
+    llvm.initialize_all_asmprinters() if everywhere else llvm.initialize_native_asmprinter()
 
 
 @functools.cache
@@ -97,8 +98,7 @@ def sources(functions: Mapping[str, FunctionBuilder], target: Target) -> list[st
     texts = [*needs, *[function.text(name) for name, function in functions.items()]]
     definitions = sorted([text for text in texts if text.startswith("define")], key=len)
     declarations = {
-        re.findall(r"@[\w.]+\(", text)[0]: re.sub(r"define (.*) {\n[\s\S]*", r"declare \1", text)
-        for text in texts
+        text[text.index("@") : text.index("(") + 1]: _declaration(text) for text in texts
     }
     modules = []
     while definitions:
@@ -109,6 +109,11 @@ def sources(functions: Mapping[str, FunctionBuilder], target: Target) -> list[st
         called = [text for name, text in declarations.items() if name in code and name not in own]
         modules.append("\n".join([_header(target), *called, code]))
     return modules
+
+
+def _declaration(text: str) -> str:
+    head = text[: text.find("\n")]
+    return f"declare{head[6:-2]}" if text.startswith("define") else text
 
 
 def _header(target: Target) -> str:

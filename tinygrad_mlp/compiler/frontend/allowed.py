@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.interop.table import FUNCTIONS
+from tinygrad_mlp.interop.protocols import FUNCTIONS  # which fills it
 from tinygrad_mlp.support.callsite import PACKAGE, is_ours
 from tinygrad_mlp.support.publishing import defining_module
 

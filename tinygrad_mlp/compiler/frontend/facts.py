@@ -16,7 +16,7 @@ from tinygrad_mlp.core.tensor import Tensor
 MISSING = object()
 
 
-class FactKind(enum.Enum):
+class FactKind(enum.IntEnum):
     """What a fact is about."""
 
     #: One value of a dict, or one item of a list.

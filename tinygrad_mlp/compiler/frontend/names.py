@@ -158,7 +158,11 @@ class Names:
 
     def take(self, space: AttributeSet) -> list[tuple[Fact, Position | None]]:
         """Take out the attributes that are now within reach, each with a line that names it."""
-        named = [self._of_anything, *[self._of_package[package] for package in space.packages]]
+        if not space.waiting:
+            return []
+        keys = {fact.key for fact in space.waiting}
+        named = keys.intersection(self._of_anything)
+        named.update(*[keys & self._of_package[package] for package in space.packages])
         every_method = space.of_engine or self._calls_any
         constructed = self._constructs_any or space.owner in self._constructed
         all_data = (
@@ -169,7 +173,7 @@ class Names:
 
         def within_reach(fact: Fact) -> bool:
             name = fact.key
-            if any(name in names for names in named):
+            if name in named:
                 return True
             if name in _ON_DEMAND:
                 return constructed and name in allowed.CONSTRUCTORS

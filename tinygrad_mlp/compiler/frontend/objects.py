@@ -68,7 +68,7 @@ class Scanner:
                 self.state.reach(values.base, Route("the base of an array"))
             for space, route in self.state.attribute_sets:
                 for fact, position in self.names.take(space):
-                    if _is_inherited(fact):
+                    if _is_inherited(fact) or _is_plain_engine_function(fact.value):
                         self.state.watch(fact)
                     else:
                         self.state.follow(fact, route.to(fact.label, position), way=fact.key)
@@ -242,6 +242,12 @@ def _is_inherited(fact: Fact) -> bool:
     if fact.kind is not FactKind.CLASS or type(fact.value) not in _C_METHODS:
         return False
     return fact.value.__name__ == fact.key and fact.value.__objclass__ in fact.holder.__mro__
+
+
+def _is_plain_engine_function(thing: Any) -> bool:
+    """Such a function holds nothing to look into. Tensor has hundreds."""
+    is_plain = type(thing) is types.FunctionType and thing.__closure__ is None
+    return is_plain and allowed.trust_in_file(thing.__code__.co_filename) is allowed.Trust.ENGINE
 
 
 @functools.lru_cache(maxsize=256)

@@ -172,9 +172,11 @@ class Recording(Policy):
         """Note the gradients that are used, and whatever no program could repeat."""
         trace = self.trace
         if type(event) is Step:
-            self._count_op()
-            masks = event.args[1:] if event.op is getitem else ()
-            if any(mask.dtype == bool and mask.data is None for mask in masks):
+            self._ops += 1
+            if not self._ops % 64 or self._ops > MAX_OPS:
+                self._note_length()
+            masks = event.op is getitem and event.args[1:]
+            if masks and any(mask.dtype == bool and mask.data is None for mask in masks):
                 trace.escape("indexing with a mask gives a shape that depends on the data")
         elif type(event) is Escape:
             if event.kind == "item" and _is_returned(event.position, self._roots[0][1]):
@@ -191,8 +193,7 @@ class Recording(Policy):
             elif not any(np.may_share_memory(memory, other) for other in self._lent_written):
                 trace.escape("it writes to a NumPy array")
 
-    def _count_op(self) -> None:
-        self._ops += 1
+    def _note_length(self) -> None:
         progress.note("tracing", self._ops)
         if self._ops == MAX_OPS + 1:
             self._too_long(TooLong(MAX_OPS, user_site()))
