@@ -85,7 +85,7 @@ class _Helpers:
     def _keep_off_this_cpu(self) -> None:
         """While BLAS's threads spin, Linux finds no idle CPU, and wakes ours on their waker's."""
         if sys.platform == "linux":
-            others = os.sched_getaffinity(0) - {_system().sched_getcpu()}
+            others = {*os.sched_getaffinity(0)} - {_system().sched_getcpu()}
             with contextlib.suppress(OSError):  # there is no other, or this is not allowed
                 for thread in self._threads:
                     os.sched_setaffinity(thread.native_id, others)

@@ -279,8 +279,10 @@ class Trace:
         if (alias := result._alias) and (views := self._views_of(alias.storage)) is not None:
             views.setdefault(id(alias.path), (alias.path, out))
         if node is None or node.op is None:
-            position = self.position or user_position()
-            self._add(Step(op, values, params, out, False, current_scope.get(), position))
+            scope, position = current_scope.get(), self.position
+            if self.policy.skips_python and scope and type(scope[0]) is Node:
+                position = scope[0].position  # deep in a backward pass, this is far quicker
+            self._add(Step(op, values, params, out, False, scope, position or user_position()))
             return
         # The node's arrays are labelled too, for a backward pass within the trace.
         node.args = tuple(map(self._labelled, node.args, values))
