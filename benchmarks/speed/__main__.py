@@ -190,6 +190,25 @@ def second(options):
         row(work.name, short(1e3 * cold), short(1e3 * warm), against(cold / warm, 2))
 
 
+LOOPING = "tinygrad_mlp.looping"
+
+
+def long_loops(options):
+    columns = "Loop", "Steps", "First step, ms", "Later steps, ms", "Peak memory, MB"
+    table("A recurrent network of width 32 on batches of 8, in a new process", *columns)
+    for what, form, lengths in [
+        ("`tg.scan`", "scan", (100, 10_000)),
+        ("`nn.LSTM`", "layer", (100, 10_000)),
+        ("Python", "python", (100, 1000)),
+        ("Python, with `out[t] = h`", "rows", (100, 1000)),
+        ("The same, eager", "eager rows", (100, 1000)),
+    ]:
+        for job in [(form, steps) for steps in lengths]:
+            first, (later,) = contest.cold(LOOPING, job, 1), contest.race([LOOPING], job, rounds=3)
+            peak = measured("memory.peak", (LOOPING, job), 2)
+            row(what, f"{job[1]:,}", short(1e3 * first), short(1e3 * later), short(peak / 1e6))
+
+
 def import_seconds(module):
     code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
     return float(subprocess.check_output([sys.executable, "-c", code]))
@@ -289,6 +308,7 @@ TABLES = {
         random,
         first,
         second,
+        long_loops,
         others,
         scaling,
         endurance,

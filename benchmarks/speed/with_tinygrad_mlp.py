@@ -196,6 +196,37 @@ def scalar_graph(ops, library=tg):
     return run
 
 
+def looping(job):
+    """A compiled training step of a small recurrent network, with its loop in some form."""
+    form, steps = job
+    tg.manual_seed(0)
+    layer = tg.nn.LSTM(16, 32) if form == "layer" else tg.nn.RNNCell(16, 32)
+    optimizer, x = optim.Adam(layer.parameters()), tg.randn(steps, 8, 16)
+
+    def states(x):
+        h = x.new_zeros(8, 32)
+        if form == "layer":
+            return layer(x)[0]
+        if form == "scan":
+            return tg.scan(lambda h, row: (layer(row, h),) * 2, h, x)[1]
+        out = x.new_zeros(steps, 8, 32) if form.endswith("rows") else None
+        for t in range(steps):
+            h = layer(x[t], h)
+            if out is not None:
+                out[t] = h
+        return h if out is None else out
+
+    def step(x):
+        optimizer.zero_grad()
+        loss = states(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    ready = step if form == "eager rows" else tg.compile(step, strict="pure")
+    return lambda count: [ready(x).item() for _ in range(count)][-1]
+
+
 def gradcheck(work):
     model, x = network(work), work.data()[0][0]
     return lambda count: float(np.all([tg.gradcheck(model, (x,)) for _ in range(count)]))

@@ -10,6 +10,8 @@ from tests.transforms.loops import LOOPS, plain, scans, unrolled
 from tests.transforms.test_scan import pulled, total
 from tinygrad_mlp import nn
 from tinygrad_mlp.compiler.ir import scans as lowering
+from tinygrad_mlp.compiler.runtime import long_loops
+from tinygrad_mlp.trace.recurrence import Recurrence
 
 slow = pytest.mark.slow
 
@@ -81,6 +83,16 @@ def test_second_order_and_batches(small_chunks):
         return lambda xs, w: tg.vmap(pulled(f), (1, None))(xs[:, :, None], w)
 
     assert len(loops_of(agree(plain, 3, 9, per_example))) == 2
+
+
+def test_a_long_loop_runs_natively_even_in_the_traced_call(monkeypatch):
+    monkeypatch.setattr(long_loops, "LEAST_OPS", 1)
+    monkeypatch.delattr(Recurrence, "on_arrays")
+    xs, w, seen = tg.randn(4, 2, 3).double(), tg.randn(3, 3).double(), []
+    tg.compile(lambda: seen.append(pulled(plain)(xs, w.T)))()  # impure, so this result is kept
+    with unrolled():
+        for got, expected in zip(seen[0], pulled(plain)(xs, w.T), strict=True):
+            np.testing.assert_allclose(got, expected, 1e-9)
 
 
 def test_a_compiled_result_can_be_differentiated():

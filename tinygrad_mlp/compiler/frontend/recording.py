@@ -32,7 +32,7 @@ from tinygrad_mlp.compiler.frontend.objects import Scanner
 from tinygrad_mlp.compiler.frontend.refusal import Refusal, TooLong
 from tinygrad_mlp.compiler.frontend.state import ClassOf, State
 from tinygrad_mlp.core import dtypes
-from tinygrad_mlp.core.modes import grad_enabled, no_grad
+from tinygrad_mlp.core.modes import grad_enabled, no_grad, quiet
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.storage import Alias, links
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
@@ -40,6 +40,7 @@ from tinygrad_mlp.functions.generator import default_generator
 from tinygrad_mlp.interop.graph_array import GraphArray, as_array
 from tinygrad_mlp.ops.elementwise import detach
 from tinygrad_mlp.ops.indexing import getitem
+from tinygrad_mlp.ops.op import Op
 from tinygrad_mlp.support import progress, tree
 from tinygrad_mlp.support.callsite import Position, is_ours, user_position, user_site
 from tinygrad_mlp.support.collector import collector_paused
@@ -72,7 +73,7 @@ class Recording(Policy):
     """One traced call of ``function``. If that is not provably pure, a Refusal comes first.
 
     When the call passes ``MAX_OPS``, ``too_long`` is given the refusal. If it raises that, the call
-    is undone. Otherwise it runs on, with no log.
+    is undone. Otherwise it runs on, with no log. ``run_loop`` may give the result of a loop's op.
     """
 
     keeps_loops = skips_python = True
@@ -84,10 +85,11 @@ class Recording(Policy):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         too_long: Callable[[TooLong], None],
+        run_loop: Callable[..., Any],
     ) -> None:
         self.trace = trace = Trace(weakref.proxy(self))
         self.name = name
-        self._ops, self._too_long = 0, too_long
+        self._ops, self._too_long, self._run_loop = 0, too_long, run_loop
         self.settings: list[Setting] = []
         self.actions: list[Callable[[], object]] = []
         self._set_up: set[int] = set()  # the facts that setting up has changed
@@ -163,6 +165,11 @@ class Recording(Policy):
 
     # The policy of the trace
 
+    def evaluate(self, op: Op, operands: Any, args: list[Any], params: dict[str, Any]) -> Any:
+        """See ``Policy.evaluate``."""
+        result = self._run_loop(op, args, params) if op.family == "loop" else None
+        return quiet.copy().run(op.forward, *args, **params) if result is None else result
+
     def constant(self, array: Any, lent: bool) -> Any:
         """See ``Policy.constant``."""
         self._lent_arrays += [array] * lent
@@ -173,7 +180,7 @@ class Recording(Policy):
         trace = self.trace
         if type(event) is Step:
             self._ops += 1
-            if not self._ops % 64 or self._ops > MAX_OPS:
+            if self._ops % 16 == 1 or self._ops > MAX_OPS:
                 self._note_length()
             masks = event.op is getitem and event.args[1:]
             if masks and any(mask.dtype == bool and mask.data is None for mask in masks):

@@ -17,6 +17,7 @@ from tinygrad_mlp.compiler.frontend.arguments import as_leaf, is_simple, key_of
 from tinygrad_mlp.compiler.frontend.recording import Recording
 from tinygrad_mlp.compiler.frontend.refusal import Refusal, TooLong
 from tinygrad_mlp.compiler.runtime.launcher import Status
+from tinygrad_mlp.compiler.runtime.long_loops import run_loop
 from tinygrad_mlp.compiler.runtime.program import MISS, Program
 from tinygrad_mlp.compiler.runtime.stretches import compile_stretch, native_code_problem
 from tinygrad_mlp.core.modes import active_replayer, active_trace, grad_enabled
@@ -187,7 +188,9 @@ class Dispatcher:
             reason = f"{what} keeps changing (a number that changes can be held in a Tensor)"
             return self._give_up(Refusal(reason), backoff=True)
         try:
-            recording = Recording(self._function, self._name, args, kwargs, self._too_long)
+            recording = Recording(
+                self._function, self._name, args, kwargs, self._too_long, run_loop
+            )
         except Refusal as refusal:
             self._wasted_traces -= 1
             return self._give_up(refusal, key, backoff=True)
