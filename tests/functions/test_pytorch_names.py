@@ -230,3 +230,11 @@ def test_in_a_program_for_pytorch_axis_is_dim(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", tg)
     assert [part.tolist() for part in x.max(axis=1)] == [[5, 3], [1, 0]]
     assert tg.min(x, axis=0).values.tolist() == np.min(x, axis=0).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("count", [5, 500])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_searchsorted_of_few_values_and_of_many(count, side):
+    edges, values = np.repeat(np.arange(20.0), 3), np.append(np.arange(-1, count) % 23 - 1, np.nan)
+    found = tg.searchsorted(tg.tensor(edges), tg.tensor(values), side=side)
+    assert found.tolist() == np.searchsorted(edges, values, side).tolist()

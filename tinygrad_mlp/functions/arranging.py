@@ -98,6 +98,9 @@ def as_strided(input: Any, size: Any, stride: Any, storage_offset: int | None = 
     if len(sizes) != len(strides):
         raise ShapeError(f"as_strided needs a stride for each of the sizes {sizes}, not {strides}.")
     start = 0 if storage_offset is None else storage_offset - x.storage_offset()
+    last = start + sum([(n - 1) * step for n, step in zip(sizes, strides, strict=True)])
+    if x.is_contiguous() and min(start, last, *strides) >= 0 and last < x.numel() and all(sizes):
+        return apply(strided, x.view(-1)[start:], axis=0, sizes=sizes, steps=tuple(strides))
     x = in_memory_order(x)
     own, wanted = places(x.shape, x.stride()).ravel(), places(sizes, strides, start)
     if min(strides, default=0) < 0 or not np.isin(wanted, own).all():

@@ -126,12 +126,18 @@ def searchsorted(
         )
     edges = edges if sorter is None else edges.gather(-1, sorter)
     rows = values.flatten() if edges.ndim == 1 else values
-    found, size = rows.new_zeros(rows.shape, dtype=np.int64), edges.shape[-1]
-    for bit in reversed(range(size.bit_length())):  # a binary search, for all the values at once
-        further = (found + 2**bit).clamp_max(size)
-        edge = edges.take_along_dim(further - 1, -1)
-        is_passed = edge <= rows if right or side == "right" else edge < rows
-        found = further.where(is_passed | rows.isnan(), found)
+    size = edges.shape[-1]
+
+    def is_passed(edge: Tensor, x: Tensor) -> Tensor:
+        return (edge <= x if right or side == "right" else edge < x) | x.isnan()
+
+    if size * rows.numel() <= 2**14:  # a few ops cost less than a few for each bit
+        found = is_passed(edges[..., None, :], rows[..., None]).sum(-1)
+    else:
+        found = rows.new_zeros(rows.shape, dtype=np.int64)
+        for bit in reversed(range(size.bit_length())):  # a binary search, for all at once
+            further = (found + 2**bit).clamp_max(size)
+            found = further.where(is_passed(edges.take_along_dim(further - 1, -1), rows), found)
     return found.reshape(values.shape).astype(np.int32 if out_int32 else np.int64)
 
 
