@@ -5,7 +5,7 @@ import pytest
 
 import tinygrad_mlp as tg
 from tinygrad_mlp.ops import TABLE, tuned
-from tinygrad_mlp.ops.indexing import ARRAY
+from tinygrad_mlp.ops.indexing import ARRAY, along
 
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-38, -1e30, 1e-45]
 
@@ -96,6 +96,24 @@ def test_a_row_is_added_to_every_row(shape):
     wanted = x + row
     tuned.add_to_each_row(x, row)
     assert_same_bits(x, wanted)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_picks_along_a_later_axis(axis):
+    x, picks = sample(50, 40, 30), np.random.default_rng(0).integers(-30, 30, (3, 20))
+    key, index = (*[slice(None)] * axis, picks), along(axis)
+    assert_same_bits(TABLE["getitem"](x, picks, index=index), x[key])
+    values, wanted = sample(*x[key].shape), np.zeros_like(x)
+    np.add.at(wanted, key, values)
+    assert_same_bits(TABLE["scatter"](values, picks, index=index, shape=x.shape), wanted)
+
+
+def test_of_many_writes_to_one_element_the_last_stays():
+    x, values = sample(30, 20), sample(30, 50)
+    key = np.arange(30)[:, None], np.random.default_rng(0).integers(20, size=(30, 50))
+    found = TABLE["setitem"](x, values, *key, index=(ARRAY, ARRAY, ...))
+    x[key] = values
+    assert_same_bits(found, x)
 
 
 def test_a_row_out_of_range_is_refused():

@@ -81,16 +81,18 @@ def _flat_indices(shape: tuple[int, ...], arrays: Sequence[Array], index: Index)
     return flat
 
 
-def _picks_rows(arrays: Sequence[Array], index: Index) -> bool:
-    """Whether an index is one array of positions on the first axis."""
-    return index == (ARRAY, ...) and arrays[0].dtype == np.intp and arrays[0].ndim > 0
+def _picked_axis(arrays: Sequence[Array], index: Index) -> int | None:
+    """The axis of an index that is one array of positions, and takes all of the other axes."""
+    is_plain = arrays[0].ndim and arrays[0].dtype == np.intp and index == along(len(index) - 2)
+    return len(index) - 2 if is_plain else None
 
 
 def _getitem(x: Array, *arrays: Array, index: Index) -> Array:
     if not arrays:
         return x[index]
-    if _picks_rows(arrays, index) and x.flags.c_contiguous and x.ndim and x.size:
-        return x.take(arrays[0], 0)
+    axis = _picked_axis(arrays, index)
+    if axis is not None and axis < x.ndim and x.flags.c_contiguous and x.size:
+        return x.take(arrays[0], axis)
     is_many = len(arrays) > 1 and x.flags.c_contiguous
     if is_many and (flat := _flat_indices(x.shape, arrays, index)) is not None:
         return x.take(flat)
@@ -138,7 +140,11 @@ def _add_at(target: np.ndarray, values: Array, arrays: Sequence[Array], index: I
 
 def _are_rows(target: np.ndarray, values: Array, arrays: Sequence[Array], index: Index) -> bool:
     """Whether ``values`` are whole rows of a contiguous target, at indices that count from 0."""
-    if values.size < tuned.LARGE or not (_picks_rows(arrays, index) and target.flags.c_contiguous):
+    if (
+        values.size < tuned.LARGE
+        or _picked_axis(arrays, index) != 0
+        or not target.flags.c_contiguous
+    ):
         return False
     fits = values.shape == arrays[0].shape + target.shape[1:] and values.size >= 4 * arrays[0].size
     return fits and arrays[0].view(np.uintp).max() < len(target)
@@ -157,6 +163,13 @@ def _scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]
 def _tuned_scatter(values: Array, *arrays: Array, index: Index, shape: tuple[int, ...]) -> Array:
     if arrays and values.dtype.char == "e":
         return _tuned_scatter(widened(values), *arrays, index=index, shape=shape).astype(np.float16)
+    if arrays and values.size >= 16 * tuned.LARGE and (axis := _picked_axis(arrays, index)):
+        before, after, picks = shape[:axis], shape[axis + 1 :], arrays[0]
+        if axis < len(shape) and values.shape == before + picks.shape + after:  # as whole rows
+            rows = values.reshape(math.prod(before), picks.size, -1).swapaxes(0, 1).copy()
+            sizes = (shape[axis], *rows.shape[1:])
+            total = _tuned_scatter(rows, picks.ravel(), index=along(0), shape=sizes)
+            return total.swapaxes(0, 1).copy().reshape(shape)
     out = np.zeros(shape, values.dtype)
     if not arrays:
         tuned.copy_into(out[index], values)
@@ -223,10 +236,13 @@ def _setitem(x: Array, values: Array, *arrays: Array, index: Index) -> Array:
 
 @tuned.instead_of(_setitem)
 def _tuned_setitem(x: Array, values: Array, *arrays: Array, index: Index) -> Array:
-    if arrays:
-        return _setitem(x, values, *arrays, index=index)
     out = np.array(x)
-    tuned.copy_into(out[index], values)
+    if not arrays:
+        tuned.copy_into(out[index], values)
+    elif out.flags.c_contiguous and (flat := _flat_indices(x.shape, arrays, index)) is not None:
+        out.reshape(-1)[flat] = values
+    else:
+        out[fill(index, arrays)] = values
     return out
 
 

@@ -33,7 +33,7 @@ LONG = 1024
 """From this many keys on, a block's scores are not kept but computed again in the backward pass."""
 
 
-def _not_later(queries: int, keys: int, first: int = 0) -> Tensor:
+def _not_later(queries: int, keys: int, *, first: int = 0) -> Tensor:
     """The causal mask: True where a key comes no later than the query. Those start at ``first``."""
     rows, columns = (np.arange(n, dtype=np.int32) for n in (queries, keys))
     return constant(first + rows[:, None]) >= constant(columns)
@@ -53,7 +53,7 @@ def _shares(
     """
     scores = q @ k.mT if scale is None else q @ k.mT * scale
     if causal_from is not None:
-        scores = where(_not_later(*scores.shape[-2:], causal_from), scores, -math.inf)
+        scores = where(_not_later(*scores.shape[-2:], first=causal_from), scores, -math.inf)
     for mask in masks:
         if mask.dtype.kind not in "bf":
             raise TypeError(
