@@ -91,7 +91,8 @@ def _convolve(
         )
     # With channels first, all the windows of the batch form one matrix for each group.
     windows = windows_of(axes, w.shape[2:], stride, dilation)
-    columns = _columns(padded(_channels_first(x, axes), conv_margins(padding, windows)), windows, 1)
+    image = padded(_channels_first(x, axes), conv_margins(padding, windows))
+    columns = _columns(image.contiguous(), windows, 1)  # or their reshape would copy them again
     places, depth = columns.shape[1 + axes :], math.prod(w.shape[1:])
     grouped = (groups,) if groups > 1 else ()
     out = w.reshape(*grouped, -1, depth) @ columns.reshape(*grouped, depth, math.prod(places))
