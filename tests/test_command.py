@@ -67,7 +67,9 @@ def test_a_program_cannot_tell_the_command_from_python(run, program, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("line", ["import torch.signal", "import torch; torch.stft"])
+@pytest.mark.parametrize(
+    "line", ["import torch.signal", "import torch; torch.stft", "import torch.nn as nn; nn.Foo"]
+)
 def test_a_name_that_we_lack(run, line):
     status, _, error = run("-m", "tinygrad_mlp", "-c", line)
     assert status == 1 and "tinygrad_mlp, which lacks this name" in error
@@ -79,6 +81,9 @@ def test_what_is_left_out_can_be_imported_but_not_called(run):
         from torch.distributed.fsdp import FullyShardedDataParallel
         from torch.nn.parallel.distributed import DistributedDataParallel
         from torch.utils.data import DistributedSampler
+        from torch.nn import _reduction
+        from torch.utils.data.dataloader import _BaseDataLoaderIter
+        assert _reduction.legacy_get_string(False, True) == "sum" and not hasattr(torch, "_six")
         class Sampler(DistributedSampler): pass
         kinds = FullyShardedDataParallel, DistributedDataParallel, torch.fx.GraphModule
         assert not isinstance(torch.nn.ReLU(), kinds) and torch.distributed.ReduceOp.SUM

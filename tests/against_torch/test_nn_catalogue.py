@@ -10,6 +10,7 @@ from tests.nn.catalogue import CASES, ready
 from tinygrad_mlp import nn
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("torch.nn.utils.prune")
 T = torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore:::torch")
 
@@ -35,6 +36,28 @@ def test_values_gradients_and_state(case):
             same(a.grad, b.grad)
     for a, b in zip(ours.buffers(), theirs.buffers(), strict=True):
         same(a, b)
+
+
+def test_rounds_of_pruning():
+    def pruned(lib):
+        prune, layers = lib.nn.utils.prune, [lib.nn.Linear(6, 5), lib.nn.Conv1d(4, 6, 2)]
+        for layer in layers:
+            layer.weight.data, layer.bias = lib.tensor(draws(*layer.weight.shape)), None
+        first, second = layers
+        prune.l1_unstructured(first, "weight", 4, lib.tensor(draws(6, 5).T.copy()))
+        prune.ln_structured(second, "weight", 0.34, 2, 0)
+        prune.ln_structured(second, "weight", 0.5, 1, 0)
+        prune.ln_structured(first, "weight", 1, 2, -1)
+        second.weight_orig.data *= 1.1  # so that no two elements tie
+        second(lib.zeros(4, 2).double())  # until which PyTorch keeps the old weight
+        prune.global_unstructured([(x, "weight") for x in layers], prune.L1Unstructured, amount=0.3)
+        assert prune.is_pruned(first) and not prune.is_pruned(prune.remove(first, "weight"))
+        return {**first.state_dict(), **second.state_dict()}
+
+    ours, theirs = pruned(tg), pruned(torch)
+    assert list(ours) == list(theirs)
+    for name, found in ours.items():
+        same(found, theirs[name])
 
 
 def both(name, *args, **kwargs):

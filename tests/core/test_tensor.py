@@ -184,3 +184,14 @@ def test_a_tensor_takes_attributes_and_its_copies_keep_them():
     for twin in copy.copy(x), copy.deepcopy(x), pickle.loads(pickle.dumps(x)):
         assert twin.tags == ["frozen"]
     assert not hasattr(x + 1, "tags") and not hasattr(x.detach(), "tags")
+
+
+def test_a_subclass_from_a_tensor():
+    class Marked(tg.Tensor):
+        pass
+
+    x = tg.ones(2, requires_grad=True)
+    view, leaf = x.as_subclass(Marked), tg.Tensor._make_subclass(Marked, x, True)
+    (view * 2 + leaf).sum().backward()
+    assert type(view) is type(leaf) is Marked and leaf.data_ptr() == x.data_ptr()
+    assert (x.grad.tolist(), leaf.grad.tolist()) == ([2, 2], [1, 1])

@@ -240,6 +240,7 @@ LAZY = [
 NORMALISED = [
     layer("utils.weight_norm(Conv1d(4, 2, 3))", LINE),
     layer("utils.weight_norm(GRU(4, 2), 'weight_hh_l0', None)", STEPS),
+    layer("utils.prune.l1_unstructured(Conv1d(4, 2, 3), 'weight', 0.3)", LINE),
     layer("utils.spectral_norm(ConvTranspose1d(4, 2, 3), n_power_iterations=2)", LINE),
     layer("utils.parametrizations.weight_norm(Linear(4, 3), dim=1)", STEPS),
     layer("utils.parametrizations.spectral_norm(Linear(4, 3))", STEPS),

@@ -129,3 +129,17 @@ def test_skip_init_uses_no_random_numbers():
     state = tg.get_rng_state()
     assert nn.utils.skip_init(nn.Linear, 2, 3).weight.shape == (3, 2)
     assert tg.get_rng_state() == state
+
+
+def test_pruning_takes_its_amount_from_what_is_left():
+    prune, layer = nn.utils.prune, nn.Linear(5, 4)
+    weight = layer.weight
+    prune.random_structured(layer, "weight", 1, dim=0)
+    prune.random_unstructured(layer, "weight", 0.4)
+    assert layer.weight.count_nonzero() == 9 and layer.weight_orig is weight
+    for amount in 10, 1.5, -1:
+        with pytest.raises(ValueError, match="amount"):
+            prune.l1_unstructured(layer, "weight", amount)
+    loaded = prune.identity(nn.Linear(5, 4), "weight")
+    loaded.load_state_dict(layer.state_dict())
+    assert prune.remove(layer, "weight").weight is weight and tg.equal(weight, loaded.weight)

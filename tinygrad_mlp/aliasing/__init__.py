@@ -49,8 +49,8 @@ class _TorchImporter:
             left_out.fill(module)
             return
         ours = sys.modules[name] = load(_our_name(name))  # what the import gives
-        if left_out.covers(f"{name}.distributed"):
-            vars(ours).setdefault("__path__", [])  # so that it may have submodules
+        if name != "torch":  # which programs ask for private names, to see if it has them
+            left_out.complete(ours, name)
 
 
 def _our_name(name: str) -> str:

@@ -6,16 +6,19 @@ Each such package has every name and submodule, as a stand-in that raises when i
 from __future__ import annotations
 
 import contextlib
+import re
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.support.absent import absent, absent_from
+from tinygrad_mlp.support.locks import load
 
-_PACKAGES = """_C _dynamo _inductor _jit_internal _utils ao fft fx hub overrides package profiler
-    quantization serialization sparse storage autograd.profiler nn.parallel.distributed
-    utils.benchmark utils.cpp_extension utils.flop_counter utils.model_zoo""".split()  # noqa: SIM905
+_PACKAGES = """_C _dynamo _inductor _jit_internal _tensor _utils _vmap_internals ao fft futures fx
+    hub overrides package profiler quantization serialization sparse storage autograd.profiler
+    nn._reduction nn.parallel.distributed utils.benchmark utils.cpp_extension utils.flop_counter
+    utils.model_zoo""".split()  # noqa: SIM905
 #: These are ours, but their submodules are stand-ins.
 _PARENTS = ("cuda", "distributed", "jit", "nn.attention", "onnx")
 _CLASSES = ("BFloat16Tensor", "PyTorchFileReader", "ScriptModule", "sparse_coo", "sparse_csr")
@@ -29,13 +32,21 @@ def _undecorated(fn: Any = None, *args: Any, **kwargs: Any) -> Any:
     return _undecorated if fn is None else fn
 
 
+def _vmap(func: Any, in_dims: Any = 0, out_dims: Any = 0) -> Any:
+    return load("tinygrad_mlp.transforms").vmap(func, in_dims, out_dims)
+
+
+def _reduction(size_average: Any, reduce: Any, emit_warning: bool = True) -> str:
+    return load("tinygrad_mlp.nn.functional.losses").chosen_reduction("mean", size_average, reduce)
+
+
 class _Unprofiled(contextlib.ContextDecorator, contextlib.nullcontext[None]):
     def __init__(self, name: str, args: Any = None) -> None:
         super().__init__()
 
 
-#: What libraries do call, for tools that are not at work here.
-_IDLE: dict[str, dict[str, Any]] = {
+#: What libraries do call: switches of tools that are not at work here, and older spellings.
+_WORKING: dict[str, dict[str, Any]] = {
     "_C": {
         "_get_tracing_state": _nothing,
         "_log_api_usage_once": _nothing,
@@ -47,6 +58,8 @@ _IDLE: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("graph_break", "mark_dynamic", "reset"), _nothing),
         "is_compiling": bool,
     },
+    "_vmap_internals": {"_vmap": _vmap},
+    "nn._reduction": {"legacy_get_string": _reduction},
     "autograd.profiler": {"record_function": _Unprofiled},
     "profiler": {"record_function": _Unprofiled},
 }
@@ -62,8 +75,26 @@ def covers(name: str) -> bool:
 def fill(module: ModuleType) -> ModuleType:
     """Make an empty module the stand-in of its name."""
     path = module.__name__.removeprefix("torch.")
-    vars(module).update(_IDLE.get(path, {}), __getattr__=absent_from(path))
+    vars(module).update(_WORKING.get(path, {}), __getattr__=absent_from(path))
     return module
+
+
+def complete(module: ModuleType, name: str) -> None:
+    """Give our module of this name the stand-ins below it, and one for any private name."""
+    own, path = vars(module).get("__getattr__"), name.removeprefix("torch.")
+
+    def find(attribute: str) -> Any:
+        if f"{path}.{attribute}" in _PACKAGES:
+            return load(f"{name}.{attribute}")
+        if re.fullmatch(r"_[^_].*[^_]", attribute):
+            return absent(f"{path}.{attribute}")
+        if own is None:
+            raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
+        return own(attribute)
+
+    vars(module)["__getattr__"] = find
+    if covers(f"{name}.distributed"):
+        vars(module).setdefault("__path__", [])  # so that it may have submodules
 
 
 def attach_to(torch: ModuleType) -> None:

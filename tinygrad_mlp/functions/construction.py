@@ -94,6 +94,19 @@ def __init__(
     become(self, copy_of(values, dtype, requires_grad), requires_grad, name)
 
 
+@method
+def as_subclass(self: Tensor, cls: type[Tensor]) -> Tensor:
+    """A view of another class, with the same history."""
+    return become(object.__new__(cls), self.view_as(self), False, None)
+
+
+def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) -> Tensor:
+    return become(object.__new__(cls), unnamed(data.detach()), require_grad, None)
+
+
+Tensor._make_subclass = staticmethod(_make_subclass)  # type: ignore[attr-defined]  # for __new__
+
+
 def tensor(
     data: Any,
     dtype: Any = None,

@@ -5,8 +5,10 @@ from tinygrad_mlp.nn.loading import IncompatibleKeys
 from tinygrad_mlp.nn.mlp import MLP, LayerValues
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.modules import *
+from tinygrad_mlp.nn.modules.batchnorm import SyncBatchNorm as SyncBatchNorm
 from tinygrad_mlp.nn.parallel import DataParallel
 from tinygrad_mlp.nn.parameter import Buffer, Parameter
+from tinygrad_mlp.nn.parameter import UninitializedParameter as UninitializedParameter
 from tinygrad_mlp.nn.stateless import functional_call
 from tinygrad_mlp.support.publishing import publish as _publish
 

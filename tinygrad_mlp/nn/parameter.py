@@ -9,6 +9,7 @@ import numpy as np
 from tinygrad_mlp.core.dtypes import get_default_dtype
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.construction import become, check_device, copy_of, unnamed
+from tinygrad_mlp.support.absent import absent
 
 
 class Parameter(Tensor):
@@ -62,6 +63,9 @@ class Buffer(Tensor):
         )
         become(self, unnamed(values.detach()), False, None)
         self.persistent = persistent
+
+
+UninitializedParameter = absent("nn.UninitializedParameter")  # a lazy layer's have the size 0
 
 
 def filled(shape: tuple[int, ...], value: float, device: Any, dtype: Any) -> np.ndarray:

@@ -141,6 +141,7 @@ class TensorMethods(Casts):
     def argsort(self, dim: int = -1, descending: bool = False, stable: bool = False, *, axis: int = -1, out: Tensor | None = None) -> Tensor: """The indices that sort along ``dim``. Equal elements always keep their order."""
     def argwhere(self) -> Tensor: """The position of each element that is not zero, one row each."""
     def as_strided(self, size: Any, stride: Any, storage_offset: int | None = None) -> Tensor: """A view of the elements that these strides reach in memory. All must be those of ``input``."""
+    def as_subclass(self, cls: type[Tensor]) -> Tensor: """A view of another class, with the same history."""
     def asin(self) -> Tensor: """The elementwise ``asin``."""
     def asin_(self) -> Self: """``asin``, written into this tensor."""
     def asinh(self) -> Tensor: """The elementwise ``asinh``."""

@@ -17,6 +17,7 @@ from tinygrad_mlp.nn.arguments import (
 from tinygrad_mlp.nn.modules.normalization import Norm
 from tinygrad_mlp.nn.parameter import filled
 from tinygrad_mlp.ops.reductions import widened
+from tinygrad_mlp.support.absent import absent
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
 
@@ -113,3 +114,6 @@ class BatchNorm3d(_BatchNorm):
     """Standardise each channel over the batch and the voxels."""
 
     _layouts: ClassVar = {5: "(batch, features, depth, height, width)"}
+
+
+SyncBatchNorm = absent("nn.SyncBatchNorm")  # initialisers test for it

@@ -1,6 +1,6 @@
 """Tools for modules and their parameters."""
 
-from tinygrad_mlp.nn.utils import parametrizations, parametrize, rnn, stateless
+from tinygrad_mlp.nn.utils import parametrizations, parametrize, prune, rnn, stateless
 from tinygrad_mlp.nn.utils.clip_grad import (
     clip_grad_norm,
     clip_grad_norm_,
@@ -23,6 +23,7 @@ __all__ = [
     "parameters_to_vector",
     "parametrizations",
     "parametrize",
+    "prune",
     "remove_spectral_norm",
     "remove_weight_norm",
     "rnn",

@@ -10,7 +10,6 @@ import numpy as np
 from tinygrad_mlp.core.tensor import as_tensor
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.support import tree
-from tinygrad_mlp.support.absent import absent
 from tinygrad_mlp.utils.data.arrays import check_count
 from tinygrad_mlp.utils.data.dataset import Dataset, IterableDataset, Sample, Subset, TensorDataset
 from tinygrad_mlp.utils.data.sampler import (
@@ -159,7 +158,3 @@ def _converted(sample: Any) -> Any:
 
 def get_worker_info() -> None:
     """None, which says that this is the main process. There are no others."""
-
-
-# PyTorch's private classes, which trainers test for.
-_BaseDataLoaderIter = _MultiProcessingDataLoaderIter = absent("utils.data._BaseDataLoaderIter")
