@@ -18,6 +18,7 @@ from tinygrad_mlp.core import dtypes
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.interop.graph_array import GraphArray, unwrapped
 from tinygrad_mlp.support import tree
+from tinygrad_mlp.trace.journal import Journal
 
 
 def is_array(leaf: Any) -> bool:
@@ -109,6 +110,17 @@ def layout_of(arguments: Any) -> list[Any]:
         if isinstance(part, dict | list):
             layout.append([fingerprint(key) for key, _ in tree.items(part)])
     return layout
+
+
+def journal_of(arguments: Any) -> Journal:
+    """How to put back which objects the arguments hold."""
+    journal = Journal()
+    for _, part in tree.walk(arguments):
+        if isinstance(part, Tensor | dict | list | tuple) and type(part).__dictoffset__:
+            journal.save_items(cpython.attributes(part))
+        if isinstance(part, dict | list):
+            journal.save_items(part)
+    return journal
 
 
 def real(leaf: Any) -> Any:

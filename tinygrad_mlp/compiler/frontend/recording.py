@@ -15,11 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from tinygrad_mlp.compiler.frontend import rehearsal
 from tinygrad_mlp.compiler.frontend.arguments import (
     as_leaf,
     check_result,
     exchange,
     is_array,
+    journal_of,
     layout_of,
     real,
     roots_in,
@@ -74,6 +76,9 @@ class Recording(Policy):
 
     When the call passes ``MAX_OPS``, ``too_long`` is given the refusal. If it raises that, the call
     is undone. Otherwise it runs on, with no log. ``run_loop`` may give the result of a loop's op.
+
+    If it ``may_rehearse``, large results are left blank. It then raises ``NeedsValues``, with the
+    call undone, at anything that the values could bear on.
     """
 
     keeps_loops = skips_python = True
@@ -86,10 +91,13 @@ class Recording(Policy):
         kwargs: dict[str, Any],
         too_long: Callable[[TooLong], None],
         run_loop: Callable[..., Any],
+        may_rehearse: bool,
     ) -> None:
         self.trace = trace = Trace(weakref.proxy(self))
         self.name = name
         self._ops, self._too_long, self._run_loop = 0, too_long, run_loop
+        #: Whether some results were left blank, so that none of the values can be trusted.
+        self.is_rehearsal, self._may_rehearse = False, may_rehearse
         self.settings: list[Setting] = []
         self.actions: list[Callable[[], object]] = []
         self._set_up: set[int] = set()  # the facts that setting up has changed
@@ -108,6 +116,7 @@ class Recording(Policy):
 
         passed = args, kwargs
         originals, layout = tree.leaves(passed), layout_of(passed)
+        self._passed = journal_of(passed)
         self.leaves = tuple(map(as_leaf, originals))
         self._roots = [(name, function), *_ENGINE_STATE, *roots_in(passed)]
         self._scanner = Scanner(self._roots)
@@ -140,21 +149,21 @@ class Recording(Policy):
                     trace.escape("it changes the grad mode for its caller")
                 #: What each written input has become.
                 self.final = {old: trace.value_of(x) for old, x in trace.written.items()}
-        except TooLong:
-            trace.journal.undo()
-            raise
+        except BaseException as error:
+            if not self.is_rehearsal:
+                if isinstance(error, TooLong):
+                    trace.journal.undo()
+                raise
+            grad_enabled.set(mode)
+            self._note_flipped()
+            self.take_back()
+            raise rehearsal.NeedsValues if isinstance(error, Exception) else error from None
         finally:
             exchange(given, real)
             for change in self.state.changes():  # the function may have kept a stand-in
                 if isinstance(change, Fact) and isinstance(change.holder, dict | list):
                     unwrap_items(change.holder)
-        self.flipped = {
-            x: facts.requires_grad
-            for x, facts in (*self.state.tensors.values(), *self.facts.items())
-            if x.is_leaf and x.requires_grad != facts.requires_grad
-        }
-        for x, flag in self.flipped.items():
-            trace.journal.save_attribute(x, "requires_grad", flag)
+        self._note_flipped()
         self._layout, self._arguments_changed = layout, layout_of(passed) != layout
         stood_in = any(
             type(x) in (TracedArray, GraphArray) for x in tree.leaves(self.traced_result)
@@ -163,12 +172,45 @@ class Recording(Policy):
             tree.map_leaves(_returned, self.traced_result) if stood_in else self.traced_result
         )
 
+    def _note_flipped(self) -> None:
+        self.flipped = {
+            x: facts.requires_grad
+            for x, facts in (*self.state.tensors.values(), *self.facts.items())
+            if x.is_leaf and x.requires_grad != facts.requires_grad
+        }
+        for x, flag in self.flipped.items():
+            self.trace.journal.save_attribute(x, "requires_grad", flag)
+
+    def take_back(self) -> None:
+        """Undo a rehearsal, and whatever it has changed in Python, apart from setting up."""
+        self.trace.journal.undo()
+        self._passed.undo()
+        changes: Any = [c for c in self._scanner.state.changes() if id(c) not in self._set_up]
+        rehearsal.put_back(changes)
+
+    def _needs_values(self) -> None:
+        """Something is about to happen that cannot be taken back, or that depends on values."""
+        self._may_rehearse = False
+        if self.is_rehearsal:
+            raise rehearsal.NeedsValues
+
     # The policy of the trace
 
     def evaluate(self, op: Op, operands: Any, args: list[Any], params: dict[str, Any]) -> Any:
         """See ``Policy.evaluate``."""
         result = self._run_loop(op, args, params) if op.family == "loop" else None
+        if op.family == "custom":
+            self._needs_values()
+        elif self._may_rehearse and result is None:
+            result = quiet.copy().run(self._blank, op, args, params)
         return quiet.copy().run(op.forward, *args, **params) if result is None else result
+
+    def _blank(self, op: Op, args: list[Any], params: dict[str, Any]) -> Any:
+        least = rehearsal.LEAST_LATER if self.is_rehearsal else rehearsal.LEAST_ELEMENTS
+        result = rehearsal.blank_result(op, args, params, least)
+        if result is not None and not self.is_rehearsal:
+            self.is_rehearsal = self._may_rehearse = rehearsal.is_safe(self.state)
+        return result if self.is_rehearsal else None
 
     def constant(self, array: Any, lent: bool) -> Any:
         """See ``Policy.constant``."""
@@ -188,6 +230,8 @@ class Recording(Policy):
         elif type(event) is Escape:
             if event.kind == "item" and _is_returned(event.position, self._roots[0][1]):
                 self.item, self._number = event.value, np.asarray(event.array).item()
+            else:
+                self._needs_values()
         elif type(event) is GradUse:
             self.grads.setdefault(event.node, (event.node.own_grad(), event.reads))
         elif type(event) is Pass:
@@ -203,6 +247,7 @@ class Recording(Policy):
     def _note_length(self) -> None:
         progress.note("tracing", self._ops)
         if self._ops == MAX_OPS + 1:
+            self._needs_values()
             self._too_long(TooLong(MAX_OPS, user_site()))
         if self._ops > MAX_OPS:
             self.trace.steps.clear()
@@ -232,7 +277,9 @@ class Recording(Policy):
         """See ``every_call``."""
         if any(map(self.state.user_may_read, settings)):
             self.trace.escape("it can read the settings that a scheduler in it changes")
-        action()
+        if not self.is_rehearsal:  # or else the program will do it
+            self._needs_values()
+            action()
         self.actions.append(action)
 
     def note_call(self, function: Callable[..., Any]) -> None:
@@ -242,6 +289,8 @@ class Recording(Policy):
             self._scanner.extend(self._roots[-1:])
         except Refusal as refusal:
             self.trace.escapes.append(Escape(refusal.reason, user_position()))
+        if self.trace.escapes or not rehearsal.is_safe(self.state):
+            self._needs_values()
 
     # After the call
 
@@ -250,6 +299,8 @@ class Recording(Policy):
 
         Such a change may be a one-off, as when a layer sets itself up on its first call.
         """
+        if self.is_rehearsal and not self._may_rehearse:
+            raise Refusal("it has caught the end of a rehearsal")
         escapes = self.trace.escapes
         returned = self.item is not None and fingerprint(self.result) == fingerprint(self._number)
         if len(escapes) > returned:

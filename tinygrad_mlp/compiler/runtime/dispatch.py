@@ -16,6 +16,7 @@ import numpy as np
 from tinygrad_mlp.compiler.frontend.arguments import as_leaf, is_simple, key_of
 from tinygrad_mlp.compiler.frontend.recording import Recording
 from tinygrad_mlp.compiler.frontend.refusal import Refusal, TooLong
+from tinygrad_mlp.compiler.frontend.rehearsal import NeedsValues
 from tinygrad_mlp.compiler.runtime.launcher import Status
 from tinygrad_mlp.compiler.runtime.long_loops import run_loop
 from tinygrad_mlp.compiler.runtime.program import MISS, Program
@@ -188,9 +189,16 @@ class Dispatcher:
             reason = f"{what} keeps changing (a number that changes can be held in a Tensor)"
             return self._give_up(Refusal(reason), backoff=True)
         try:
-            recording = Recording(
-                self._function, self._name, args, kwargs, self._too_long, run_loop
-            )
+            call = self._function, self._name, args, kwargs, self._too_long, run_loop
+            try:
+                recording = Recording(*call, may_rehearse=True)
+                if recording.is_rehearsal:
+                    program, result = _performed(recording)
+                    self._remember(program, key, args)
+                    return result
+            except NeedsValues:
+                recording = None
+            recording = recording or Recording(*call, may_rehearse=False)
         except Refusal as refusal:
             self._wasted_traces -= 1
             return self._give_up(refusal, key, backoff=True)
@@ -263,6 +271,19 @@ class Dispatcher:
 
 def _compile_backward(function: Callable[..., Any]) -> Callable[..., Any]:
     return Dispatcher(function, "backward", strict=False, warn=False).call
+
+
+def _performed(rehearsal: Recording) -> tuple[Program, Any]:
+    """Undo a rehearsal, and do the call natively. Raise NeedsValues if that cannot be done."""
+    try:
+        program = None if rehearsal.check() else Program(rehearsal, _compile_backward)
+    except Refusal:
+        program = None
+    finally:
+        rehearsal.take_back()
+    if program is None or (result := program.run(rehearsal.leaves)) is MISS:
+        raise NeedsValues
+    return program, result
 
 
 def _rerun_natively(program: Program, recording: Recording) -> Any:
