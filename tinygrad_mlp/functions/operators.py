@@ -103,7 +103,8 @@ def _apart(index: Index, arrays: list[Tensor]) -> tuple[list[Any], list[Any]] | 
     picks = [i for i, part in enumerate(index) if part == indexing.ARRAY or type(part) is int]
     if picks[-1] - picks[0] < len(picks):
         return None
-    first, second = [], []
+    first: list[Any] = []
+    second: list[Any] = []
     for part in indexing.fill(index, arrays):
         if isinstance(part, Tensor) and not is_position(part):
             first += [slice(None)] * (part.ndim if part.dtype == bool else 1)
