@@ -238,3 +238,12 @@ def test_searchsorted_of_few_values_and_of_many(count, side):
     edges, values = np.repeat(np.arange(20.0), 3), np.append(np.arange(-1, count) % 23 - 1, np.nan)
     found = tg.searchsorted(tg.tensor(edges), tg.tensor(values), side=side)
     assert found.tolist() == np.searchsorted(edges, values, side).tolist()
+
+
+def test_in_a_program_for_pytorch_one_triangle_of_a_symmetric_matrix_is_enough(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", tg)
+    lower = tg.tensor([[4.0, 0.0], [2.0, 5.0]], requires_grad=True)
+    assert tg.linalg.cholesky(lower).tolist() == [[2, 0], [1, 2]]
+    assert tg.linalg.cholesky_ex(lower.T, upper=True).L.tolist() == [[2, 1], [0, 2]]
+    tg.linalg.eigvalsh(lower).prod().backward()
+    assert tg.allclose(lower.grad, tg.tensor([[5.0, -2.0], [-2.0, 4.0]]))

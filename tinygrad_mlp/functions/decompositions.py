@@ -8,6 +8,7 @@ import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.limits import add_limits
+from tinygrad_mlp.core.modes import stands_in_for_torch
 from tinygrad_mlp.core.passes import before_walk
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
@@ -75,6 +76,18 @@ def square_matrices(A: Any, name: str) -> Tensor:
     return a
 
 
+def symmetric_matrices(A: Any, name: str, upper: bool = False) -> Tensor:
+    """``square_matrices``. For a PyTorch program only one triangle counts, but for the gradient."""
+    a = square_matrices(A, name)
+    if not stands_in_for_torch():
+        return a
+    return a + (_from_triangle(a, upper) - a).detach()
+
+
+def _from_triangle(a: Tensor, upper: bool) -> Tensor:
+    return a.where(np.tri(a.shape[-1], dtype=bool) != upper, a.mT)
+
+
 def _factored(op: Op, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if a.requires_grad:  # until then, no backward pass need spend time on looking for the op
         before_walk[:] = dict.fromkeys([*before_walk, add_limits])
@@ -88,11 +101,11 @@ def eigh(A: Any, UPLO: str | None = None) -> Eigh:
 
     With ``UPLO`` of "L" or "U", the matrix is the mirror image of that triangle of A.
     """
-    a = square_matrices(A, "eigh")
+    a = symmetric_matrices(A, "eigh") if UPLO is None else square_matrices(A, "eigh")
     if UPLO is not None:
         if UPLO not in ("L", "U", "l", "u"):
             raise ValueError(f'UPLO must be "L" or "U", not {UPLO!r}.')
-        a = a.where(np.tri(a.shape[-1], dtype=bool) == (UPLO in "Ll"), a.mT)
+        a = _from_triangle(a, upper=UPLO in "Uu")
     vectors, values, _ = _factored(decompositions.eigh, a)
     return Eigh(values.squeeze(-2).clone(), vectors.clone())
 

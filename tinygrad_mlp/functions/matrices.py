@@ -12,7 +12,7 @@ from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.arguments import Dims, axes_in_order, floating, listed
-from tinygrad_mlp.functions.decompositions import square_matrices, svdvals
+from tinygrad_mlp.functions.decompositions import square_matrices, svdvals, symmetric_matrices
 from tinygrad_mlp.functions.registry import public, with_keywords
 from tinygrad_mlp.ops import linalg
 
@@ -111,7 +111,7 @@ def inverse(A: Any) -> Tensor:
 @public()
 def cholesky(A: Any, upper: bool = False) -> Tensor:
     """The lower triangular L with ``L @ L.mT == A``, for a symmetric positive definite A."""
-    lower = apply(linalg.cholesky, square_matrices(A, "cholesky"))
+    lower = apply(linalg.cholesky, symmetric_matrices(A, "cholesky", upper))
     return lower.mT if upper else lower
 
 
@@ -119,7 +119,7 @@ def cholesky(A: Any, upper: bool = False) -> Tensor:
 @composite
 def cholesky_ex(A: Any, *, upper: bool = False, check_errors: bool = False) -> CheckedFactor:
     """``cholesky``, but a matrix that is not positive definite gives NaN, and says so."""
-    a = square_matrices(A, "cholesky_ex")
+    a = symmetric_matrices(A, "cholesky_ex", upper)
     info = apply(linalg.indefinite_from, a)
     fine = linalg.per_matrix(info == 0) | check_errors
     factor = cholesky(a.where(fine, np.eye(a.shape[-1], dtype=a.dtype)), upper)
