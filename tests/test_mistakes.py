@@ -120,6 +120,8 @@ INNOCENT = {
     "a retained graph": "out = loss(); out.backward(retain_graph=True); opt.step(); out.backward()",
     "a schedule on its own": "s = optim.lr_scheduler.StepLR(opt, 1); opt.step(); s.step()",
     "a log": "log = np.zeros(2)\nfor i in 0, 1: out = loss(); log[i] = out; out.backward()",
+    "a loss for a schedule": "s = optim.lr_scheduler.ReduceLROnPlateau(opt)\n"
+    "done = s.step(loss()); loss().backward()",
     "a frozen model": "model.requires_grad_(False); opt.zero_grad(); opt.step()",
     "a retained gradient": "h = w * 2; h.retain_grad(); assert h.grad is None",
     "a layer of one's own that is made from a tensor": "class Scaled(nn.Tanh):\n"

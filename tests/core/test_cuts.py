@@ -103,14 +103,13 @@ def report(w, losses):
 
 def test_logs_and_constants_that_were_asked_for_are_left_alone():
     w, history = weights(), {"loss": np.ones(3), "x": np.ones(2)}
-    after, sizes = np.ones(3), []
+    after = np.ones(3)
     with warnings.catch_warnings(action="error"):
         for epoch in range(3):
             loss = (report(w, after) * history["x"]).sum() * (after[epoch - 1] > 0)
             perplexity = math.exp(loss)
-            sizes.append(math.sqrt(loss))
             if not math.isnan(loss) and perplexity > 1:
-                loss = loss / float(loss) * w[0].item() * len(sizes) / (epoch + 1)
+                loss = loss / float(loss) * w[0].item() * len([perplexity])
             perplexity = 3
             loss = loss * perplexity * after[epoch - 1] / history["loss"][epoch - 1]
             history["loss"][epoch] = loss
@@ -123,14 +122,19 @@ def test_logs_and_constants_that_were_asked_for_are_left_alone():
 
 
 class Model(nn.Module):
+    def __init__(self, w):
+        self.scale = math.exp(w[0])
+
     def forward(self, w, array):
-        return (w * array).sum()
+        return (w * array * self.scale).sum()
 
 
-def test_an_array_that_cannot_be_followed_warns():
-    w = weights()
+@pytest.mark.parametrize(
+    "loss", [lambda w: Model(w.detach())(w, filled(w)), lambda w: Model(w)(w, 1)]
+)
+def test_a_number_that_cannot_be_followed_warns(loss):
     with pytest.warns(UserWarning, match="drops its gradient"):
-        Model()(w, filled(w)).backward()
+        loss(weights()).backward()
 
 
 def test_a_program_for_pytorch_gets_pytorchs_gradient(monkeypatch):

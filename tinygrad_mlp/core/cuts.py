@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from tinygrad_mlp.core.backward import ancestors, reverse_order
+from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.modes import active_trace, stands_in_for_torch
 from tinygrad_mlp.core.node import Node, clock
 from tinygrad_mlp.core.tensor import Tensor
@@ -33,8 +33,8 @@ class DroppedGradient(TypeError):
 class Cut:
     """What one instruction has cut off since the last ``backward()``."""
 
-    #: Whether the numbers went into an array, which may travel further than can be followed.
-    is_stored: bool
+    #: Whether the numbers go further than they can be followed.
+    escapes: bool
     first: int = field(default_factory=clock.__next__)
     latest: int = 0
     uses: set[Position] = field(default_factory=set)
@@ -45,18 +45,18 @@ class Cut:
 cuts: ContextVar[dict[Position, Cut] | None] = ContextVar("cuts", default=None)
 
 
-def note_cut(x: Tensor, is_stored: bool) -> None:
+def note_cut(x: Tensor) -> None:
     """The user's current instruction is taking the values of ``x`` without their history."""
     trace, frame = active_trace.get(), user_frame()[0]
     if x._leaf().is_spent or (trace is not None and not trace.policy.refuses_cuts):
         return
-    uses = uses_of_result(frame)
-    if not (uses or is_stored):
+    uses, escapes = uses_of_result(frame)
+    if not (uses or escapes):
         return
     if trace is not None and uses:  # a script would hide those instructions from the pass
         trace.escape("it computes with a value that has lost its gradient", how="cut")
     noted, position = cuts.get() or {}, (frame.f_code, frame.f_lasti)
-    cut = noted.setdefault(position, Cut(is_stored))
+    cut = noted.setdefault(position, Cut(escapes))
     for node in ancestors([x._leaf()], cut.latest):
         cut.sources.update([node, *[p for p in node.parents if p and p.requires_grad]])
     cut.latest, cut.uses = next(clock), cut.uses | uses
@@ -66,13 +66,13 @@ def note_cut(x: Tensor, is_stored: bool) -> None:
 def refuse_cuts(outputs: Sequence[Tensor], targets: Collection[Node] | None) -> None:
     """Raise if the gradient of ``outputs`` would lack the part that goes through a cut."""
     noted = cuts.get() or {}
-    order = reverse_order([y._leaf() for y in outputs if getattr(y, "requires_grad", False)])
+    roots = [y._leaf() for y in outputs if getattr(y, "requires_grad", False)]
     if targets is None:
         cuts.set(None)  # after an update the numbers are those of other weights
     for position, cut in list(noted.items()):
         if targets is not None and cut.sources.isdisjoint(targets):
             continue
-        later = [node for node in order if node.order > cut.first and _has_constant(node)]
+        later = [n for n in ancestors(roots, cut.first) if n.order > cut.first and _has_constant(n)]
         use = next((node for node in later if node.position in cut.uses), None)
         where = f"At {Site.at(*position)} a tensor that requires grad became a plain number"
         if use is not None:
@@ -81,7 +81,7 @@ def refuse_cuts(outputs: Sequence[Tensor], targets: Collection[Node] | None) -> 
             if not stands_in_for_torch():
                 raise DroppedGradient(message)
             warn(message)  # a program that was written for PyTorch may mean it as a detach()
-        elif cut.is_stored and later and cut.sources:
+        elif cut.escapes and later and cut.sources:
             warn(f"{where}. If that is used in this loss, it drops its gradient. {_ADVICE}")
 
 

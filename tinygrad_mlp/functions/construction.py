@@ -41,14 +41,14 @@ def copy_of(data: Any, dtype: Any = None, as_leaf: bool = False) -> Tensor:
     if is_cut and hasattr(data, "__as_tensor__"):
         if not as_leaf:  # the function sees an array, and so cannot mean to leave a graph
             return source.clone()
-        check_cut(source, is_stored=False)
+        check_cut(source)
     if (
         is_cut
         and not as_leaf
         and isinstance(data, list | tuple)
         and any(map(_awaits_backward, leaves(data)))
     ):
-        check_cut(source, is_stored=True)
+        check_cut(source)
     with no_grad():
         return unnamed(source.clone())
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import inspect
 import math
 import traceback
@@ -23,7 +22,6 @@ from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.storage import lend
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
 from tinygrad_mlp.functions.registry import public
-from tinygrad_mlp.support.callsite import user_position
 
 #: The nodes that the running transforms differentiate with respect to.
 _variables: ContextVar[tuple[Node, ...]] = ContextVar("variables", default=())
@@ -148,8 +146,7 @@ def __bool__(self: Tensor) -> bool:
 @method
 def __float__(self: Tensor) -> float:
     if self.requires_grad and grad_enabled.get():
-        code, offset = user_position()  # NumPy does not say when it is storing the number
-        check_cut(self, is_stored=dis.opname[code.co_code[offset]] == "STORE_SUBSCR")
+        check_cut(self)
     return float(_number(self, "float()"))
 
 
@@ -195,7 +192,7 @@ def __repr__(self: Tensor) -> str:
     return f"tensor({', '.join(parts)})"
 
 
-def check_cut(x: Tensor, is_stored: bool) -> None:
+def check_cut(x: Tensor) -> None:
     """``x`` is losing its history unasked. Under a transform that is always a wrong result."""
     if depends_on(x, _variables.get()):
         raise DroppedGradient(
@@ -204,4 +201,4 @@ def check_cut(x: Tensor, is_stored: bool) -> None:
             "for math.exp, np.zeros_like(x) or tinygrad_mlp.numpy for a buffer, tg.stack for a "
             "list, or x.item() if only the number is wanted."
         )
-    note_cut(x, is_stored)
+    note_cut(x)

@@ -39,17 +39,21 @@ class _Slot(NamedTuple):
     carries: bool = False
 
 
-def uses_of_result(frame: FrameType | None) -> set[Position]:
-    """The instructions that go on to compute with what ``frame`` is making or storing now."""
+def uses_of_result(frame: FrameType | None) -> tuple[set[Position], bool]:
+    """The instructions that go on to compute with what ``frame`` is making or storing now.
+
+    Then whether it also goes out of sight, so that there may be others.
+    """
     uses: set[Position] = set()
+    escapes = False
     while frame is not None:
         if not is_ours[frame.f_code.co_filename]:
             flow = _flow(frame.f_code, frame.f_globals, frame.f_lasti, frozenset())
-            uses |= flow.uses
+            uses, escapes = uses | flow.uses, escapes or flow.escapes
             if not flow.is_returned:
                 break
         frame = frame.f_back
-    return uses
+    return uses, escapes
 
 
 _flows: dict[tuple[CodeType, int, frozenset[Path]], _Flow] = {}
@@ -71,6 +75,8 @@ class _Flow:
         self.code = code
         self.uses: set[Position] = set()
         self.is_returned = False
+        #: Whether it goes where other code can find it, or into a call that cannot be followed.
+        self.escapes = False
 
     def run(self, names: dict[str, Any], source: int, given: frozenset[Path]) -> None:
         """Take every branch. The number is in the variables ``given``, or made at ``source``."""
@@ -119,6 +125,7 @@ class _Flow:
                 if action == "LOAD":
                     stack.append(_Slot((variable,), (variable,) in held))
                 else:
+                    self.escapes |= stack[-1].carries and "FAST" not in name
                     _bind(held, (variable,), stack.pop().carries)
         elif name == "LOAD_CONST" and isinstance(step.argval, str):
             stack.append(_Slot((repr(step.argval),)))
@@ -126,9 +133,11 @@ class _Flow:
             path = top.path and (*top.path, step.argval)
             stack[-1] = _Slot(path, path in held or (top.carries and not _is_flat(step.argval)))
         elif name == "STORE_ATTR" and top.path:
+            self.escapes |= stack[-2].carries
             _bind(held, (*top.path, step.argval), stack[-2].carries)
         elif name in ("STORE_SUBSCR", "STORE_SLICE"):
             value, container, key, *_ = operands[1:]
+            self.escapes |= value.carries or is_source
             if container.path and (value.carries or is_source):
                 held.add(_item(container, key))
         elif name in ("BINARY_SUBSCR", "BINARY_SLICE") or step.argrepr == "[]":
@@ -168,11 +177,12 @@ class _Flow:
         if _package_of(root) in _LIBRARIES and (isinstance(root, ModuleType) or callable(root)):
             return True
         if type(root) is not FunctionType or path[1:]:
+            self.escapes = True
             return False
         parameters = zip(root.__code__.co_varnames[: root.__code__.co_argcount], args, strict=False)
         given = frozenset((name,) for name, slot in parameters if slot.carries)
         inner = _flow(root.__code__, root.__globals__, -1, given)
-        self.uses |= inner.uses
+        self.uses, self.escapes = self.uses | inner.uses, self.escapes or inner.escapes
         return inner.is_returned
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.optim.lr_scheduler.base import LRScheduler, on_every_call, per_group, require
 from tinygrad_mlp.optim.optimizer import Optimizer
 
@@ -40,7 +41,9 @@ class ReduceLROnPlateau(LRScheduler):
 
         ``epoch`` has no effect on the rate, as in PyTorch.
         """
-        self._observe(float(metrics))
+        with no_grad():  # the loss is only looked at
+            value = float(metrics)
+        self._observe(value)
 
     @on_every_call
     def _observe(self, value: float) -> None:
