@@ -96,6 +96,14 @@ def test_only_a_gradient_that_the_number_depends_on_is_refused():
         tg.autograd.grad(loss, w)
 
 
+def test_the_loss_of_an_earlier_step_may_weigh_this_one():
+    w, losses = weights(), np.ones(3)
+    for step in range(3):
+        losses[step] = loss = w.sum() / losses[step - 1]
+        (gradient,) = tg.autograd.grad(loss, w)
+    assert gradient.tolist() == [1, 1]
+
+
 def report(w, losses):
     print(f"{losses[-1]:.2f}")
     return w * 1

@@ -63,20 +63,23 @@ def note_cut(x: Tensor) -> None:
     cuts.set(noted)
 
 
-def refuse_cuts(outputs: Sequence[Tensor], targets: Collection[Node] | None) -> None:
-    """Raise if the gradient of ``outputs`` would lack the part that goes through a cut."""
+def refuse_cuts(outputs: Sequence[Tensor], targets: Collection[Node] | None, is_last: bool) -> None:
+    """Raise if the gradient of ``outputs`` would lack the part that goes through a cut.
+
+    The last pass through a graph is followed by an update, and then its cuts are of other weights.
+    """
     noted = cuts.get() or {}
     roots = [y._leaf() for y in outputs if getattr(y, "requires_grad", False)]
-    if targets is None:
-        cuts.set(None)  # after an update the numbers are those of other weights
     for position, cut in list(noted.items()):
-        if targets is not None and cut.sources.isdisjoint(targets):
+        if targets is not None and cut.sources and cut.sources.isdisjoint(targets):
             continue
+        if is_last or targets is None or not cut.sources:
+            del noted[position]
         later = [n for n in ancestors(roots, cut.first) if n.order > cut.first and _has_constant(n)]
         use = next((node for node in later if node.position in cut.uses), None)
         where = f"At {Site.at(*position)} a tensor that requires grad became a plain number"
-        if use is not None:
-            del noted[position]
+        if use is not None and cut.sources:
+            noted.pop(position, None)
             message = f"{where}, which is used at {use.site}: its gradient would be lost. {_ADVICE}"
             if not stands_in_for_torch():
                 raise DroppedGradient(message)

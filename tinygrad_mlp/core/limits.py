@@ -29,10 +29,12 @@ _INSTEAD = "Move the values apart, or use matrix_exp, cholesky, solve or pinv"
 
 def add_limits(order: list[Node], seeds: dict[Node, Array], create_graph: bool) -> None:
     """Add to ``seeds`` what the rules of the nodes in ``order`` will leave out."""
-    for node in [node for node in order if node.op and node.op.limit and not node.released]:
-        source = node.parents[0]
-        uses = [other.value.shape for other in order if node in other.parents]
-        if source in order and are_mixed(uses) and _may_repeat(node):
+    uses: dict[Any, list[Any]] = {n: [] for n in order if n.op and n.op.limit and not n.released}
+    for node in order if uses else ():
+        if node.parents and node.parents[0] in uses:
+            uses[node.parents[0]].append(node.value.shape)
+    for node, shapes in uses.items():
+        if are_mixed(shapes) and _may_repeat(node) and (source := node.parents[0]) in order:
             part: Array = copy_context().run(_limit, node, seeds, create_graph)
             if not create_graph:
                 part = settle(part) if active_trace.get() is None else part.detach()

@@ -96,7 +96,7 @@ def run_pass(
     if len(outputs) != len(gradients):
         raise ValueError(f"Got {len(gradients)} gradients for {len(outputs)} tensors.")
     if cuts.get():
-        refuse_cuts(outputs, targets)
+        refuse_cuts(outputs, targets, is_last=not (create_graph or retain_graph))
     trace, replayer = active_trace.get(), active_replayer.get()
     if replayer and (trace is not None or replayer.stretch is None):
         replayer = None

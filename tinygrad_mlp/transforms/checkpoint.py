@@ -56,7 +56,6 @@ def _checkpointed(function: Callable[..., Any], args: Sequence[Any], kwargs: dic
         return result
     used = {arg for step in script.steps for arg in step.args}
     sources = [value for value in trace.sources if value in used]
-
     has_primitives = any(step.op.family == "custom" for step in script.steps)
 
     def recompute(*operands: Tensor) -> list[Tensor]:
