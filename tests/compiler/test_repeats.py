@@ -119,8 +119,30 @@ def filling(xs, w):
     return out
 
 
-ROLLED = [stacked, by_columns_backwards, with_the_time, every_other_row, cached_by_the_first_turn]
-ROLLED += [total_that_is_read, two_loops, independent_turns, one_odd_turn]
+def reading_what_it_wrote(xs, w):
+    out = xs.transpose(0, 1).clone()
+    for t in range(1, len(xs)):
+        out[:, t, :] += (out[:, t - 1] @ w).tanh()
+    return out
+
+
+def writing_here_and_there(xs, w):
+    out, kept = xs * 2, []
+    for t in range(len(xs)):
+        out[3 * t % 7 - 2] = (out[t] @ w).tanh() if t % 3 else w[0]
+        kept += [out.clone(), out[:, 0].clone(), out[3 * t % 7 - 2] * 2] if t in (3, 6) else []
+    return out * sum(x.sin().sum() for x in kept)
+
+
+ROLLED = [
+    stacked,
+    filling,
+    by_columns_backwards,
+    with_the_time,
+    every_other_row,
+    cached_by_the_first_turn,
+]
+ROLLED += [total_that_is_read, two_loops, independent_turns, one_odd_turn, reading_what_it_wrote]
 
 
 @pytest.mark.parametrize("loop", [*ROLLED[:3], *[pytest.param(f, marks=slow) for f in ROLLED[3:]]])
@@ -131,7 +153,13 @@ def test_loops_that_roll_forwards_and_backwards(loop):
 @slow
 @pytest.mark.parametrize(
     "loop",
-    [from_two_turns_ago, from_the_end, another_weight_at_each_turn, filling, *LOOPS.values()],
+    [
+        from_two_turns_ago,
+        from_the_end,
+        another_weight_at_each_turn,
+        writing_here_and_there,
+        *LOOPS.values(),
+    ],
 )
 def test_other_loops(loop):
     agree(loop)

@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.compiler.ir.graph import BOOL
+from tinygrad_mlp.compiler.ir.row_writes import with_writes_last
 from tinygrad_mlp.core.node import spec_of
 from tinygrad_mlp.ops.elementwise import clone
 from tinygrad_mlp.ops.indexing import getitem, setitem
@@ -38,6 +39,8 @@ def rolled(steps: list[Step], wanted: Collection[Value]) -> list[Step]:
     """Steps that give the same ``wanted`` values, with each long loop as one ``repeat``."""
     if len(steps) < LEAST_STEPS:
         return steps
+    if [step.op for step in steps].count(setitem) >= LEAST_TURNS:
+        steps = with_writes_last(steps, wanted)
     codes: dict[Any, str] = {}
     text = "".join([codes.setdefault((s.op, s.out.shape), chr(len(codes))) for s in steps])
     program: _Program | None = None
