@@ -133,6 +133,13 @@ def unused_infinity(xs, w):
     return tg.scan(lambda h, x: ((h @ w + x).tanh(), h * x * math.inf), zeros(xs), xs)[0]
 
 
+def masked_infinity(xs, w):
+    def step(h, x):
+        return tg.where(x > 0, (h @ w + 9).relu().mul(x > 0).sqrt(), x), h
+
+    return tg.scan(step, zeros(xs), xs)[1]
+
+
 def on_numpy(xs, w):
     return tg.scan(lambda h, x: ((h @ w + x).cumsum(1).atan(), h), zeros(xs), xs)[1]
 
@@ -164,6 +171,6 @@ LOOPS = {
     for f in (
         *(plain, backwards, swapped_carries, no_rows, no_carry, one_vector, rows_that_meet),
         *(dropout, nested, greedy, two_precisions, writes, stopped, inner_gradient),
-        *(unused_infinity, on_numpy, two_biases),
+        *(unused_infinity, masked_infinity, on_numpy, two_biases),
     )
 } | dict(_seeded_layers())

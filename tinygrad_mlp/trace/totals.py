@@ -14,6 +14,8 @@ from tinygrad_mlp.ops.shape import reshape, transpose
 from tinygrad_mlp.support.callsite import user_position
 from tinygrad_mlp.trace.steps import Step, Value
 
+_LONG_PRODUCT = 128  # terms
+
 
 class AfterLoop:
     """Builds the ``steps`` that follow a loop, and notes which results of the loop they need.
@@ -71,21 +73,33 @@ class AfterLoop:
         if op in (reshape, transpose, neg, sum_) and args[0].dtype == term.dtype:
             return self._step(op, [self.total(args[0])], term.shape, **step.params)
         if op is matmul and len(term.shape) == 2:
-            left, right = self._rows_of(args[0], flipped=True), self._rows_of(args[1])
-            left = self._step(transpose, [left], left.shape[::-1], axes=(1, 0))
-            return self._step(matmul, [left, right], term.shape)
+            return self._products(*args)
         to_rows = op is scatter and step.params["index"] == (ARRAY, ...)  # as for an embedding
         if to_rows and args[0].shape == args[1].shape + term.shape[1:]:
             return self._step(op, [*map(self.stacked, args)], term.shape, **step.params)
         return None
 
-    def _rows_of(self, matrix: Value, flipped: bool = False) -> Value:
-        """The rows of a matrix, or of its transpose, for one step after another."""
+    def _products(self, a: Value, b: Value) -> Value:
+        """The sum of ``a @ b``: one long product, unless each step's is long enough as it is."""
+        (m, depth), n, length = a.shape, b.shape[1], self._length
+        left, right = self._matrices(a, flipped=True), self._matrices(b, flipped=False)
+        if depth >= max(_LONG_PRODUCT, 4 * min(m, n)):
+            each = self._step(matmul, [self._transposed(left), right], (length, m, n))
+            return self._step(sum_, [each], (m, n), axis=(0,), keepdims=False)
+        left = self._step(reshape, [left], (length * depth, m), shape=(length * depth, m))
+        right = self._step(reshape, [right], (length * depth, n), shape=(length * depth, n))
+        return self._step(matmul, [self._transposed(left), right], (m, n))
+
+    def _matrices(self, matrix: Value, flipped: bool) -> Value:
+        """A matrix of the body, or its transpose, for all the steps."""
         while (step := self._body.get(matrix)) and step.params.get("axes") == (1, 0):
             matrix, flipped = step.args[0], not flipped
-        x, (m, n) = self.stacked(matrix), matrix.shape[:: -1 if flipped else 1]
-        x = self._step(transpose, [x], (self._length, m, n), axes=(0, 2, 1)) if flipped else x
-        return self._step(reshape, [x], (self._length * m, n), shape=(self._length * m, n))
+        return self._transposed(self.stacked(matrix)) if flipped else self.stacked(matrix)
+
+    def _transposed(self, x: Value) -> Value:
+        *stack, m, n = range(len(x.shape))
+        axes = (*stack, n, m)
+        return self._step(transpose, [x], tuple([x.shape[i] for i in axes]), axes=axes)
 
     def _running(self, term: Value) -> Value:
         before, after = Value(term.shape, term.dtype), Value(term.shape, term.dtype)

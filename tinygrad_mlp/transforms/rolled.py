@@ -6,6 +6,7 @@ the body that its derivative reads.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,12 +16,15 @@ import numpy as np
 from tinygrad_mlp.core.modes import grad_enabled
 from tinygrad_mlp.core.patches import Parts
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
+from tinygrad_mlp.ops.elementwise import clone
+from tinygrad_mlp.ops.logic import has_nan, keep_zeros
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.ops.shape import concatenate, reshape
 from tinygrad_mlp.trace.recurrence import Recurrence
 from tinygrad_mlp.trace.script import Script
 from tinygrad_mlp.trace.sketch import sketch, stand_in
 from tinygrad_mlp.trace.steps import Step, Value
+from tinygrad_mlp.trace.totals import made_step
 from tinygrad_mlp.trace.tracer import Trace
 from tinygrad_mlp.transforms.batching import RULES, Batch, moved, stretched
 from tinygrad_mlp.transforms.reversal import Reversal
@@ -95,10 +99,20 @@ def _gradients(
     for value in back.loop.carry.keys() - given.keys():
         zeros = np.zeros(value.shape, value.dtype)
         given[value] = constant(zeros) if isinstance(out, Tensor) else zeros
-    found = dict(zip(back.results, run(back.loop, given), strict=True))
+    # As in the walk, zeros need keeping only where there is a NaN, and on arrays we can look.
+    results = None if isinstance(out, Tensor) else run(_without_keep_zeros(back.loop), given)
+    if results is None or any(map(has_nan, results)):
+        results = run(back.loop, given)
+    found = dict(zip(back.results, results, strict=True))
     for step in back.after:
         found[step.out] = step.op(*[found[arg] for arg in step.args], **step.params)
     return [found[back.gradients[x]] if x in back.gradients else None for x in loop.inputs]
+
+
+@remembered
+def _without_keep_zeros(loop: Recurrence) -> Recurrence:
+    steps = [made_step(clone, s.args[:1], s.out) if s.op is keep_zeros else s for s in loop.steps]
+    return dataclasses.replace(loop, steps=steps)
 
 
 scan_op = Op("scan", "loop", lambda *xs, loop: loop.on_arrays(xs), joint=_gradients, promotion=None)

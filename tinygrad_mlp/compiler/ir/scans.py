@@ -261,7 +261,10 @@ class _Scan:
         left, right = node.args
         if any(operand.axes[:2]) or operand.node in self.loop.alternating or not all(right.axes):
             return None
-        return body.product(left, body.dense(right))
+        weight = right.through(operand.pick(range(2, len(operand.shape))))
+        if weight.is_whole:
+            return None
+        return body.product(left, self.loop.read(self._shared(self.graph.dense(weight), None)))
 
     def _last(self, value: Value, axis: int | None, after: dict[IRNode, IRView]) -> IRView:
         """A carry at the end, put together from its chunks."""

@@ -63,7 +63,7 @@ def _plan_loop(planner: Planner, node: IRNode) -> None:
         across, along = array.strides[:2]
         steps = (0, along) if operand.node in loop.alternating else (along, 0)
         places[buffer] = array._replace(strides=(across, *steps, 0))
-    plan_graph(inner, loop.body, loop.writes, {}, chunks=1)
+    plan_graph(inner, loop.body, loop.writes, {}, CHUNKS if loop.is_spelled_out else 1)
 
     written = {planner.access(operand).buffer for operand in loop.writes.values()}
     tasks = _hoisted(planner, inner.tasks, places, written)
