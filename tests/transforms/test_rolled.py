@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tinygrad_mlp as tg
+import tinygrad_mlp.nn.functional as F
 from tests.transforms.loops import LOOPS, plain, scans, unrolled
 from tests.transforms.test_scan import pulled, total
 from tinygrad_mlp import nn
@@ -192,6 +193,26 @@ def test_a_bad_index_at_a_later_step_raises_as_it_does_in_python(runs):
         with pytest.raises(IndexError, match=r"^getitem of \(3, 3\) and \(\): index 7"):
             function(tg.tensor([0, 1, 7]))
     assert runs and "loop" in str(compiled.report())
+
+
+def test_a_loss_on_probabilities_finds_a_sigmoid_that_has_rounded_to_one(runs):
+    def loss(logit, column):
+        def step(p, x):
+            return (logit * x).sigmoid(), column((logit * x).sigmoid())
+
+        last, ys = tg.scan(step, tg.zeros(1), tg.ones(4, 1))
+        return sum(F.binary_cross_entropy(p, tg.zeros_like(p)) for p in (last, ys))
+
+    for column, rolls in (lambda p: p[0], False), (tg.squeeze, True):
+        assert tg.grad(loss)(tg.tensor(20.0), column).item() == pytest.approx(2)
+        assert bool(runs) == rolls
+
+
+def test_explain_finds_the_op_within_a_loop(runs):
+    w = tg.tensor(2.0, requires_grad=True)
+    loss = tg.scan(lambda h, _: ((h * w).exp(), None), tg.tensor(1.0), length=4)[0]
+    found = str(tg.explain(loss))
+    assert runs and "exp" in found and "scan" not in found.replace("tg.scan", "")
 
 
 def test_a_long_layer_passes_gradcheck():

@@ -12,10 +12,11 @@ from tinygrad_mlp.core.modes import active_replayer, active_trace, grad_enabled
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.node import Spec
 from tinygrad_mlp.core.pending import settle
-from tinygrad_mlp.core.tensor import Tensor, wrap
-from tinygrad_mlp.ops.elementwise import clone, pow_
+from tinygrad_mlp.core.tensor import Tensor, constant, wrap
+from tinygrad_mlp.ops.elementwise import astype, clone, pow_, sigmoid
 from tinygrad_mlp.ops.op import Array, Op
-from tinygrad_mlp.trace.recurrence import Recurrence, is_check
+from tinygrad_mlp.ops.shape import concatenate, reshape
+from tinygrad_mlp.trace.recurrence import Recurrence, is_check, reached
 from tinygrad_mlp.trace.script import Script
 from tinygrad_mlp.trace.steps import Escape, Event, GradUse, Pass, Step, Value, needed
 from tinygrad_mlp.trace.tracer import Policy, Trace
@@ -67,10 +68,13 @@ class Rolled:
     """
 
     def __init__(self, body: Body, carry: Sequence[Tensor], row: Sequence[Tensor]) -> None:
+        inputs = [wrap(np.array(settle(x))) for x in (*carry, *row)]
+        for x in inputs:  # any of them may require grad at a later step
+            x.requires_grad_(grad_enabled.get() and x.dtype.kind == "f")
         self._trace = trace = Trace(policy := _Repeatable())
         policy.start = trace.start
         try:
-            copy_context().run(self._one_pass, body, carry, row)
+            copy_context().run(self._one_pass, body, inputs, len(carry))
         except Exception as error:  # if it is the body's own, a plain pass will raise it again
             raise Unrollable from error
         values = [*trace.inputs, *[step.out for step in trace.steps], *self._outputs]
@@ -79,18 +83,16 @@ class Rolled:
             raise Unrollable
         if trace.preparations or trace.hands_out_factors([*self._carry.values(), *self._outputs]):
             raise Unrollable  # its gradient needs the graph outside the loop
+        makers = {step.out: step for step in trace.steps}
+        self._logits = {x: _logit(x, makers) for x in (*self._carry.values(), *self._outputs)}
         self.draws = any(step.op.family == "random" for step in trace.steps)
         self.may_fail = any(map(_may_fail, trace.steps))
 
-    def _one_pass(self, body: Body, carry: Sequence[Tensor], row: Sequence[Tensor]) -> None:
+    def _one_pass(self, body: Body, inputs: list[Tensor], count: int) -> None:
         active_trace.set(None)
         active_replayer.set(None)
         with self._trace as trace, trace.journal:
-            # Any of them may require grad at a later step.
-            inputs = [wrap(np.array(settle(x))) for x in (*carry, *row)]
-            for x in inputs:
-                trace.add_input(x.requires_grad_(grad_enabled.get() and x.dtype.kind == "f"))
-            own, count = list(trace.inputs), len(carry)
+            own = list(map(trace.add_input, inputs))
             copies = list(map(clone, inputs[:count]))
             firsts = list(map(trace.value_of, copies))
             new, outputs = body(copies, inputs[count:])
@@ -123,17 +125,49 @@ class Rolled:
             else:
                 steps.append(step)
                 varying.add(step.out)
-        used = [*[x for step in steps for x in _operands(step)], *self._carry.values()]
-        fixed = [value for value in dict.fromkeys(used + self._outputs) if value not in varying]
-        values = Script(needed(before, fixed), fixed).replay(self._trace.inputs)
-        operands = [*carry, *self.written.values(), *xs, *values]
 
-        parts = self._carry, self._rows, fixed, [*self._carry], self._outputs
+        # A loss on probabilities looks for their sigmoid in the graph, so it follows the loop.
+        carried, finals, zeros = dict(self._carry), [], []
+        for own, following in self._carry.items():
+            if logit := self._logits[following]:
+                carried[own := Value(logit.shape, logit.dtype)] = logit
+                zeros.append(constant(np.zeros(logit.shape, logit.dtype)))
+            finals.append(own)
+        outputs = [self._logits[value] or value for value in self._outputs]
+
+        used = [*[x for step in steps for x in _operands(step)], *carried.values(), *outputs]
+        fixed = [value for value in dict.fromkeys(used) if value not in varying]
+        values = Script(needed(before, fixed), fixed).replay(self._trace.inputs)
+        operands = [*carry, *self.written.values(), *zeros, *xs, *values]
+
+        parts = carried, self._rows, fixed, finals, outputs
         loop = _known(_Form(Recurrence(steps, *parts, length, reverse)))
         results = run_as_one(loop, operands)
+        for i, end in enumerate([*self._carry.values(), *self._outputs]):
+            if self._logits[end]:
+                shape = end.shape if i < len(finals) else (length, *end.shape)
+                results[i] = sigmoid(results[i]).reshape(shape).clone()
         for x, last in zip(self.written.values(), results[len(carry) :], strict=False):
             assign(x, last)
         return results[: len(carry)], results[len(self._carry) :]
+
+
+def _logit(value: Value, makers: dict[Value, Step]) -> Value | None:
+    """If a result is a sigmoid that gradients reach, in any shape: its operand."""
+    while (step := makers.get(value)) and step.op in (clone, reshape):
+        value = step.args[0]
+    if step and step.op is sigmoid and step.recorded:
+        return step.args[0]
+
+    def moved(x: Value) -> list[Value] | None:
+        step = makers.get(x)
+        moves = step and (step.op.view or step.op in (clone, astype, concatenate))
+        return step.args if step and moves else None
+
+    sources = [makers[x] for x in reached([value], moved) if x in makers]
+    if any(step.op is sigmoid and step.recorded for step in sources):
+        raise Unrollable
+    return None
 
 
 def _is_alone(x: Tensor) -> bool:
@@ -164,7 +198,12 @@ class _Form:
             for step in loop.steps
             for args in [[numbers.get(x, (x.data,)) for x in step.args]]
         ]
-        ends = [*map(numbers.get, loop.results), len(loop.carry), len(loop.rows), loop.length]
+        ends = [
+            *map(numbers.get, (*loop.carry.values(), *loop.finals, *loop.outputs)),
+            len(loop.carry),
+            len(loop.rows),
+            loop.length,
+        ]
         self.key = (*steps, *ends, loop.reverse, *[Spec(x.shape, x.dtype) for x in loop.inputs])
         self.loop = loop
 

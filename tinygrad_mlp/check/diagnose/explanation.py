@@ -21,6 +21,7 @@ from tinygrad_mlp.nn.preserving import preserved
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.support.callsite import Site
 from tinygrad_mlp.support.tree import labelled_leaves
+from tinygrad_mlp.transforms.unrolling import with_each_step
 
 _POSITIVE = "Keep its argument positive: add a small epsilon, or clamp it."
 _FIXES = {
@@ -97,11 +98,11 @@ def explain(loss: Tensor, model: Any = None) -> Explanation:
         message = "the loss depends on no tensor that requires grad."
         fix = "Set requires_grad=True, and look for no_grad(), detach(), .item() or argmax."
         return Explanation([Finding("no graph", message, fix)], loss)
-    root: Any = loss._node
+    root: Any = (whole := with_each_step(loss))._node
     nodes: list[Any] = reverse_order([root])
     rules = [node.op.joint for node in nodes if node.op and node.op.family == "custom"]
     with no_grad(), preserved(rules, [node.hooks for node in nodes if node.hooks]):
-        found = run_pass([loss], [np.ones(loss.shape)], set(nodes), True, False)
+        found = run_pass([whole], [np.ones(loss.shape)], set(nodes), True, False)
     return Explanation(findings(root, {node: g._array for node, g in found.items()}, model), loss)
 
 

@@ -16,9 +16,11 @@ from tinygrad_mlp.nn.arguments import (
     check_fraction,
     floating,
 )
+from tinygrad_mlp.nn.functional.layers import linear
 from tinygrad_mlp.nn.module import Module
 from tinygrad_mlp.nn.parameter import Parameter, filled
 from tinygrad_mlp.nn.utils.rnn import PackedSequence, packed_like, padded_steps
+from tinygrad_mlp.ops.elementwise import relu, sigmoid, tanh
 from tinygrad_mlp.ops.logic import where
 from tinygrad_mlp.support.locks import load
 
@@ -29,33 +31,36 @@ State: TypeAlias = tuple[Tensor, ...]
 """``(h,)``, or ``(h, c)`` in an LSTM."""
 
 
+# A step is traced once for all calls, so it uses no name that a user might patch.
+
+
 def _lstm_step(from_input: Tensor, from_state: Tensor, state: State) -> State:
     keep_new, keep_old, new, show = (from_input + from_state).chunk(4, 1)
-    c = keep_old.sigmoid() * state[1] + keep_new.sigmoid() * new.tanh()
-    return show.sigmoid() * c.tanh(), c
+    c = sigmoid(keep_old) * state[1] + sigmoid(keep_new) * tanh(new)
+    return sigmoid(show) * tanh(c), c
 
 
 def _gru_step(from_input: Tensor, from_state: Tensor, state: State) -> State:
     n = state[0].shape[1]
-    reset, update = (from_input[:, : 2 * n] + from_state[:, : 2 * n]).sigmoid().chunk(2, 1)
-    new = (from_input[:, 2 * n :] + reset * from_state[:, 2 * n :]).tanh()
+    reset, update = sigmoid(from_input[:, : 2 * n] + from_state[:, : 2 * n]).chunk(2, 1)
+    new = tanh(from_input[:, 2 * n :] + reset * from_state[:, 2 * n :])
     return (new + update * (state[0] - new),)
 
 
 def _step(mode: str, from_input: Tensor, state: State, weight: Tensor, bias: Any) -> State:
     """The next state, given the input's share of the gates, and the state's weight and bias."""
-    from_state = F.linear(state[0], weight, bias)
+    from_state = linear(state[0], weight, bias)
     if mode in ("LSTM", "GRU"):
         return (_lstm_step if mode == "LSTM" else _gru_step)(from_input, from_state, state)
     total = from_input + from_state
-    return (total.tanh() if mode == "RNN_TANH" else total.relu(),)
+    return (tanh(total) if mode == "RNN_TANH" else relu(total),)
 
 
 def _layer_step(mode: str, old: State, row: Any, weights: Any) -> tuple[State, Tensor]:
     (from_input, is_running), (weight, bias, projection) = row, weights
     new = _step(mode, from_input, old, weight, bias)
     if projection is not None:
-        new = F.linear(new[0], projection), new[1]
+        new = linear(new[0], projection), new[1]
     if is_running is not None:
         new = tuple(where(is_running, a, b) for a, b in zip(new, old, strict=True))
     return new, new[0]

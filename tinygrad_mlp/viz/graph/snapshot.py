@@ -20,8 +20,8 @@ from tinygrad_mlp.core.scopes import Derivative
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.transforms.custom import Attached
+from tinygrad_mlp.transforms.unrolling import spelled_out
 from tinygrad_mlp.viz.graph.items import Group, Item, Vertex, groups_in
-from tinygrad_mlp.viz.graph.loops import spelled_out
 from tinygrad_mlp.viz.graph.places import Places
 
 

@@ -1,7 +1,8 @@
-"""Pictures show each step of a loop, though the graph has one node for them all."""
+"""Nodes for each step of a loop, for pictures and ``explain``. The graph has one for them all."""
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from typing import Any
 
@@ -35,6 +36,19 @@ def spelled_out(nodes: list[Node], twins: dict[Node, Node]) -> list[Node]:
                 step.order = loop.order + i / len(steps)  # type: ignore[assignment]
             replaced |= {loop: steps, **{node: [] for node in pieces + results}}
     return [shown for node in nodes for shown in replaced.get(node, [node])]
+
+
+def with_each_step(x: Tensor) -> Tensor:
+    """``x``, on a copy of its graph if that has loops to spell out. The leaves are the same."""
+    twins: dict[Any, Any] = {}
+    nodes = spelled_out(ancestors([x._leaf()])[::-1], twins)
+    if not twins:
+        return x
+    copies = {node: copy.copy(node) for node in nodes if node.op}
+    copies |= {result: copies[twin] for result, twin in twins.items()}
+    for node in set(copies.values()):
+        node.parents = [copies.get(parent, parent) for parent in node.parents]
+    return wrap(x._array, copies[x._leaf()])
 
 
 def _unrolled(node: Node, results: list[Node], twins: dict[Node, Node]) -> list[Node]:
