@@ -125,7 +125,7 @@ def test_the_later_positional_arguments_of_grad_are_pytorchs():
         tg.autograd.grad(*first_five, True)
     assert tg.autograd.grad(*first_five, True, True) == (None,)
     assert tg.autograd.grad(*first_five, True, True, False, True)[0].tolist() == [0]
-    with pytest.raises(NotImplementedError, match="vmap"):
+    with pytest.raises(ValueError, match="is_grads_batched"):
         tg.autograd.grad(*first_five, True, True, True)
     with pytest.raises(TypeError, match="positional"):
         tg.autograd.backward(x * 2, None, None, False, [x])
