@@ -23,7 +23,7 @@ class _Dormant:
     """Stands in for a replayer at first, so that a program that ends at once does not load one."""
 
     stretch = log = None
-    defers_all = False
+    defers_views = False
 
     def __init__(self) -> None:
         self._ops = 0.0

@@ -69,6 +69,14 @@ VALUES = [
     "state[({x} > 0).sum()[None] % 3]",
     "m.distributions.Normal({x}, {y}.sum().sin() + 2).log_prob({x} * 2)",
     "({x} * 2 if n % 3 else {x}.detach() * 2).sin()",
+    "m.nn.functional.linear({x}.sum() * a[None], a, w if n % 5 else None)",
+    "m.nn.functional.layer_norm({x}.sum().sin() + a * a, [3], w, eps=1 + n // 7)",
+    "m.nn.functional.leaky_relu({x} * 2, 0.25, inplace=True)",
+    "m.nn.functional.dropout({x} * 2, 0.5)",
+    "m.nn.functional.gelu({x} * 1 if n % 4 else {y}.detach() * 1)",
+    "m.stack([y := {x}.sin(), y if n % 3 else y * 2])",
+    "m.diagonal({x}.sum() * a)",
+    "m.sort({x}.sum() + a).values",
     "m.nn.functional.cross_entropy({x}.reshape(1, -1), i.abs()[None])",
 ]
 EFFECTS = [

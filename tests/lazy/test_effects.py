@@ -21,6 +21,7 @@ from tinygrad_mlp import acceleration, nn, optim
 from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.modes import active_replayer
 from tinygrad_mlp.core.pending import Pending
+from tinygrad_mlp.lazy import keeper
 from tinygrad_mlp.lazy import replayer as limits
 from tinygrad_mlp.lazy.replayer import Replayer
 
@@ -371,11 +372,11 @@ def test_values_that_are_kept_unread_do_not_keep_old_weights_alive():
             weights.append(weakref.ref(next(job.model.parameters())._array))
             job.step()
             kept.append(job.logits)
-    assert sum(ref() is not None for ref in weights) <= 2 * limits.MAX_KEPT + 1
+    assert sum(ref() is not None for ref in weights) <= 2 * keeper.MAX_KEPT + 1
 
 
 def test_ever_changing_shapes_use_bounded_memory_and_compile_nothing(own_replayer, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ENTRIES", 300)
+    monkeypatch.setattr(keeper, "MAX_ENTRIES", 300)
     monkeypatch.setattr("tinygrad_mlp.lazy.budget._SHARE", 100)
     job, sizes = Job(), []
     tracemalloc.start()

@@ -180,3 +180,75 @@ def test_a_model_that_holds_its_own_output_is_collected():
     del job
     gc.collect()
     assert model() is None
+
+
+def test_a_call_of_one_of_our_functions_is_repeated_whole(monkeypatch):
+    def story():
+        tg.manual_seed(0)
+        block, x = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0), tg.randn(3, 2, 4)
+        optimizer = tg.optim.SGD(block.parameters(), 0.1)
+        for _ in range(7):
+            calls.clear()
+            optimizer.zero_grad()
+            loss = block(x.sin())[0].exp().mean()
+            loss.backward()
+            optimizer.step()
+        nodes = [node for node in ancestors([loss._node]) if node.op]
+        seen.append((len(calls), tg.draw(loss).source.count("\n"), {n.site for n in nodes}))
+        return np.concatenate([np.ravel(x) for n in nodes for x in (n.value, n.gradient)])
+
+    calls, seen, dropout = [], [], tg.nn.functional.attention.dropout
+    monkeypatch.setattr(
+        "tinygrad_mlp.nn.functional.attention.dropout", lambda *a: calls.append(0) or dropout(*a)
+    )
+    with replaying(patience=100):
+        expected = story()
+    with replaying(patience=1):
+        np.testing.assert_allclose(story(), expected, rtol=1e-3, atol=1e-5)
+    assert (seen[0][0], seen[1][0], seen[0][1:]) == (1, 0, seen[1][1:])
+
+
+def dropping(x, w, n):
+    return F.dropout(x, 0.5)
+
+
+def in_place(x, w, n):
+    F.leaky_relu(x, 0.1, inplace=True)
+    return x
+
+
+def viewing(x, w, n):
+    x.diagonal().mul_(2)
+    return x
+
+
+def changing(x, w, n):
+    return F.layer_norm(x, (3,), w if n != 6 else None, eps=0.1 * (1 + n // 8))
+
+
+def freezing(x, w, n):
+    with tg.set_grad_enabled(n != 5):
+        y = F.linear(x[None], x.detach() if n == 7 else x, w.requires_grad_(n != 8))
+    return x * y.requires_grad + y
+
+
+def writing_to_the_result(x, w, n):
+    y = F.linear(x[None], x, w)
+    y[0, 1] = w * n
+    return y.mul_(x)
+
+
+@pytest.mark.parametrize(
+    "call", [dropping, in_place, viewing, changing, freezing, writing_to_the_result]
+)
+def test_a_call_that_has_recurred_keeps_its_effects_and_follows_its_arguments(call):
+    def story():
+        tg.manual_seed(0)
+        a, w, seen = tg.randn(3, 3, requires_grad=True), tg.randn(3, requires_grad=True), []
+        for n in range(11):
+            a.grad = None
+            call(a.sin(), w, n).cos().sum().backward()
+            seen += a.grad.flatten().tolist()
+        return seen + ([] if w.grad is None else w.grad.tolist())
+
+    both_ways(story)

@@ -74,7 +74,7 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
     if (
         replayer
         and value is None
-        and (pending or not is_view or replayer.defers_all)
+        and (pending or not is_view or replayer.defers_views)
         and (trace is None or trace.policy.may_wait)
     ):
         value = replayer.defer(op, inputs, args, params, position)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from tinygrad_mlp.core.modes import active_trace, current_scope
+from tinygrad_mlp.core.modes import active_replayer, active_trace, current_scope
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor
@@ -16,6 +16,8 @@ from tinygrad_mlp.ops.op import Op
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_scope, _enter, _leave = current_scope.get, current_scope.set, current_scope.reset
+_replayer = active_replayer.get
 
 
 class Derivative(NamedTuple):
@@ -31,11 +33,14 @@ def composite(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
-        token = current_scope.set((name, current_scope.get()))
+        token, replayer = _enter((name, _scope())), _replayer()
         try:
-            result = function(*args, **kwargs)
+            if replayer is None or replayer.stretch is None:
+                result = function(*args, **kwargs)
+            else:
+                result = replayer.composite(function, args, kwargs)
         finally:
-            current_scope.reset(token)
+            _leave(token)
         if args and type(x := args[0]) is Tensor and not (x._node and x._node.requires_grad):
             note_data(result, x)
         return result

@@ -6,23 +6,19 @@ put off. Anywhere else NumPy computes it at once, and it is only counted.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Container, Sequence
 from functools import partial
-from threading import get_ident
-from typing import Any, Protocol
-from weakref import ref
+from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.core.backward import walk
 from tinygrad_mlp.core.dtypes import FLOATS
-from tinygrad_mlp.core.modes import active_replayer, active_trace, current_scope, grad_enabled
+from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled
 from tinygrad_mlp.core.node import Node, Spec, clock
 from tinygrad_mlp.core.pending import Layout, Pending
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, wrap
-from tinygrad_mlp.lazy.budget import Budget
 from tinygrad_mlp.lazy.choice import (
     check_indices,
     indices_in,
@@ -30,74 +26,45 @@ from tinygrad_mlp.lazy.choice import (
     may_fail,
     runs_at_once,
 )
-from tinygrad_mlp.lazy.entries import BACKWARD, PER_ELEMENT, PER_OP, Call, Entry, Tally, frozen
+from tinygrad_mlp.lazy.entries import BACKWARD, PER_ELEMENT, PER_OP, Call, Entry, frozen
+from tinygrad_mlp.lazy.keeper import Keeper, Update
 from tinygrad_mlp.lazy.links import Links, NodeGradients, describe, operands_of
-from tinygrad_mlp.lazy.passes import PassKind, SamplePass, is_only_ops, needs_python
+from tinygrad_mlp.lazy.samples import (
+    PassKind,
+    SampleCall,
+    SamplePass,
+    Span,
+    hidden_tensors,
+    is_only_ops,
+    needs_python,
+)
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops import TABLE
 from tinygrad_mlp.ops.indexing import setitem
 from tinygrad_mlp.ops.op import Array, Op
-from tinygrad_mlp.support.callsite import Position, user_position, user_site
-from tinygrad_mlp.support.locks import load
+from tinygrad_mlp.support.callsite import Position, user_position
 
 MAX_LENGTH, MAX_BYTES = 4000, 2**28  # of one stretch, before it is ended
 GRAPHS = 5  # times as long a stretch may be, so that a graph and its backward pass stay together
 MAX_BRANCHES = 16  # more ways to go on than this, and the next op is surely different each time
-MAX_ENTRIES, MAX_PROGRAMS, MAX_ARENAS = 50_000, 256, 2**31  # before the tree starts afresh
 MAX_WRITES = 4  # to parts of tensors, in a graph whose backward pass is replayed
-MAX_KEPT = 4  # ended stretches whose inputs stay alive for the sake of an unread value
 
 _BUSY_FOR = 1000.0  # microseconds of ops that a finaliser may run while a stretch is worked on
 _PLAIN = {op for op in TABLE.values() if not (op.view or op.prepare or op.family == "index")}
 """On floats, these can always be put off."""
 
 
-class Update(Protocol):
-    """An optimiser's rule, with its settings."""
-
-    #: What stands for it in the tree.
-    key: Any
-
-    def __call__(self, *given: Tensor) -> Sequence[Tensor]:
-        """The new parameters, from the operands and then the state, which it writes to."""
-
-    def is_ready(self) -> bool:
-        """Whether it may be traced yet."""
-
-    def refuse(self) -> None:
-        """It cannot be compiled."""
-
-
-class Replayer:
-    """One thread's tree and open stretch.
-
-    ``compile(stretch, slots, update)`` makes the program that stores those slots.
-    """
-
-    __slots__ = ("__dict__", "stretch")  # which shortcuts read
+class Replayer(Keeper):
+    """Adds to the open stretch whatever the engine offers."""
 
     def __init__(self, compile: Callable[..., Any], patience: int | None = None) -> None:
-        self._compile, self._budget = compile, Budget(patience)
-        #: Whether the same bits must come however little has been learnt.
-        self.is_reproducible = patience == 0
-        self._thread = get_ident()
-        self._shortcuts: Any = None
-        #: Whether even the ops that gain nothing by it are put off, so that a pass can be repeated.
-        self.defers_all = False
-        self._ran_at_once = False
-        self.root = Entry()
-        self._entries = self._programs = self._arenas = 0
+        super().__init__(compile, patience)
+        #: Whether views, or all ops that gain nothing by it, are put off for a shortcut's sake.
+        self.defers_views = self._defers_all = False
+        #: How many ops have run at once that a shortcut could not leave out.
+        self._at_once = 0
         #: How much more a recorded op takes in the end, if backward passes have been seen.
         self._in_graph = 1
-        #: The most ops, and the most time, of any stretch so far.
-        self._longest, self._slowest = 0, 0.0
-        #: For how long ops are still to pass unseen. It goes on down while there is no stretch.
-        self._sleep, self._is_asleep = 0.0, False
-        #: Also None while it is being worked on, so that no finaliser or debugger can add to it.
-        self.stretch: Stretch | None = Stretch(self, self.root)
-        self._ended: list[ref[Stretch]] = []
-        #: If this is a dict, the end of each stretch is added, with whether it ran natively.
-        self.log: dict[Entry, bool] | None = None
 
     # Ops
 
@@ -110,9 +77,8 @@ class Replayer:
         """
         stretch = self.stretch
         if stretch is None:
-            self._sleep -= (PER_OP + args[0].size * PER_ELEMENT) * (
-                self._in_graph if position else 1
-            )
+            time = PER_OP + args[0].size * PER_ELEMENT
+            self._sleep -= time * self._in_graph if position else time
             if self._sleep < -_BUSY_FOR - self._slowest:  # or Ctrl-C has left none open
                 self.wake(midway=True)
             return None
@@ -120,12 +86,15 @@ class Replayer:
             return args[0]
         is_plain, recorded = op in _PLAIN and args[0].dtype in FLOATS, position is not None
         gains = is_plain or not runs_at_once(op, args, recorded, stretch)
-        if not (gains or (self.defers_all and not runs_at_once(op, args, recorded, None))):
-            self._ran_at_once = True
-            return None
+        if not gains:
+            on_floats = any(x.dtype in FLOATS for x in args)
+            is_wanted = self._defers_all or (self.defers_views and op.view and on_floats)
+            if not is_wanted or runs_at_once(op, args, recorded, None):
+                self._at_once += self._defers_all or on_floats
+                return None
         if not recorded:  # or the node keeps them already
             if any(map(is_large_loan, inputs)):
-                self._ran_at_once = True
+                self._at_once += 1
                 return None
             args = [keep(x) if isinstance(x, Tensor) else x for x in inputs]
         self.stretch = None
@@ -158,11 +127,6 @@ class Replayer:
         self.stretch = stretch
         return result
 
-    def wake(self, midway: bool) -> None:
-        """Open a stretch. One that begins ``midway`` will not recur, and has a tree of its own."""
-        self._sleep, self._is_asleep = 0.0, False
-        self.stretch = Stretch(self, Entry() if midway else self.root)
-
     def _is_full(self, tip: Entry, op: Op, recorded: bool) -> bool:
         """Whether to end a stretch rather than go on in a new way."""
         if recorded and tip.differentiated:
@@ -187,21 +151,42 @@ class Replayer:
         self._add(stretch, key, entry, 1, [] if is_view else [largest], 1)
         return entry, None if waits else array
 
-    def _keeps_waiting(self, stretch: Stretch) -> bool:
-        if stretch.deferred and not (self._budget.at_first_sight and stretch.root is self.root):
-            stretch.catch_up()
-        return stretch.deferred
+    # Calls of our own functions
 
-    def _add(
-        self, stretch: Stretch, key: Any, entry: Entry, ops: int, arrays: Any, weight: float
-    ) -> None:
-        entry.add_work(ops, arrays, weight)
-        inputs = stretch.values[stretch.tip.end :]
-        results = [x for x in entry.layouts if x and not x.is_view]
-        entry.nbytes += sum([math.prod(x.shape) * x.dtype.itemsize for x in inputs + results])
-        stretch.tip.next[key] = entry
-        self._entries += ops if stretch.root is self.root else 0
-        self._budget.note_new(ops)
+    def composite(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a function that is made of ops, or repeat what such a call has done here before."""
+        stretch: Any = self.stretch
+        shortcut = stretch.tip.expected.get(function)
+        if shortcut is not None and (result := shortcut(stretch, args, kwargs)) is not None:
+            return result
+        if active_trace.get() or not (tensors := hidden_tensors(stretch, args, kwargs)):
+            return function(*args, **kwargs)
+        before = [(x, x._array, x._node) for x in tensors]
+        run = partial(function, *args, **kwargs)
+        result, span = self._watched(stretch, run, True, self._defers_all)
+        if span is not None:
+            make = partial(self._shortcuts.for_call, SampleCall(span, args, kwargs, before, result))
+            span.start.expect(
+                function, stretch.tip, (span.start, function, grad_enabled.get()), make
+            )
+        return result
+
+    def _watched(
+        self, stretch: Stretch, run: Callable[[], Any], views: bool, everything: bool
+    ) -> tuple[Any, Span | None]:
+        """What ``run`` gives, and what it has added if it only added, on the way to a program."""
+        span = Span(stretch, stretch.tip, next(clock), current_scope.get())
+        at_once, before = self._at_once, (self.defers_views, self._defers_all)
+        try:
+            self.defers_views, self._defers_all = views, everything
+            result = run()
+        finally:
+            self.defers_views, self._defers_all = before
+        is_whole = self.stretch is stretch and self._at_once == at_once
+        return (
+            result,
+            span if is_whole and stretch.tip.hot and stretch.tip is not span.start else None,
+        )
 
     # Backward passes
 
@@ -234,20 +219,12 @@ class Replayer:
         stretch, kind = self.stretch, PassKind(*settings)
         if stretch is None or (kind.create_graph and not is_only_ops(order)):
             return run()
-        start, began, scope = stretch.tip, next(clock), current_scope.get()
         seeds = {root: g._array if kind.create_graph else g for root, g in seeds.items()}
-        self._ran_at_once = False
-        try:
-            self.defers_all = kind.create_graph
-            results = run()
-        finally:
-            self.defers_all = False
-        end = stretch.tip
-        if self.stretch is stretch and end.hot and end is not start and not self._ran_at_once:
-            sample = SamplePass(
-                stretch, start, kind, order, gradients, seeds, targets, results, began, scope
-            )
-            start.expect(settings, end, (start, kind), partial(self._shortcuts.for_pass, sample))
+        results, span = self._watched(stretch, run, kind.create_graph, kind.create_graph)
+        if span is not None:
+            sample = SamplePass(span, kind, order, gradients, seeds, targets, results)
+            make = partial(self._shortcuts.for_pass, sample)
+            span.start.expect(settings, stretch.tip, (span.start, kind), make)
         return results
 
     def walk(
@@ -368,112 +345,6 @@ class Replayer:
             self._recover(stretch)
             raise
 
-    # Ending a stretch
-
-    def pause(self, stretch: Stretch, slot: int) -> None:
-        """Python needs a value. Another thread computes it for itself, and disturbs nothing."""
-        if self.stretch is stretch and get_ident() == self._thread:
-            self.stretch = None
-            self._end(stretch, slot)
-
-    def finish(self) -> None:
-        """Do all that has been put off. It is a good place for a sleep to end, too."""
-        if (stretch := self.stretch) is None:
-            if self._is_asleep and self._sleep <= 0:
-                self.wake(midway=False)
-        elif stretch.tip is not self.root:
-            self.stretch = None
-            self._end(stretch)
-
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Replay one call of a function. Nothing is left pending afterwards."""
-        token = active_replayer.set(self)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            active_replayer.reset(token)
-            self.finish()
-
-    def _end(self, stretch: Stretch, slot: int | None = None, update: Update | None = None) -> Any:
-        end, results = stretch.tip, None
-        tally = end.tally
-        try:
-            if tally is None:
-                tally = end.tally = Tally(None if slot is None else user_site())
-            tally.runs += 1
-            if stretch.root is self.root and (tally.stale or not (tally.program or tally.refusal)):
-                self._consider(stretch, tally, slot, update)
-            if tally.program and stretch.deferred:
-                if stretch.rehearsed:
-                    stretch.forget_rehearsal()
-                results = tally.program.run(stretch)
-            if results is not None:
-                stretch.leaves = stretch.writes = ()
-                self._budget.note_native(end, tally)
-            else:
-                self._keep_counting(stretch)
-            if self.log is not None:
-                self.log[end] = results is not None
-        finally:
-            stretch.replayer = None
-            self.stretch = None if self._is_asleep else Stretch(self, self.root)
-        self._ended.append(ref(stretch))
-        if len(self._ended) > 2 * MAX_KEPT:
-            self._let_go()
-        return results
-
-    def _keep_counting(self, stretch: Stretch) -> None:
-        if stretch.deferred:
-            stretch.catch_up()
-        self._longest = max(self._longest, stretch.tip.length)
-        self._slowest = max(self._slowest, stretch.tip.cost)
-        if stretch.root is not self.root:
-            stretch.root.clear()
-            return
-        self._sleep = self._budget.note_counted(stretch.tip)
-        self._is_asleep = self._sleep > 0
-        if (
-            self._entries > MAX_ENTRIES + 3 * self._longest
-            or self._programs > MAX_PROGRAMS
-            or self._arenas > MAX_ARENAS
-        ):
-            self.root.clear()
-            self.root, self._entries, self._programs, self._arenas = Entry(), 0, 0, 0
-
-    def _recover(self, stretch: Stretch) -> None:
-        """After an error, end the stretch as it stands. Its values can still be read."""
-        if stretch.replayer is not None:
-            stretch.replayer, self.stretch = None, Stretch(self, self.root)
-            if stretch.deferred and stretch.fallible:
-                stretch.catch_up()  # in eager mode, an earlier error would have come first
-
-    def _consider(self, stretch: Stretch, tally: Tally, slot: int | None, update: Any) -> None:
-        """Compile the stretch, if it is time to."""
-        end = stretch.tip
-        if not (tally.stale or self._budget.is_due(end, tally)):
-            return
-        wanted = tally.often_read() | {*(tally.program.covered if tally.program else ())}
-        wanted |= _likely_read(stretch, self.is_reproducible) | {slot} - {None}  # type: ignore[arg-type]
-        tally.stale, made = False, self._compile(stretch, wanted, update)
-        if isinstance(made, str):
-            tally.refusal = made
-            if update:
-                update.refuse()
-        elif made is not None:
-            tally.program, self._shortcuts = made, load("tinygrad_mlp.compiler.shortcuts")
-            self._programs += 1
-            self._arenas += made.nbytes
-            for entry in end.path():
-                entry.hot = True
-
-    def _let_go(self) -> None:
-        """Compute the unread values of old stretches, so that their inputs can be freed."""
-        alive = [stretch for held in self._ended if (stretch := held()) is not None]
-        self._ended = list(map(ref, alive[-MAX_KEPT:]))
-        for stretch in alive[:-MAX_KEPT]:
-            for x in stretch.alive():
-                x.get()
-
 
 def _walk_one(
     node: Node, gradients: dict[Node, Array], targets: Any, shown: bool, wanted: set[Node]
@@ -487,18 +358,3 @@ def _walk_one(
         total = gradients.get(parent)
         gradients[parent] = part if total is None else (wrap(total) + wrap(part))._array
     return results
-
-
-def _likely_read(stretch: Stretch, thorough: bool) -> set[int]:
-    """The results that are still referred to, but for those that have served their purpose.
-
-    To be ``thorough`` is to store even those of a graph that has been differentiated, so that the
-    bits of a result never depend on what has been learnt.
-    """
-    spent = {
-        at
-        for entry in stretch.tip.path()
-        if entry.function is None or (type(entry.function) is Links and not thorough)
-        for at in entry.operands
-    }
-    return {x.slot for x in stretch.alive() if x.slot not in spent or not x.shape}

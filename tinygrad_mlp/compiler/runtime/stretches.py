@@ -20,7 +20,7 @@ from tinygrad_mlp.core.modes import quiet
 from tinygrad_mlp.core.pending import Layout
 from tinygrad_mlp.core.storage import aligned_empty
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, wrap
-from tinygrad_mlp.lazy.replayer import Update
+from tinygrad_mlp.lazy.keeper import Update
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops.shape import transpose
 from tinygrad_mlp.support import progress, threads

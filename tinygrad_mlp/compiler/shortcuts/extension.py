@@ -1,23 +1,29 @@
-"""``Extension``: a routine that takes a stretch from one entry to a later one."""
+"""Routines that take a stretch from one entry to a later one."""
 
 from __future__ import annotations
 
 import functools
 import operator
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import ref
 
 import numpy as np
 
 from tinygrad_mlp.compiler.shortcuts.routines import Ref, Routine
+from tinygrad_mlp.core.modes import Scope, current_scope
 from tinygrad_mlp.core.node import Node, Spec, clock
 from tinygrad_mlp.core.pending import Layout, Pending, computed
+from tinygrad_mlp.core.scopes import Derivative
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.lazy.entries import Entry
-from tinygrad_mlp.lazy.replayer import Replayer
+from tinygrad_mlp.lazy.keeper import Keeper
+from tinygrad_mlp.lazy.samples import Span
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops.op import Array, Op
+from tinygrad_mlp.support.callsite import user_frame, user_position
 
 
 class Extension(Routine):
@@ -97,6 +103,16 @@ class Extension(Routine):
         """As ``wrap``."""
         return self.new(Tensor, _array=array, _node=node, _alias=None)
 
+    def user_position(self, caller: Callable[..., Any]) -> Ref:
+        """Seen from ``caller``, the user's code will likely be as far up the stack as it is now."""
+        (frame, depth), here = user_frame(), sys._getframe()
+        while here.f_code is not caller.__code__ and here.f_back:
+            here, depth = here.f_back, depth - 1
+        found = self.attempt(ValueError, sys._getframe, max(depth, 0))
+        code = self.attribute(found, "f_code")
+        usual = self.pack(code, self.attribute(found, "f_lasti"))
+        return self.unless(code, frame.f_code, usual, user_position)
+
     def commit(self, end: Entry, position: Any = None) -> None:
         """Add the entries up to ``end``. The sample's other new inputs are constants.
 
@@ -113,7 +129,7 @@ class Extension(Routine):
         self.untrack(*self._acyclic, *self._results.values(), *held.values())
         values = self.pack(*added) if inputs else tuple(added)
         self.holds(self.stretch, Stretch, tip=self._start)
-        self.holds(self.field(self.stretch, Stretch, "replayer"), Replayer, stretch=self.stretch)
+        self.holds(self.field(self.stretch, Stretch, "replayer"), Keeper, stretch=self.stretch)
         self.put(self.stretch, Stretch, tip=end)
         self.call(list.extend, self._values, values)
         self._fill("slots", {address: slot for slot, address in addresses.items()})
@@ -124,6 +140,65 @@ class Extension(Routine):
         holder = items and self.field(self.stretch, Stretch, name)
         for key, value in items.items():
             self.set_item(holder, key, value)
+
+
+class Repetition(Extension):
+    """Makes what some code of ours made in the sample: ops, their nodes, and the results."""
+
+    def __init__(self, span: Span, arguments: int) -> None:
+        super().__init__(span.stretch, span.start, arguments)
+        self._span = span
+        #: What stands for each of the sample's nodes; and, by their ids, for arrays and scopes.
+        self.nodes: dict[Node | None, Any] = {None: None}
+        self._arrays: dict[int, Ref] = {}
+        self._scopes: dict[int, Ref] = {}
+        self.position: Ref | None = None
+
+    def note(self, array: Ref, sample: Array) -> None:
+        """``array`` has been checked, and takes the place of ``sample``."""
+        self._arrays[self._identity(sample)] = array
+
+    def make_nodes(self, results: Iterable[Tensor | None], caller: Callable[..., Any]) -> None:
+        """Make the nodes behind the results."""
+        made, entries = self._span.nodes_behind(results), self._span.entries()
+        if made or any(entry.fallible for entry in entries):
+            self.position = self.user_position(caller)
+        for node in made:
+            parents, args = [self.nodes[x] for x in node.parents], [*map(self._array, node.args)]
+            fields = {"value": self._array(node.value), "scope": self._scope(node.scope)}
+            self.nodes[node] = self.node(
+                node.op, parents, args, params=node.params, position=self.position, **fields
+            )
+
+    def result(self, sample: Tensor) -> Ref:
+        """A new tensor in the place of one."""
+        return self.tensor(self._array(sample._array), self.nodes[sample._node])
+
+    def _identity(self, sample: Array) -> int:
+        return id(sample if self.is_result(sample) else computed(sample))
+
+    def _array(self, sample: Array) -> Any:
+        if self._span.has_made(sample):
+            return self.pending(sample.slot, sample.flags)
+        if self.is_result(sample):
+            return self._arrays[id(sample)]
+        return self._arrays.get(self._identity(sample), sample)
+
+    def _scope(self, sample: Scope) -> Ref:
+        if id(sample) not in self._scopes:
+            owner = sample and sample[0]
+            if sample is self._span.scope or sample is None:
+                scope = self.call(current_scope.get)
+            elif type(owner) is Node:  # whose rule this is
+                scope = self.pack(self.nodes[owner], self.field(self.nodes[owner], Node, "scope"))
+            elif type(owner) is Derivative:
+                roots = self.pack(*map(self.nodes.get, owner.of))
+                owner = self.call(Derivative, roots, self.nodes[owner.by])
+                scope = self.pack(owner, self._scope(sample[1]))
+            else:
+                scope = self.pack(owner, self._scope(sample[1]))
+            self._scopes[id(sample)] = scope
+        return self._scopes[id(sample)]
 
 
 _KIND = operator.attrgetter("dtype", "shape")

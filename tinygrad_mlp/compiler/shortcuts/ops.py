@@ -5,14 +5,12 @@ How an op is promoted, whether it can wait and what it gives all follow from its
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.compiler.shortcuts.extension import Extension
-from tinygrad_mlp.compiler.shortcuts.routines import Ref
 from tinygrad_mlp.core.dtypes import FLOATS, float32, float64, int64
 from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled
 from tinygrad_mlp.core.node import Node
@@ -22,11 +20,10 @@ from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.core.views import join_view
 from tinygrad_mlp.lazy.choice import check_indices, indices_in
 from tinygrad_mlp.lazy.entries import Entry
-from tinygrad_mlp.lazy.replayer import Replayer
+from tinygrad_mlp.lazy.keeper import Keeper
 from tinygrad_mlp.lazy.stretch import Stretch
 from tinygrad_mlp.ops.elementwise import pow_
 from tinygrad_mlp.ops.op import Array
-from tinygrad_mlp.support.callsite import user_frame, user_position
 
 _TRACE, _SCOPE, _GRAD_MODE = active_trace.get, current_scope.get, grad_enabled.get
 _IS_NUMBER = {
@@ -76,7 +73,7 @@ def for_op(
     if indices_in(op, args) and not entry.fallible:
         r.call(check_indices, op, r.pack(*arrays), settings)
     value = r.pending(entry.first, layout)
-    position = _position(r) if recorded or entry.fallible else None
+    position = r.user_position(apply) if recorded or entry.fallible else None
     node = None
     if recorded:
         scope = r.call(_SCOPE)
@@ -104,18 +101,6 @@ def _check_recording(
             r.differs(r.field(parent, Node, "requires_grad"), True)
 
 
-def _position(r: Extension) -> Ref:
-    """Seen from ``apply``, the user's code is likely to be as far up the stack as it is now."""
-    frame, depth = user_frame()
-    here = sys._getframe()
-    while here.f_code is not apply.__code__ and here.f_back:
-        here, depth = here.f_back, depth - 1
-    found = r.attempt(ValueError, sys._getframe, max(depth, 0))
-    code = r.attribute(found, "f_code")
-    usual = r.pack(code, r.attribute(found, "f_lasti"))
-    return r.unless(code, frame.f_code, usual, user_position)
-
-
 def for_update(sample: Stretch, entry: Entry, operands: list[Array]) -> Callable[..., Any]:
     """``shortcut(stretch, operands)``, which adds an update and gives the replayer, left idle."""
     assert entry.previous is not None
@@ -125,5 +110,5 @@ def for_update(sample: Stretch, entry: Entry, operands: list[Array]) -> Callable
         r.operand(r.item(r.arguments[1], i), array)
     r.commit(entry)
     replayer = r.field(r.stretch, Stretch, "replayer")
-    r.put(replayer, Replayer, stretch=None)
+    r.put(replayer, Keeper, stretch=None)
     return r.returning(replayer)

@@ -10,19 +10,16 @@ from weakref import ref
 
 import numpy as np
 
-from tinygrad_mlp.compiler.shortcuts.extension import Extension
+from tinygrad_mlp.compiler.shortcuts.extension import Repetition
 from tinygrad_mlp.compiler.shortcuts.routines import Ref
 from tinygrad_mlp.core.backward import ancestors
-from tinygrad_mlp.core.modes import Scope, current_scope
 from tinygrad_mlp.core.node import RELEASED, RETAINED, Node, Visited, latest_pass, release_previous
-from tinygrad_mlp.core.pending import computed
-from tinygrad_mlp.core.scopes import Derivative
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.lazy.links import NodeGradients
-from tinygrad_mlp.lazy.passes import SamplePass
+from tinygrad_mlp.lazy.replayer import Replayer
+from tinygrad_mlp.lazy.samples import SamplePass
 from tinygrad_mlp.ops.elementwise import pow_
 from tinygrad_mlp.ops.op import Array
-from tinygrad_mlp.support.callsite import user_position
 
 
 def for_pass(sample: SamplePass) -> Callable[..., Any] | None:
@@ -34,15 +31,10 @@ def for_pass(sample: SamplePass) -> Callable[..., Any] | None:
     return r.returning(r.results())
 
 
-class _Pass(Extension):
+class _Pass(Repetition):
     def __init__(self, sample: SamplePass) -> None:
-        super().__init__(sample.stretch, sample.start, 4)
-        self._pass, self._wanted = sample, set(sample.order)
-        self._kind = sample.kind
-        #: What stands for each of the sample's nodes; and, by their ids, for arrays and scopes.
-        self._nodes: dict[Node | None, Any] = {None: None}
-        self._arrays: dict[int, Ref] = {}
-        self._scopes: dict[int, Ref] = {}
+        super().__init__(sample.span, 4)
+        self._pass, self._wanted, self._kind = sample, set(sample.order), sample.kind
 
     # Checking that the graph is the sample's
 
@@ -54,31 +46,31 @@ class _Pass(Extension):
         for node in reached:
             self._match_node(node)
         if sample.targets:
-            self.equal(targets, self.call(set, self.pack(*map(self._nodes.get, sample.targets))))
+            self.equal(targets, self.call(set, self.pack(*map(self.nodes.get, sample.targets))))
             first = self.call(min, self.pack(*map(self._age, sample.targets)))
-        for node in self._nodes.keys() - {None, *reached}:
+        for node in self.nodes.keys() - {None, *reached}:
             assert node is not None
-            self.holds(self._nodes[node], Node, requires_grad=node.requires_grad)
+            self.holds(self.nodes[node], Node, requires_grad=node.requires_grad)
             if node.requires_grad:
                 self.same(self.call(operator.lt, self._age(node), first), True)
             elif self._kind.create_graph:  # or its name might be handed on
-                self.equal(self.field(self._nodes[node], Node, "name"), node.name)
+                self.equal(self.field(self.nodes[node], Node, "name"), node.name)
         # The nodes that the stretch has made differ in their values, and are as old as their slots.
-        others = [self._nodes[node] for node in reached if not self.is_result(node.value)]
+        others = [self.nodes[node] for node in reached if not self.is_result(node.value)]
         self.equal(self.call(len, self.call(set, self.pack(*others))), len(others))
         older = [self._age(node) for node in reached if node.op and not self.is_result(node.value)]
         for younger, elder in itertools.pairwise(older):
             self.same(self.call(operator.gt, younger, elder), True)
 
     def _age(self, node: Node) -> Ref:
-        return self.field(self._nodes[node], Node, "order")
+        return self.field(self.nodes[node], Node, "order")
 
     def _match_roots(self) -> None:
         _, outputs, gradients, _ = self.arguments
         self.equal(self.call(len, outputs), len(self._pass.seeds))
         for i, (root, seed) in enumerate(self._pass.seeds.items()):
             output, gradient = self.item(outputs, i), self.item(gradients, i)
-            self._nodes[root] = self.field(output, Tensor, "_node")
+            self.nodes[root] = self.field(output, Tensor, "_node")
             self.alike(self.field(output, Tensor, "_array"), seed)
             if self._pass.gradients[i] is None:  # so the seed is a constant
                 self.same(gradient, None)
@@ -91,16 +83,13 @@ class _Pass(Extension):
         self._note(self.operand(array, sample), sample)
 
     def _note(self, array: Ref, sample: Array) -> None:
-        self._arrays[self._identity(sample)] = array
+        self.note(array, sample)
         # What a recorded rule makes of a plain number, it makes with no op: a constant.
         if isinstance(sample, np.generic) and self._kind.create_graph:
             self.equal(array, sample)
 
-    def _identity(self, sample: Array) -> int:
-        return id(sample if self.is_result(sample) else computed(sample))
-
     def _match_node(self, sample: Node) -> None:
-        node = self._nodes[sample]
+        node = self.nodes[sample]
         state = {"op": sample.op, "retains_grad": sample.retains_grad, "requires_grad": True}
         if sample.hooks is None:
             state["hooks"] = None
@@ -118,13 +107,13 @@ class _Pass(Extension):
         if sample in self._wanted and (self._kind.create_graph or not is_own):
             self._match_operands(sample)  # which a value of the stretch would imply
         for i, parent in enumerate(sample.parents):
-            if parent in self._nodes:
-                self.same(self.item(parents, i), self._nodes[parent])
+            if parent in self.nodes:
+                self.same(self.item(parents, i), self.nodes[parent])
             else:
-                self._nodes[parent] = self.item(parents, i)
+                self.nodes[parent] = self.item(parents, i)
 
     def _match_operands(self, sample: Node) -> None:
-        node = self._nodes[sample]
+        node = self.nodes[sample]
         self.equal(self.field(node, Node, "params"), sample.params)
         args = self.field(node, Node, "args")
         for i, x in enumerate(sample.args):
@@ -135,28 +124,18 @@ class _Pass(Extension):
     # Making what the pass made
 
     def results(self) -> Ref:
-        sample, end, position = self._pass, self.sample.tip, None
-        if self._kind.create_graph:
-            position = self.call(user_position)
-        for node in sample.made():
-            parents, args = [self._nodes[x] for x in node.parents], [*map(self._array, node.args)]
-            fields = {"value": self._array(node.value), "scope": self._scope(node.scope)}
-            self._nodes[node] = self.node(
-                node.op, parents, args, params=node.params, position=position, **fields
-            )
-        found = [
-            self.pack(self._nodes[node], self.tensor(self._array(g._array), self._nodes[g._node]))
-            for node, g in sample.results.items()
-        ]
+        sample, end = self._pass, self.sample.tip
+        self.make_nodes(sample.results.values(), Replayer.watch_pass)
+        found = [self.pack(self.nodes[node], self.result(g)) for node, g in sample.results.items()]
         results = self.call(dict, self.pack(*found))
-        nodes = [self._nodes[node] for node in sample.order if node.op is not None]
+        nodes = [self.nodes[node] for node in sample.order if node.op is not None]
         marks: dict[str, Any] = {"last_pass": RETAINED}
         if not self._kind.kept:
             previous, marks["last_pass"] = self.call(latest_pass), self._visited(nodes)
         if self._kind.shown:
             ages = self.pack(*[self.field(node, Node, "order") for node in nodes])
             marks["_gradient"] = self.call(NodeGradients, self.stretch, end.first, ages)
-        self.commit(end, position)
+        self.commit(end, self.position)
         for node in nodes:
             self.put(node, Node, **marks)
         if not self._kind.kept:
@@ -167,24 +146,3 @@ class _Pass(Extension):
         held = [self.call(ref, node) for node in nodes]
         self.untrack(*held)
         return self.call(Visited, self.pack(*held))
-
-    def _array(self, sample: Array) -> Any:
-        if self.is_result(sample) and sample.slot >= self.first:
-            return self.pending(sample.slot, sample.flags)
-        return self._arrays.get(self._identity(sample), sample)
-
-    def _scope(self, sample: Scope) -> Ref:
-        if id(sample) not in self._scopes:
-            owner = sample and sample[0]
-            if sample is self._pass.scope or sample is None:
-                scope = self.call(current_scope.get)
-            elif type(owner) is Node:  # whose rule this is
-                scope = self.pack(self._nodes[owner], self.field(self._nodes[owner], Node, "scope"))
-            elif type(owner) is Derivative:
-                roots = self.pack(*map(self._nodes.get, owner.of))
-                owner = self.call(Derivative, roots, self._nodes[owner.by])
-                scope = self.pack(owner, self._scope(sample[1]))
-            else:
-                scope = self.pack(owner, self._scope(sample[1]))
-            self._scopes[id(sample)] = scope
-        return self._scopes[id(sample)]
