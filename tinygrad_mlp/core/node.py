@@ -204,7 +204,7 @@ def take_over(order: list[Node], tell: bool) -> None:
 
 def latest_pass() -> Visited | None:
     """The nodes of this thread's last pass. The list dies when they have all left it."""
-    return (latest := previous_pass.get()) and latest()
+    return None if (latest := previous_pass.get()) is None else latest()
 
 
 def release_previous(previous: Visited | None, visited: Visited, tell: bool) -> None:

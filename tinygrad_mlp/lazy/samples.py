@@ -121,7 +121,8 @@ def hidden_tensors(stretch: Stretch, args: Any, kwargs: Any) -> list[Tensor] | N
 
     Parameters may be among them, as no function of ours looks at the values of those.
     """
-    tensors, given = [], [*args, *kwargs.values()]
+    tensors: list[Tensor] = []
+    given = [*args, *kwargs.values()]
     for x in given:  # the list grows as we go
         if isinstance(x, Tensor):
             is_waiting = type(x._array) is Pending and x._array.stretch is stretch

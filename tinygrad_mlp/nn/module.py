@@ -35,6 +35,7 @@ stand_ins: ContextVar[frozenset[int]] = ContextVar("stand_ins", default=frozense
 ITEMS = "_items"
 """The attribute in which a container keeps its contents. It is left out of their names."""
 
+_scope, _enter, _leave = current_scope.get, current_scope.set, current_scope.reset
 _HOOK_NAMES = {name for name in vars(Hookable) if name.endswith("_hooks")}
 _DEVICES = ("cpu", "cuda", "mps", "xpu", "meta")
 
@@ -68,8 +69,8 @@ class Module(Stateful):
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run ``forward`` and the hooks round it."""
-        token = current_scope.set((self, current_scope.get()))
-        turns.calls.append(call := (get_ident(), id(self)))
+        token, calls = _enter((self, _scope())), turns.calls
+        calls.append(call := (get_ident(), id(self)))
         try:
             if turns.holders:
                 turns.wait_for_holders()
@@ -84,8 +85,8 @@ class Module(Stateful):
                 return self.forward(args[0])
             return self.forward(*args, **kwargs)
         finally:
-            turns.calls.remove(call)
-            current_scope.reset(token)
+            calls.remove(call)
+            _leave(token)
 
     def compile(self, **options: Any) -> None:
         """Run ``forward`` as native code from now on. ``options`` are those of ``tg.compile``."""

@@ -144,9 +144,9 @@ class Bucket:
         )
 
     def _hand_out(self, arrays: list[np.ndarray]) -> None:
-        self.views = arrays
+        self.views, untouched = arrays, self.untouched
         for p, array in zip(self.params, arrays):  # noqa: B905  (a keyword costs time)
-            if self.untouched and p._alias is None:  # what ``store`` would find out
+            if untouched and p._alias is None:  # what ``store`` would find out
                 p._array = array
             else:
                 store(p, array)

@@ -93,7 +93,7 @@ class Extension(Routine):
             self._results[slot] = self.new(Pending, stretch=self.stretch, slot=slot, **fields)
         return self._results[slot]
 
-    def node(self, op: Op, parents: list[Any], args: list[Any], **fields: Any) -> Ref:
+    def node(self, op: Op | None, parents: list[Any], args: list[Any], **fields: Any) -> Ref:
         """A new node, the youngest so far."""
         fields |= {"parents": self.pack(*parents), "args": self.pack(*args)}
         self._acyclic.append(fields["args"])
@@ -212,7 +212,7 @@ def _input(array: Array, stretch: Stretch) -> Array:
 
 
 @functools.cache
-def _blank(op: Op) -> dict[str, Any]:
+def _blank(op: Op | None) -> dict[str, Any]:
     node = Node(op)
     names = [name for name in Node.__slots__ if hasattr(node, name) and name != "__weakref__"]
     return {name: getattr(node, name) for name in names}

@@ -48,8 +48,8 @@ class _Pass(Repetition):
         if sample.targets:
             self.equal(targets, self.call(set, self.pack(*map(self.nodes.get, sample.targets))))
             first = self.call(min, self.pack(*map(self._age, sample.targets)))
-        for node in self.nodes.keys() - {None, *reached}:
-            assert node is not None
+        inside = {*reached}
+        for node in [node for node in self.nodes if node and node not in inside]:
             self.holds(self.nodes[node], Node, requires_grad=node.requires_grad)
             if node.requires_grad:
                 self.same(self.call(operator.lt, self._age(node), first), True)

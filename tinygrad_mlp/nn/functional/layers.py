@@ -23,13 +23,18 @@ def identity(input: Any) -> Any:
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """``input @ weight.T + bias``: each row of ``weight`` belongs to one neuron."""
+    if isinstance(input, Tensor) and isinstance(weight, Tensor) and isinstance(bias, Tensor):
+        rows, w, b = input._array, weight._array, bias._array  # the commonest case, quickly
+        fits = w.ndim == 2 and b.ndim == 1 and w.shape == b.shape + rows.shape[1:]
+        if fits and rows.dtype is w.dtype is b.dtype in FLOATS:
+            return apply(linalg.linear, input, weight, bias)
     if not (isinstance(weight, Tensor) and weight._array.dtype in FLOATS):
         weight = floating(weight)
     dtype, sizes = weight._array.dtype, weight._array.shape
     x = as_tensor(input, dtype)
     bias = None if bias is None else as_tensor(bias, dtype)
     shape = x._array.shape
-    fits = len(sizes) == 2 and shape and shape[-1] == sizes[1]
+    fits = len(sizes) == 2 and bool(shape) and shape[-1] == sizes[1]
     if not fits or (bias is not None and bias._array.shape != sizes[:1]):
         raise _linear_error(shape, sizes, bias)
     if len(shape) == 2 and bias is not None:
