@@ -16,7 +16,7 @@ def in_pieces(graph: IRGraph, node: IRNode, is_shared: bool) -> IRView | None:
     """What to compute in place of ``node``, if it is long. Threads may share it, or not."""
     if node.kind == "product" and not node.data:
         pieces = _pieces(*node.args) or 4 * (is_shared and _sums_down_an_input(*node.args))
-        return _product(graph, *node.args, pieces) if pieces else None
+        return _product(graph, node.args[0], node.args[1], pieces) if pieces else None
     if node.kind == "reduce" and node.op == "add" and node.dtype.kind == "f":
         x, axes = node.args[0], list(node.data)
         # Kernels add up float32 in float64. But they pass down the columns a vector at a time.
