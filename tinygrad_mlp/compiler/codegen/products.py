@@ -28,6 +28,8 @@ from tinygrad_mlp.compiler.codegen.body import (
 from tinygrad_mlp.compiler.codegen.builder import I32, POINTER, FunctionBuilder, Var
 from tinygrad_mlp.compiler.codegen.jit import Target
 
+_LINE = 64  # bytes in a cache line
+_WORTH_WAITING = 16  # terms of a sum that take as long as fetching a line does
 _FAR = 1024  # bytes: the processor does not guess a stride as long as this
 _UNROLLED = 3  # terms of a sum that are not worth a loop
 
@@ -148,6 +150,8 @@ class _ProductWriter:
             rows.insert(0, a.at(_position(top, runs), dtype))
             with each_panel() as (left, source, copy):
                 tile = self.strip.at(left - first, dtype)
+                if kernel.parts > 1 and kernel.depth >= _WORTH_WAITING:
+                    self.claim([*at, top, left])
                 if kernel.tiling.inner:
                     self.inner(rows[0], source, tile)
                 else:
@@ -197,6 +201,17 @@ class _ProductWriter:
                     place = tile.at(left + (row * self.pitch + first), dtype)
                     place.store(sums[vector].shuffle(sums[vector], picks))
 
+    def claim(self, corner: list[Var]) -> None:
+        """Ask for the memory that the body will write a tile to, which another core may hold."""
+        stores = [i for i in self.kernel.body if i.op == "store" and all((i.strides or ())[-2:])]
+        with self.f.loop(0, self.rows) as row:
+            for instr in stores:
+                start = self.body.address(
+                    instr, [*corner[:-2], corner[-2] + row.index, corner[-1]], 1
+                )
+                for column in range(0, self.panel, _LINE // instr.dtype.itemsize):
+                    _prefetch(start.at(column, instr.dtype), to_write=True)
+
     def finish(self, at: list[Var], top: Var, done: Any, first: Var, last: Var) -> None:
         """Run the body on the strip, but for its first ``done`` rows."""
         f, lanes, n = self.f, self.lanes, self.kernel.shape[-1]
@@ -218,6 +233,11 @@ class _ProductWriter:
             if tail:
                 with f.when(last.eq(n)):
                     run(whole, self.lanes if tail <= self.lanes else lanes, tail)
+
+
+def _prefetch(address: Var, to_write: bool = False) -> None:
+    hints = to_write, 2 + to_write, 1  # and how near to bring it, and that it is data
+    address.f.call("llvm.prefetch.p0", [address, *[address.f.number(n, I32) for n in hints]])
 
 
 def _vectors(row: Var, count: int, dtype: np.dtype, lanes: int) -> list[Var]:
@@ -264,8 +284,7 @@ def _outer(
         with f.loop(0, size, 1, totals) as k:
             at = k.index * stride + in_a
             if not rest and stride * dtype.itemsize >= _FAR:
-                hints = [f.number(n, I32) for n in (0, 2, 1)]
-                f.call("llvm.prefetch.p0", [element(rows - 1, at + 16 * stride), *hints])
+                _prefetch(element(rows - 1, at + 16 * stride))
             k.carried = summed(rest, at, k.index * apart + in_b, k.carried)
         return k.carried
 
