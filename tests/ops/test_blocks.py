@@ -55,7 +55,8 @@ def test_the_bits_do_not_depend_on_the_threads(monkeypatch):
         monkeypatch.setitem(threads.settings, "threads", count)
         return with_gradients(lambda x, y: x.sin().atan2(y).softmax(1), [x, x[0]], {})
 
-    assert all(map(tg.equal, run(1), run(3)))
+    with tg.accelerate(False):
+        assert all(map(tg.equal, run(1), run(3)))
 
 
 def test_a_bad_label_in_any_block_is_named():
