@@ -26,7 +26,7 @@ from tinygrad_mlp.nn.arguments import check_choice
 from tinygrad_mlp.nn.mlp import ACTIVATIONS
 from tinygrad_mlp.nn.modes import in_mode
 from tinygrad_mlp.sklearn.predicting import dense_pieces, outputs_of
-from tinygrad_mlp.sklearn.progress import EpochCallback
+from tinygrad_mlp.sklearn.progress import EpochCallback, sum_of_squares
 from tinygrad_mlp.sklearn.weights import Weights, unshare_parameters
 from tinygrad_mlp.support.callsite import warn
 from tinygrad_mlp.trace.journal import Journal
@@ -223,9 +223,6 @@ class MLPEstimator(BaseEstimator):
         """The parameters that ``alpha`` shrinks: all but biases and scales."""
         return [parameter for parameter in self.module_.parameters() if parameter.ndim > 1]
 
-    def _sum_of_squares(self) -> float:
-        return sum(float(np.vdot(weight._array, weight._array)) for weight in self._weights())
-
     def _new_optimizer(self) -> optim.Optimizer:
         parameters = list(self.module_.parameters())
         if self.solver == "lbfgs":
@@ -306,7 +303,7 @@ class MLPEstimator(BaseEstimator):
 
         with self._drawing_from(self._next_seed()), in_mode(module, training=True):
             optimizer.step(loss_and_gradient)
-        penalty = self.alpha / 2 * self._sum_of_squares() / size
+        penalty = self.alpha / 2 * sum_of_squares(weights) / size
         self.loss_ = data_loss(outputs_of(module, X), slice(None)).item() + penalty
         if not math.isfinite(self.loss_):
             raise FloatingPointError("The loss is NaN or infinite. Standardise X, and the targets.")

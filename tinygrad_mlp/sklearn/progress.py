@@ -6,10 +6,17 @@ import copy
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tinygrad_mlp import optim
 
 if TYPE_CHECKING:
     from tinygrad_mlp.sklearn.base import MLPEstimator
+
+
+def sum_of_squares(weights: list[Any]) -> float:
+    """The squared norm of all the weights."""
+    return sum(float(np.vdot(weight._array, weight._array)) for weight in weights)
 
 
 class EpochCallback:
@@ -20,7 +27,8 @@ class EpochCallback:
     ) -> None:
         self.total_weight = total_weight
         self.estimator, self.rows, self.batches, self.held_out = estimator, rows, batches, held_out
-        self.converged, self._squares = False, estimator._sum_of_squares()
+        self._weights = estimator._weights()
+        self.converged, self._squares = False, sum_of_squares(self._weights)
         if held_out is not None:  # on a warm start, these are the best of the last fit
             self.best_weights = copy.deepcopy(estimator.module_.state_dict())
 
@@ -44,7 +52,7 @@ class EpochCallback:
 
     def _penalty(self) -> float:
         """The L2 penalty's part in the epoch's loss, from the weights at its start and its end."""
-        start, self._squares = self._squares, self.estimator._sum_of_squares()
+        start, self._squares = self._squares, sum_of_squares(self._weights)
         over_batches = start * self.batches + (self._squares - start) * (self.batches - 1) / 2
         return self.estimator.alpha / 2 * over_batches / self.total_weight
 
