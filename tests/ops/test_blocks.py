@@ -18,6 +18,8 @@ SPLIT = [op for op in TABLE.values() if op.costly]
 @pytest.fixture(autouse=True)
 def three_threads(monkeypatch):
     monkeypatch.setitem(threads.settings, "threads", 3)
+    monkeypatch.setattr(threads, "_REST", 0)
+    monkeypatch.setattr(threads._helpers, "rest_until", 0)
 
 
 def with_gradients(op, arrays, params):
@@ -69,6 +71,22 @@ def test_a_bad_label_in_any_block_is_named():
 def test_items_are_shared_among_threads_and_come_back_in_order():
     together = threading.Barrier(3, timeout=30)
     assert threads.parallel_map(lambda i: (together.wait(), i)[1], range(6)) == [*range(6)]
+
+
+def test_helpers_rest_after_one_has_held_the_caller_up(monkeypatch):
+    monkeypatch.setattr(threads, "_REST", 20)
+    together, caller, clock = threading.Barrier(2, timeout=30), threading.get_ident(), [0.0]
+    monkeypatch.setattr(
+        threads, "perf_counter", lambda: clock[0] * (threading.get_ident() == caller)
+    )
+
+    def stalled(_):
+        together.wait()
+        clock[0] = 0.01
+
+    threads.parallel_map(stalled, "ab")
+    assert threads._helpers.rest_until == pytest.approx(0.21)
+    assert threads.parallel_map(lambda _: threading.get_ident(), range(50)) == [caller] * 50
 
 
 def test_an_error_in_a_helper_reaches_the_caller():

@@ -13,6 +13,7 @@ from _queue import SimpleQueue  # ``queue`` would add a millisecond to the impor
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
+from time import perf_counter
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -20,6 +21,7 @@ Result = TypeVar("Result")
 
 MAX_THREADS = 64
 _MOST_HELPERS = 3  # more would only queue for the interpreter's lock
+_REST = 20  # times what a call has lost by waiting for a helper whose CPU was busy
 
 settings = {"threads": 0}
 
@@ -71,6 +73,8 @@ class _Helpers:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._threads: list[Any] = []
+        #: They get no jobs before this time, as lately they have cost more than they saved.
+        self.rest_until = 0.0
 
     def offer(self, jobs: Sequence[Callable[[], None]]) -> None:
         with contextlib.suppress(RuntimeError):  # with no threads to be had, the caller does it all
@@ -105,10 +109,14 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
     """``function`` of each item, in the caller's context, by as many threads as may be used.
 
     Each thread takes the next item when it is free, so nobody waits for one that is slow to wake.
-    When this returns or raises, no call is still running.
+    Items should take equally long. When this returns or raises, no call is still running.
     """
+    count, start = min(get_num_threads() - 1, len(items) - 1, _MOST_HELPERS), perf_counter()
+    if count < 1 or start < _helpers.rest_until:
+        return list(map(function, items))
     waiting, results = deque(enumerate(items)), list[Any]([None] * len(items))
     errors: dict[int, BaseException] = {}
+    durations: list[float] = []
 
     def work(busy: threading.Lock) -> None:
         with busy:
@@ -118,13 +126,12 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
                 except IndexError:
                     return
                 try:
+                    began = perf_counter()
                     results[i] = function(item)
+                    durations.append(perf_counter() - began)
                 except BaseException as error:
                     errors[i] = error
 
-    count = min(get_num_threads() - 1, len(items) - 1, _MOST_HELPERS)
-    if count < 1:
-        return list(map(function, items))
     locks = [threading.Lock() for _ in range(count)]
     try:
         _helpers.offer([functools.partial(copy_context().run, work, lock) for lock in locks])
@@ -136,4 +143,6 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
                 pass
     if errors:
         raise errors.pop(min(errors))  # the one that a loop would have met
+    lost = perf_counter() - start - min(durations) * len(items)
+    _helpers.rest_until = perf_counter() + min(_REST * lost, 1)
     return results
