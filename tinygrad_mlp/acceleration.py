@@ -33,7 +33,7 @@ class _Dormant:
         if self._ops > _FIRST_OPS:
             if type(_own.replayer) is _Dormant:
                 _own.replayer = load("tinygrad_mlp.lazy.replayer").Replayer(_compile)
-                _own.replayer.wake(midway=True)
+                _own.replayer.doze()
             active_replayer.set(_own.replayer)
 
     def finish(self) -> None:

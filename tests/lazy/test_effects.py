@@ -5,6 +5,7 @@ import contextlib
 import gc
 import multiprocessing
 import pickle
+import subprocess
 import sys
 import threading
 import tracemalloc
@@ -510,3 +511,35 @@ def test_a_stretch_that_was_cut_before_an_op_may_also_end_by_itself():
         for _ in range(4):
             (w.T * 2).sum().backward()
     assert w.grad.tolist() == [[8] * 3] * 2
+
+
+def test_a_long_step_is_watched_only_now_and_then_until_it_is_compiled():
+    made, watched, job = [], [], Job()
+    replayer = Replayer(lambda stretch, *_: made.append(stretch.tip.length) or "not now")
+
+    def step():
+        h = job.model(job.x)
+        for _ in range(500):
+            h = h.sin()
+        watched.append(type(h._array) is Pending)
+        job.optimizer.zero_grad()
+        h.sum().backward()
+        job.optimizer.step()
+
+    while not made and len(watched) < 100:
+        replayer.call(step, (), {})
+    assert made[0] > 1000 and 15 < len(watched) < 50
+    assert sum(watched) <= 6
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_at_once_does_not_load_replay():
+    code = """if True:
+        import sys, tinygrad_mlp as tg
+        tg.accelerate()
+        for steps in 100, 20_000:
+            kinds = {type(tg.ones(2).sin()._array).__name__ for _ in range(steps)}
+            print("tinygrad_mlp.lazy" in sys.modules, "Pending" in kinds)
+    """
+    shown = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert shown.split() == ["False", "False", "True", "True"]

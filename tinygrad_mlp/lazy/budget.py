@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from tinygrad_mlp.lazy.entries import Entry, Tally
 
-_COMPILING, _COMPILING_AN_OP = 120_000.0, 80.0
+_COMPILING, _COMPILING_AN_OP = 80_000.0, 100.0
 _TRACING = 10  # runs that compiling is worth, even for the largest stretch
-_ENOUGH_RUNS = 500  # even for the smallest
+_ENOUGH_RUNS = 300  # even for the smallest
 _FEWEST_SIGHTINGS = 4
 _COUNTING_AN_OP, _ADDING_AN_OP = 3.0, 10.0
 _SHARE = 0.1  # of NumPy's time, that counting may take
@@ -27,11 +27,11 @@ class Budget:
 
     def __init__(self, patience: int | None) -> None:
         self.patience = patience
-        self._credit = _MOST_CREDIT
+        self._credit = _CREDIT_ON_WAKING if patience is None else _MOST_CREDIT
         #: The time of the stretches that have been watched, and that of the sleeps.
         self._watched = self._slept = 0.0
         #: How many stretches to watch before each sleep, at least, and how many have been.
-        self._sample, self._counted = 3 if patience is None else 8, 0
+        self._sample, self._counted = 2 if patience is None else 8, 0
         #: How many more programs may be made early, until some of those have been of use.
         self._spare = _SPARE_PROGRAMS
 
@@ -47,12 +47,13 @@ class Budget:
             return True
         if tally.runs == 1:
             tally.since = self._watched, self._slept
-        if tally.runs < _FEWEST_SIGHTINGS:
-            return False
+        return tally.runs >= _FEWEST_SIGHTINGS and self._runs_to_go(end, tally) < 0
+
+    def _runs_to_go(self, end: Entry, tally: Tally) -> float:
         watched, slept = self._watched - tally.since[0], self._slept - tally.since[1]
         runs = (tally.runs - 1) * (1 + slept / max(watched, 1))
         compiling = _COMPILING + end.length * _COMPILING_AN_OP
-        return (runs - _TRACING) * end.cost > compiling / 2 or runs > _ENOUGH_RUNS
+        return min(_TRACING + compiling / 2 / max(end.cost, 1), _ENOUGH_RUNS) - runs
 
     def note_new(self, ops: int) -> None:
         """These many ops had not been seen before."""
@@ -66,15 +67,22 @@ class Budget:
         if tally.runs == 4:
             self._spare = min(self._spare + 1, _SPARE_PROGRAMS)
 
-    def note_counted(self, end: Entry) -> float:
+    def note_counted(self, end: Entry, tally: Tally) -> float:
         """A stretch has run on NumPy. Return for how long to let ops pass unseen."""
         self._watched += end.cost
         self._counted += 1
         self._credit += end.cost * _SHARE - end.length * _COUNTING_AN_OP
         self._credit = min(self._credit, _MOST_CREDIT)
+        if tally.program:  # which has just been made, and will soon repay any debt
+            self._credit = max(self._credit, _CREDIT_ON_WAKING)
         if self._credit >= 0 or self._counted < self._sample:
             return 0
         sleep = (_CREDIT_ON_WAKING - self._credit) / _SHARE
-        self._slept += sleep
-        self._credit, self._counted = _CREDIT_ON_WAKING, 0
+        if tally.runs > 1 and not tally.refusal:  # wake when it may be due
+            return min(sleep, self._runs_to_go(end, tally) * end.cost)
         return sleep
+
+    def note_slept(self, time: float) -> None:
+        """Ops have passed unseen."""
+        self._slept += time
+        self._credit, self._counted = min(self._credit + time * _SHARE, _MOST_CREDIT), 0

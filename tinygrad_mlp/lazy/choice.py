@@ -25,11 +25,12 @@ def runs_at_once(op: Op, args: list[Array], recorded: bool, stretch: Stretch | N
         return True  # a mask gives a shape that depends on its values
     waiting = [stretch is None or (type(x) is Pending and x.stretch is stretch) for x in args]
     if op.view:  # so a batch is cut from a data set at once, and at another place each time
-        picks = any(index.ndim for index in args[1:])
-        is_lookup = any(waiting) and args[0].size <= SMALL  # a large table may be written to
-        return not (
-            (waiting[0] or recorded or is_lookup) if picks else waiting[0] and len(args) == 1
-        )
+        if not any(index.ndim for index in args[1:]):
+            return not waiting[0] or len(args) > 1
+        # A large table that is written to at each step would be copied at each step.
+        is_small = any(waiting) and args[0].size <= SMALL
+        is_cheap = is_small or args[1].size > max(args[0].shape, default=0)
+        return not (waiting[0] or recorded or is_cheap)
     floats = [x.dtype.kind == "f" for x in args]
     if op.family == "stacked" and op.prepare and all(floats):
         return True  # a factorisation is NumPy's work anyway, and callers catch its errors

@@ -18,6 +18,7 @@ from tinygrad_mlp.support.callsite import user_site
 from tinygrad_mlp.support.locks import load
 
 MAX_ENTRIES, MAX_PROGRAMS, MAX_ARENAS = 50_000, 256, 2**31  # before the tree starts afresh
+_LONG_STEP = 30_000.0  # microseconds
 MAX_KEPT = 4  # ended stretches whose inputs stay alive for the sake of an unread value
 
 
@@ -55,17 +56,22 @@ class Keeper:
         self._entries = self._programs = self._arenas = 0
         #: The most ops, and the most time, of any stretch so far.
         self._longest, self._slowest = 0, 0.0
-        #: For how long ops are still to pass unseen. It goes on down while there is no stretch.
-        self._sleep, self._is_asleep = 0.0, False
+        #: For how long ops are to pass unseen, if at all; and how much of that is left.
+        self._sleep = self._left = 0.0
         #: Also None while it is being worked on, so that no finaliser or debugger can add to it.
         self.stretch: Stretch | None = Stretch(self, self.root)
         self._ended: list[ref[Stretch]] = []
         #: If this is a dict, the end of each stretch is added, with whether it ran natively.
         self.log: dict[Entry, bool] | None = None
 
+    def doze(self) -> None:
+        """Sleep until a step ends, unless that is long in coming."""
+        self.stretch, self._sleep, self._left, self._slowest = None, 1.0, 0.0, _LONG_STEP
+
     def wake(self, midway: bool) -> None:
         """Open a stretch. One that begins ``midway`` will not recur, and has a tree of its own."""
-        self._sleep, self._is_asleep = 0.0, False
+        self._budget.note_slept(self._sleep - self._left)
+        self._sleep = self._left = 0.0
         self.stretch = Stretch(self, Entry() if midway else self.root)
 
     def _keeps_waiting(self, stretch: Stretch) -> bool:
@@ -93,7 +99,7 @@ class Keeper:
     def finish(self) -> None:
         """Do all that has been put off. It is a good place for a sleep to end, too."""
         if (stretch := self.stretch) is None:
-            if self._is_asleep and self._sleep <= 0:
+            if self._sleep and self._left <= 0:
                 self.wake(midway=False)
         elif stretch.tip is not self.root:
             self.stretch = None
@@ -125,18 +131,18 @@ class Keeper:
                 stretch.leaves = stretch.writes = ()
                 self._budget.note_native(end, tally)
             else:
-                self._keep_counting(stretch)
+                self._keep_counting(stretch, tally)
             if self.log is not None:
                 self.log[end] = results is not None
         finally:
             stretch.replayer = None
-            self.stretch = None if self._is_asleep else Stretch(self, self.root)
+            self.stretch = None if self._sleep else Stretch(self, self.root)
         self._ended.append(ref(stretch))
         if len(self._ended) > 2 * MAX_KEPT:
             self._let_go()
         return results
 
-    def _keep_counting(self, stretch: Stretch) -> None:
+    def _keep_counting(self, stretch: Stretch, tally: Tally) -> None:
         if stretch.deferred:
             stretch.catch_up()
         self._longest = max(self._longest, stretch.tip.length)
@@ -144,8 +150,7 @@ class Keeper:
         if stretch.root is not self.root:
             stretch.root.clear()
             return
-        self._sleep = self._budget.note_counted(stretch.tip)
-        self._is_asleep = self._sleep > 0
+        self._sleep = self._left = max(self._budget.note_counted(stretch.tip, tally), 0)
         if (
             self._entries > MAX_ENTRIES + 3 * self._longest
             or self._programs > MAX_PROGRAMS

@@ -78,8 +78,8 @@ class Replayer(Keeper):
         stretch = self.stretch
         if stretch is None:
             time = PER_OP + args[0].size * PER_ELEMENT
-            self._sleep -= time * self._in_graph if position else time
-            if self._sleep < -_BUSY_FOR - self._slowest:  # or Ctrl-C has left none open
+            self._left -= time * self._in_graph if position else time
+            if self._left < -_BUSY_FOR - self._slowest:  # or Ctrl-C has left none open
                 self.wake(midway=True)
             return None
         if op.on_tensors and type(args[0]) is Pending:
