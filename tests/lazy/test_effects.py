@@ -528,8 +528,8 @@ def test_a_long_step_is_watched_only_now_and_then_until_it_is_compiled():
 
     while not made and len(watched) < 100:
         replayer.call(step, (), {})
-    assert made[0] > 1000 and 15 < len(watched) < 50
-    assert sum(watched) <= 6
+    assert made[0] > 1000 and 20 < len(watched) < 80
+    assert sum(watched) < len(watched) / 5
 
 
 @pytest.mark.slow

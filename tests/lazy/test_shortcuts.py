@@ -232,15 +232,28 @@ def freezing(x, w, n):
     return x * y.requires_grad + y
 
 
+def on_rows_that_are_written(x, w, n):
+    rows = tg.zeros(8, 3)
+    rows[:2] = max(n - 7, 1)
+    return F.layer_norm(x, (3,), rows[0]) + F.mse_loss(x, tg.full((3, 3), float(max(n, 7))))
+
+
+def keeping_statistics(x, w, n):
+    mean, variance = tg.zeros(3), tg.ones(3)
+    return F.batch_norm(x, mean, variance, w, training=n != 9) + mean * variance
+
+
 def writing_to_the_result(x, w, n):
     y = F.linear(x[None], x, w)
     y[0, 1] = w * n
     return y.mul_(x)
 
 
-@pytest.mark.parametrize(
-    "call", [dropping, in_place, viewing, changing, freezing, writing_to_the_result]
-)
+CALLS = [dropping, in_place, viewing, changing, freezing]
+CALLS += [on_rows_that_are_written, keeping_statistics, writing_to_the_result]
+
+
+@pytest.mark.parametrize("call", CALLS)
 def test_a_call_that_has_recurred_keeps_its_effects_and_follows_its_arguments(call):
     def story():
         tg.manual_seed(0)

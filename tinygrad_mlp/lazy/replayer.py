@@ -159,7 +159,7 @@ class Replayer(Keeper):
         shortcut = stretch.tip.expected.get(function)
         if shortcut is not None and (result := shortcut(stretch, args, kwargs)) is not None:
             return result
-        if active_trace.get() or not (tensors := hidden_tensors(stretch, args, kwargs)):
+        if not (tensors := hidden_tensors(stretch, function, args, kwargs)) or active_trace.get():
             return function(*args, **kwargs)
         before = [(x, x._array, x._node) for x in tensors]
         run = partial(function, *args, **kwargs)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.core.backward import ancestors
+from tinygrad_mlp.core.dtypes import FLOATS
 from tinygrad_mlp.core.modes import Scope
 from tinygrad_mlp.core.node import RELEASED, Node
 from tinygrad_mlp.core.pending import Pending, computed, is_waiting
@@ -116,22 +117,23 @@ class SamplePass(NamedTuple):
         return is_one_entry and not any(needs_python(node, self.targets) for node in ops)
 
 
-def hidden_tensors(stretch: Stretch, args: Any, kwargs: Any) -> list[Tensor] | None:
-    """The tensors of a call, if it can see none of their values without ending the stretch.
+def hidden_tensors(stretch: Stretch, function: Any, args: Any, kwargs: Any) -> list[Tensor] | None:
+    """The tensors of a call, if it cannot see their values without ending the stretch.
 
-    Parameters may be among them, as no function of ours looks at the values of those.
+    Layers look at no array of floats, and other functions at none of their later parameters.
     """
     tensors: list[Tensor] = []
     given = [*args, *kwargs.values()]
     for x in given:  # the list grows as we go
         if isinstance(x, Tensor):
-            is_waiting = type(x._array) is Pending and x._array.stretch is stretch
-            is_lent = x._alias is not None and x._alias.storage.loans
-            if (
-                not (is_waiting or (tensors and x.requires_grad and x.is_leaf and x.ndim))
-                or is_lent
-            ):
-                return None
+            if type(array := x._array) is not Pending or array.stretch is not stretch:
+                if array.dtype not in FLOATS or array.size < 2:
+                    return None
+                if x._alias is not None and (x._alias.storage.loans or not x._alias.storage.held):
+                    return None  # its ops would take copies, which would pass for constants
+                is_layer = function.__module__.startswith("tinygrad_mlp.nn.")
+                if not (is_layer or (tensors and x.requires_grad and x.is_leaf)):
+                    return None
             tensors.append(x)
         elif type(x) is tuple or type(x) is list:
             given += leaves(x)
@@ -173,6 +175,6 @@ class SampleCall(NamedTuple):
             and all(x._array.flags.writeable for x in results)
             and all(x._array is array and x._node is node for x, array, node in self.before)
             and all(type(e.function) is Call and e.function.op.family != "random" for e in entries)
-            # A parameter that was written into a new array would pass for a constant.
+            # An argument that was written into a new array would pass for a constant.
             and all(x.dtype.kind != "f" or not x.size or x.min() == x.max() for x in constants)
         )
