@@ -145,7 +145,7 @@ ROLLED = [
 ROLLED += [total_that_is_read, two_loops, independent_turns, one_odd_turn, reading_what_it_wrote]
 
 
-@pytest.mark.parametrize("loop", [*ROLLED[:3], *[pytest.param(f, marks=slow) for f in ROLLED[3:]]])
+@pytest.mark.parametrize("loop", [*ROLLED[:2], *[pytest.param(f, marks=slow) for f in ROLLED[2:]]])
 def test_loops_that_roll_forwards_and_backwards(loop):
     assert len(loops_of(agree(loop, 16))) >= 2
 

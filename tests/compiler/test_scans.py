@@ -42,21 +42,21 @@ def agree(function, steps, rows, prepare=with_gradients):
     return compiled
 
 
-@pytest.mark.parametrize("steps", [0, 1, 2, pytest.param(3, marks=slow)])
+@pytest.mark.parametrize("steps", [0, 1, *[pytest.param(n, marks=slow) for n in (2, 3)]])
 def test_the_shortest_loops(target, steps):
     compiled = agree(lambda xs, w: plain(xs, w) + xs @ w, steps, 2)
     assert loops_of(compiled) == [(1, steps)] * 2 * bool(steps)
 
 
 @pytest.mark.parametrize(
-    "rows", [0, 1, 9, *[pytest.param(n, marks=slow) for n in (8, *range(128, 136))]]
+    "rows", [0, 9, *[pytest.param(n, marks=slow) for n in (1, 8, *range(128, 136))]]
 )
 def test_every_remainder_of_the_rows(target, small_chunks, rows):
     chunks = 1 if rows < 8 else 2 if rows < 128 else 8
     assert loops_of(agree(plain, 3, rows)) == [(chunks, 3)] * 2 * bool(rows)
 
 
-QUICK = "swapped_carries", "dropout", "nested", "greedy", "on_numpy"
+QUICK = "dropout", "nested", "greedy", "on_numpy"
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=slow) for n in LOOPS])
@@ -76,6 +76,7 @@ def test_a_large_body_is_shared_among_threads_at_each_step(target, monkeypatch, 
     assert not loops_of(agree(LOOPS[name], 3, 5))
 
 
+@slow
 def test_second_order_and_batches(small_chunks):
     assert len(loops_of(agree(plain, 3, 9, lambda f: pulled(tg.grad(total(f), 1))))) == 4
 
@@ -95,6 +96,7 @@ def test_a_long_loop_runs_natively_even_in_the_traced_call(monkeypatch):
             np.testing.assert_allclose(got, expected, 1e-9)
 
 
+@slow
 def test_a_compiled_result_can_be_differentiated():
     xs, w = tg.randn(4, 2, 3).double(), tg.randn(3, 3).double()
     found = pulled(tg.grad(total(tg.compile(plain, strict="pure")), 1))(xs, w)
@@ -104,7 +106,7 @@ def test_a_compiled_result_can_be_differentiated():
 
 
 def test_the_program_does_not_grow_with_the_steps():
-    layer, sizes = nn.GRU(3, 3), []
+    layer, sizes = nn.RNN(3, 3), []
     for steps in (20, 60):
         compiled = tg.compile(tg.grad(lambda xs: layer(xs)[0].sum()), strict="pure")
         with tg.no_grad():

@@ -25,7 +25,8 @@ def runs(monkeypatch):
     monkeypatch.setattr(scans, "_pays_to_prove", lambda length: True)
     seen, run = [], Recurrence.on_arrays
     monkeypatch.setattr(Recurrence, "on_arrays", lambda *args: seen.append(args[0]) or run(*args))
-    return seen
+    with tg.accelerate(False):
+        yield seen
 
 
 def agree(function, *args):
@@ -215,6 +216,7 @@ def test_explain_finds_the_op_within_a_loop(runs):
     assert runs and "exp" in found and "scan" not in found.replace("tg.scan", "")
 
 
+@pytest.mark.slow
 def test_a_long_layer_passes_gradcheck():
     layer = nn.LSTM(2, 2)
     assert tg.gradcheck(lambda x: layer(x)[0], tg.randn(20, 1, 2))

@@ -97,7 +97,7 @@ class Recurrence:
         numbers, program = self._program
         joined = np.empty(self.size, self.results[0].dtype)
         results = [joined[place].reshape(shape) for place, shape in self.places]
-        slots = [value.data for value in numbers]  # a step that does nothing leaves its own unused
+        slots: list[Any] = [value.data for value in numbers]
         slots[: len(operands)] = operands
         count, at = len(self.carry), numbers.__getitem__
         reads = [(at(value), slots[at(value)]) for value in self.rows]

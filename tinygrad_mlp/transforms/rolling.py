@@ -58,7 +58,7 @@ class _Repeatable(Policy):
     def refuse(self, *_: Any) -> Any:
         raise Unrollable
 
-    setting = set_up = repeat = note_call = refuse
+    setting = set_up = repeat = note_call = refuse  # type: ignore[assignment]
 
 
 class Rolled:

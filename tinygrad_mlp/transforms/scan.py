@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from tinygrad_mlp.transforms.rolled import remembered, run_as_one
 from tinygrad_mlp.transforms.rolling import Rolled, Unrollable, traces
 
 LEAST_ROLLED = 16  # steps. A shorter loop costs little as it is.
-LEAST_REPLAYED = 64  # replay has to prove the body pure, and trace it, on each call
+LEAST_REPLAYED = 128  # replay has to prove the body pure, and trace it, on each call
 
 
 def scan(
@@ -253,7 +253,7 @@ def _first_step(
     return first, carry, map_leaves(lambda y: _kept(_tensor(y)), y)
 
 
-def _specs(tensors: list[Any]) -> list[Spec | None]:
+def _specs(tensors: Sequence[Any]) -> list[Spec | None]:
     return [None if x is None else Spec(x.shape, x.dtype) for x in tensors]
 
 

@@ -18,5 +18,5 @@ class TooLong(Refusal):
 
     def __init__(self, limit: int, site: Site | None = None) -> None:
         super().__init__(
-            f"it runs more than {limit:,} ops (compile only the body of its long loop)", site
+            f"it runs more than {limit:,} ops (write its long loop with tg.scan)", site
         )

@@ -199,7 +199,9 @@ class _Run:
 
     def all_sources(self) -> list[_Source]:
         """The sources of all the steps."""
-        return [x for found in self.sources for x in (found if type(found) is list else [found])]
+        return [
+            x for found in self.sources for x in ([found] if isinstance(found, _Source) else found)
+        ]
 
     def _operands(self) -> Iterator[Value]:
         for kind, values, detail in self.all_sources():
@@ -314,7 +316,8 @@ class _Rolling:
         like, rows = source.values[self._run.middle], source.detail
         shape = (self._length, *like.shape)
         if source.kind == "numbers":
-            return Value(shape, like.dtype, np.stack([source.values[i].data for i in self._order]))
+            numbers: list[Any] = [source.values[turn].data for turn in self._order]
+            return Value(shape, like.dtype, np.stack(numbers))
         start, last = (rows.first + self._order[end] * rows.stride for end in (0, -1))
         stride = rows.stride * self._order.step
         taken = slice(start, None if last + stride < 0 else last + stride, stride)
@@ -332,7 +335,8 @@ class _Rolling:
 
     def _for_later_steps(self, carry: dict[Value, Value]) -> list[Step]:
         """Steps that give those values of the turns that are used after the loop."""
-        run, last_use, steps, lasts = self._run, self._run.program.last_use, [], {}
+        run, last_use, steps = self._run, self._run.program.last_use, []
+        lasts: dict[Value, Value] = {}
         for value, outs, column in zip(self._values, run.outs, run.columns, strict=True):
             used = [turn for turn in run.turns if last_use.get(outs[turn], 0) >= run.stop]
             if value in self._rows:

@@ -77,7 +77,7 @@ def with_writes_last(steps: list[Step], wanted: Collection[Value]) -> list[Step]
         for arg in step.args[bool(goes_on) :]:
             found += waiting.pop(arg).written(arg) if arg in waiting else ()
         if step.op is setitem and axis is not None:
-            own = waiting[step.out] = waiting.pop(x, None) or _Waiting(x, axis)
+            own = waiting[step.out] = waiting.pop(x) if goes_on else _Waiting(x, axis)
             own.rows[row] = step.args[1]
         else:
             found.append(step)

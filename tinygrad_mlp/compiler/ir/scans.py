@@ -47,9 +47,9 @@ class _Body(NamedTuple):
 
 
 class _Chunks(NamedTuple):
-    """``count`` blocks of ``block`` rows, ``stride`` apart. An overlap is computed twice, alike."""
+    """Blocks of ``block`` rows, ``stride`` apart. Where two overlap, both compute the same."""
 
-    count: int
+    number: int
     rows: int = 1
     block: int = 1
     stride: int = 0
@@ -57,11 +57,11 @@ class _Chunks(NamedTuple):
     def of(self, x: IRView, axis: int | None) -> IRView:
         """The blocks of ``x``, along a new first axis."""
         if axis is None:
-            return x.broadcast((self.count, *x.shape))
+            return x.broadcast((self.number, *x.shape))
         unit, source = x.shape[axis] // self.rows, x.axes[axis]
         first = x.slice(axis, range(self.block * unit))
         across = source and (source[0], source[1] * self.stride * unit)
-        return IRView(x.node, (self.count, *first.shape), (across, *first.axes), x.starts)
+        return IRView(x.node, (self.number, *first.shape), (across, *first.axes), x.starts)
 
 
 def lower_scan(
@@ -72,7 +72,7 @@ def lower_scan(
     body = _lowered(IRGraph(), recurrence, given, lower)
     work, cut = sum(map(_work, body.nodes)), None
     chunks = _chunks(recurrence, body, work)
-    if chunks.count > 1:
+    if chunks.number > 1:
         cut = _cut(recurrence, body, chunks.rows)
     scan = _Scan(graph, recurrence, given, chunks if cut else _Chunks(1))
     if cut:
@@ -159,8 +159,8 @@ def _cut(
             if not options:
                 return None
             ways[node, axis] = options[0]
-            for source, along in options[0].sources(node):
-                wanted[source][along] = None
+            for operand, along in options[0].sources(node):
+                wanted[operand][along] = None
     return axes, dict(reversed(ways.items()))
 
 
@@ -175,7 +175,7 @@ class _Scan:
         self, graph: IRGraph, recurrence: Recurrence, given: dict[Value, IRView], chunks: _Chunks
     ) -> None:
         self.graph, self.recurrence, self.given, self.chunks = graph, recurrence, given, chunks
-        self.loop = Loop(chunks.count, recurrence.length)
+        self.loop = Loop(chunks.number, recurrence.length)
         self.carries: dict[Value, IRView] = {}
 
     def port(self, value: Value, axis: int | None = None) -> IRView:

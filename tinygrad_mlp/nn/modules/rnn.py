@@ -308,7 +308,7 @@ class RNNBase(_Recurrent):
         """One layer in one direction. Where a sequence is not ``running``, its state stays."""
         input_bias, state_bias = weights[2:4] if self.bias else (None, None)
         if self.bias and self.mode != "GRU":  # the two are only ever added
-            input_bias, state_bias = input_bias + state_bias, None
+            input_bias, state_bias = weights[2] + weights[3], None
         rows = F.linear(x, weights[0], input_bias), running
         shared = weights[1], state_bias, weights[-1] if self.proj_size else None
         scan = load("tinygrad_mlp.transforms.scan").scan_of_ops
