@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tinygrad_mlp as tg
+import tinygrad_mlp.nn.functional as F
 from tests.compiler import test_scans
 from tests.compiler.test_blocks import executable_of, loops_of
 from tests.transforms.loops import LOOPS, unrolled
@@ -168,6 +169,20 @@ def test_other_loops(loop):
 @slow
 def test_every_vector_width(target):
     assert loops_of(agree(with_the_time, 9, 5))
+
+
+@slow
+def test_threads_share_the_rows_wherever_the_backward_pass_starts_to_repeat(monkeypatch):
+    monkeypatch.setattr(test_scans.lowering, "_LEAST_CHUNK", 1)
+
+    def fed_back(xs, w):
+        h, v, b, c = xs[0], w.T / 2, w[0], w[1]
+        for x in [*xs, *[None] * 3]:
+            h = F.linear(F.linear(h if x is None else x, w, b) + h, v, c).tanh()
+        return h
+
+    loops = loops_of(agree(fed_back, 16, 8))
+    assert [chunks for chunks, turns in loops if turns > 12] == [2, 2], loops
 
 
 def test_the_program_does_not_grow_with_the_turns():

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +19,7 @@ import numpy as np
 from tinygrad_mlp.compiler.ir.graph import BOOL
 from tinygrad_mlp.compiler.ir.row_writes import with_writes_last
 from tinygrad_mlp.core.node import spec_of
-from tinygrad_mlp.ops.elementwise import clone
+from tinygrad_mlp.ops.elementwise import add, clone
 from tinygrad_mlp.ops.indexing import getitem, setitem
 from tinygrad_mlp.ops.op import Op
 from tinygrad_mlp.ops.shape import reshape, transpose
@@ -50,7 +51,8 @@ def rolled(steps: list[Step], wanted: Collection[Value]) -> list[Step]:
         following = at + _STRIDE
         for start, period, turns in _periods(text, at, done):
             program = program or _Program(steps, wanted)
-            run = _Run(program, start, period, turns)
+            shift = _best_start(steps[start + period : start + 3 * period])
+            run = _Run(program, start + shift, period, turns - bool(shift))
             following = max(following, start + period * turns)
             if run.is_a_loop():
                 found += [*steps[done : run.start], *_Rolling(run).steps]
@@ -79,6 +81,20 @@ def _periods(text: str, at: int, floor: int) -> Iterator[tuple[int, int, int]]:
         if turns >= LEAST_TURNS and turns * period >= LEAST_STEPS:
             yielded += 1
             yield start, period, turns
+
+
+def _best_start(two_turns: list[Step]) -> int:
+    """Where to start a turn. A term should be in the turn that adds it, or its sum could not be put
+    off, and would tie the rows of the batch together."""
+    period, parted = len(two_turns) // 2, Counter[int]()
+    terms: dict[Value, int] = {}
+    for i, step in enumerate(two_turns):
+        is_moved = _is_view(step) and step.args[0] in terms
+        if step.op.family in ("stacked", "reduction") or is_moved:
+            terms[step.out] = terms[step.args[0]] if is_moved else i
+        for arg in step.args if step.op is add and i >= period else ():
+            parted.update(at % period for at in range(terms.get(arg, i) + 1, i + 1))
+    return min(range(period), key=parted.__getitem__)
 
 
 def _without_unused_views(steps: list[Step], wanted: Collection[Value]) -> list[Step]:
