@@ -78,6 +78,19 @@ def test_a_step_is_one_native_stretch(differentiate, optimizer):
     assert_allclose(job.weights(), expected.weights(), rtol=2e-4, atol=1e-6)
 
 
+def test_groups_with_other_state_are_all_updated_natively():
+    def grouped(params, lr):
+        first, *others = params
+        return optim.Adam([{"params": [first], "amsgrad": True}, {"params": others}], lr)
+
+    job = Job(grouped)
+    with replaying(patience=1) as replayer:
+        job.run(5)
+        replayer.log.clear()
+        job.step()
+    assert [(end.function, native) for end, native in replayer.log.items()] == [(None, True)] * 2
+
+
 def test_the_writes_after_an_op_that_fails_are_undone_and_those_before_it_stay():
     before, after, table = tg.zeros(3), tg.zeros(3), tg.arange(3.0)
     view, w = after[1:], tg.ones(3, requires_grad=True)

@@ -79,6 +79,7 @@ class Span(NamedTuple):
         known = {None, *made, *given}
         return all(self.has_made(x._array) for x in results) and all(
             self.has_made(node.value)
+            and node.op.family != "custom"  # type: ignore[union-attr]
             and known.issuperset(node.parents)
             and node.position == position  # or the user's code has run, in a method of theirs
             and not (node.name or getattr(node, "data", None))

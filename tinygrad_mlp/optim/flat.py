@@ -68,7 +68,7 @@ class Bucket:
         self.values: Any = None
         self.views: list[Any] = [None]
         self.untouched = False
-        self._rule = ReplayedRule(len(params), keys)
+        self._rule = ReplayedRule(params, keys)
         self.count = np.zeros(())
         self.counted = "step" in keys
         if self.counted:

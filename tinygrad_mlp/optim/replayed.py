@@ -14,19 +14,7 @@ from tinygrad_mlp.support.tree import leaves, map_leaves
 _PLAIN = (bool, int, float, str, type(None), np.generic)
 _PROOFS = 3  # after which a rule whose state keeps changing is left to NumPy
 #: A rule is written for arrays. Only these of their attributes mean just the same on Tensors.
-_ALIKE = {
-    "T",
-    "astype",
-    "clip",
-    "copy",
-    "dtype",
-    "mean",
-    "ndim",
-    "ravel",
-    "reshape",
-    "shape",
-    "sum",
-}
+_ALIKE = "T astype clip copy dtype mean ndim ravel reshape shape sum"
 
 
 def is_our_rule(optimizer: Any) -> bool:
@@ -38,8 +26,8 @@ def is_our_rule(optimizer: Any) -> bool:
 class ReplayedRule:
     """One bucket's rule, as ``lazy.Update``. All but our elementwise ones need a proof."""
 
-    def __init__(self, count: int, keys: list[str]) -> None:
-        self._count, self._keys = count, keys
+    def __init__(self, params: list[Tensor], keys: list[str]) -> None:
+        self._params, self._keys = params, keys
         self._optimizer: Any = None
         self._given: Any = None
         self._settings: dict[str, Any] = {}
@@ -61,7 +49,7 @@ class ReplayedRule:
         given = {**settings, "params": (optimizer.live_settings, code)}
         if self._proof is not None and not self._proof.holds():
             self._proof = self._given = self._identity = None
-        if not _are_equal(given, self._given):
+        if not (_are_equal(given, self._given) or self._follow_scheduler(given)):
             self._describe(optimizer, settings)
             self._given = map_leaves(lambda x: x, given)  # a copy, as a list may be changed
         if self._is_refused or (self._identity and replayer.is_reproducible):
@@ -71,6 +59,16 @@ class ReplayedRule:
             return replayer.update(self, arrays + self.numbers, state)
         finally:
             self._optimizer = None
+
+    def _follow_scheduler(self, given: dict[str, Any]) -> bool:
+        """Take up new values of the live floats, if nothing else has changed."""
+        floats = {key: x for key in self._live if type(x := given.get(key)) is float and x}
+        if self._given is None or not _are_equal(given, self._given | floats):
+            return False
+        self._given |= floats
+        self._live |= floats
+        self.numbers = [np.array(float(x)) for x in leaves(self._live)]
+        return True
 
     def _describe(self, optimizer: Any, settings: dict[str, Any]) -> None:
         needs_proof = not (optimizer.elementwise and is_our_rule(optimizer))
@@ -89,7 +87,7 @@ class ReplayedRule:
         if self._identity is None or self._proof is not None:
             return True
         self._proofs += 1
-        unlike = {name for name in dir(np.ndarray) if name[0] != "_"} - _ALIKE
+        unlike = {name for name in dir(np.ndarray) if name[0] != "_"} - {*_ALIKE.split()}
         prove = load("tinygrad_mlp.compiler.runtime.proofs").prove
         self._proof = prove(self._optimizer.update, unlike) if self._proofs <= _PROOFS else None
         self._is_refused |= self._proof is None
@@ -102,13 +100,14 @@ class ReplayedRule:
     def __call__(self, *given: Tensor) -> list[Tensor]:
         """The new parameters, from the old, the gradients, the numbers and the state."""
         rest, optimizer = iter(given), self._optimizer
-        params = [next(rest).clone() for _ in range(self._count)]
+        params = [next(rest).clone() for _ in self._params]
         grads = [next(rest) for _ in params]
         settings = self._settings | map_leaves(lambda _: next(rest), self._live)
         shared = {"step": next(rest)} if "step" in self._keys else {}
         states = [shared | {key: next(rest) for key in self._keys if key != "step"} for _ in params]
         added = optimizer._step_traced(params, grads, states, settings)
-        if any(added) or any(len(state) > len(self._keys) for state in optimizer.state.values()):
+        most = max(len(optimizer.state.get(p, ())) for p in self._params)
+        if any(added) or (most > len(self._keys) and not optimizer.elementwise):
             raise ValueError("the rule keeps state that initial_state() does not name")
         return params
 
