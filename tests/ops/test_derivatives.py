@@ -120,6 +120,10 @@ def test_gradients(op):
             check_first_order(op, layout, rng, rng.choice([*DTYPES, np.float64]), scale)
         if op.family != "elementwise":  # those have an exact oracle for this
             check_first_order(op, layout, rng, rng.choice(DTYPES), values.extreme)
+        else:  # by chance alone, operands are seldom equal, or lone elements
+            lone = layout._replace(shapes=[(1,)] * len(layout.shapes))
+            same = values.ordinary(rng, (1,), np.float64)
+            check_first_order(op, lone, rng, np.float64, lambda *_: same)
 
     for_layouts(op, 12 if op.family == "elementwise" else 30, check)
 
