@@ -191,9 +191,20 @@ def test_a_bad_index_at_a_later_step_raises_as_it_does_in_python(runs):
 
     for function in (looked_up, compiled := tg.compile(looked_up, strict="pure")):
         function(tg.tensor([0, 1, 2]))
-        with pytest.raises(IndexError, match=r"^getitem of \(3, 3\) and \(\): index 7"):
+        with pytest.raises(IndexError, match=r"^getitem of \(3, 3\).*: index 7"):
             function(tg.tensor([0, 1, 7]))
     assert runs and "loop" in str(compiled.report())
+
+
+def test_the_body_may_catch_an_error_at_a_later_step(runs):
+    def step(total, a):
+        try:
+            return total + tg.linalg.cholesky(a), None
+        except tg.linalg.LinAlgError:
+            return total - 1, None
+
+    function = tg.compile(lambda xs: tg.scan(step, xs[0], xs)[0])
+    assert function(tg.tensor([4.0, -4.0, 9.0]).view(3, 1, 1)).item() == 8 and runs
 
 
 def test_a_loss_on_probabilities_finds_a_sigmoid_that_has_rounded_to_one(runs):

@@ -92,7 +92,8 @@ def _scan(
         return carry, _checked(y, output_specs, output, "The output y")
 
     if had_no_effects():
-        with contextlib.suppress(Unrollable):
+        # If an op fails at some step, Python has to get there, as the body may catch the error.
+        with contextlib.suppress(Unrollable, ValueError, IndexError):
             carry, ys = _rolled(body, first, carry, outputs[0], columns, steps)
             return rebuild(init, carry), rebuild(y, ys)
     for i in steps[1:]:
