@@ -14,7 +14,7 @@ PACKAGES = (
     "nn nn.init nn.functional nn.utils nn.utils.rnn nn.utils.parametrize nn.utils.parametrizations"
 )
 ABSENT = """AdaptiveLogSoftmaxWithLoss Container CrossMapLRN2d FractionalMaxPool.d NLLLoss2d
-    LinearCrossEntropy.* SyncBatchNorm Uninitialized.* factory_kwargs .*_with_indices conv_tbc
+    LinearCrossEntropy.* UninitializedBuffer factory_kwargs .*_with_indices conv_tbc
     fractional_max_pool.d .*_mm ScalingType SwizzleType linear_cross_entropy native_channel_shuffle
     assert_int_or_pair convert_.*_memory_format fuse_.* transfer_parametrizations_and_params"""
 ABSENT_METHODS = {"bfloat16", "ipu", "mtia", "xpu", "share_memory"}

@@ -285,7 +285,7 @@ class CorrCholeskyTransform(_Fixed):
         return (numbers.tanh() + tg.eye(left.shape[-1], dtype=x.dtype)) * (left / 2).exp()
 
     def _inverse(self, y: Tensor) -> Tensor:
-        (rows, columns), squares = tg.tril_indices(*y.shape[-2:], -1), y * y
+        (rows, columns), squares = tg.tril_indices(y.shape[-2], y.shape[-1], -1), y * y
         return (y / (1 + squares - squares.cumsum(-1)).sqrt())[..., rows, columns].atanh()
 
     def _triangles(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -118,8 +118,12 @@ class Hookable:
         vars(self).update(attributes or {})
         for name, value in slots.items():
             object.__setattr__(self, name, value)
-        if "_persistent" in vars(self):  # these are the names in pickles of release 0.1.0
-            vars(self).setdefault("_buffer_is_saved", vars(self)["_persistent"])
+        # These are the names in pickles of release 0.1.0, unless a subclass has taken them.
+        buffers = vars(self).get("_persistent")
+        if type(buffers) is dict and all(
+            isinstance(vars(self).get(k, 0), Tensor | None) for k in buffers
+        ):
+            vars(self).setdefault("_buffer_is_saved", buffers)
         for old in "_pre_hooks", "_hooks":
             found = vars(self).get(old)
             if type(found) is dict and found and all(type(key) is int for key in found):

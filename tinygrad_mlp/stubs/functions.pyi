@@ -7,6 +7,7 @@ from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.arguments import Dims
 from tinygrad_mlp.functions.devices import Layout
 from tinygrad_mlp.functions.generator import Generator
+from tinygrad_mlp.functions.memory import UntypedStorage
 from tinygrad_mlp.return_types import Device, ElementCount, Extremes, Picked, SignedLog
 from tinygrad_mlp.return_types import QR, SVD, Eigh, LeastSquares, TransposedSVD
 from tinygrad_mlp.return_types import PLU, CheckedFactor, PackedLU, Solved
