@@ -111,6 +111,7 @@ SYNONYMS = {
     "input": "self x",
     "item": "module value",
     "items": "modules parameters sequential values",
+    "nbytes": "size",
     "out_axes": "out_dims",
     "requires_grad": "mode",
     "split_size_or_sections": "split_size",

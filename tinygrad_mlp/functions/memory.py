@@ -10,7 +10,7 @@ from tinygrad_mlp.core.dtypes import reinterpreted
 from tinygrad_mlp.core.storage import alias_of
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method, wrap
 from tinygrad_mlp.functions.arranging import in_memory_order
-from tinygrad_mlp.functions.registry import public
+from tinygrad_mlp.functions.creation import factory, leaf
 
 
 class UntypedStorage:
@@ -80,10 +80,10 @@ def storage_offset(self: Tensor) -> int:
     return (data_ptr(self) - alias_of(self).storage.array.ctypes.data) // self.dtype.itemsize
 
 
-@public(method=False)
+@factory
 def frombuffer(
-    buffer: Any, *, dtype: Any, count: int = -1, offset: int = 0, requires_grad: bool = False
+    buffer: Any, *, dtype: Any, count: int = -1, offset: int = 0, **options: Any
 ) -> Tensor:
     """A vector on the memory of ``buffer``, from the byte ``offset`` on."""
     data = np.frombuffer(buffer, dtype, count, offset)
-    return as_tensor(reinterpreted(data, dtype)).requires_grad_(requires_grad)
+    return leaf(as_tensor(reinterpreted(data, dtype)), **options)

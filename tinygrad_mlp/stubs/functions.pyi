@@ -151,7 +151,7 @@ def fmin(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The
 def fmod(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor: """The remainder that has the sign of ``input``."""
 def frac(input: Any, *, out: Tensor | None = None) -> Tensor: """The fractional part of each element, with its sign."""
 def from_dlpack(ext_tensor: Any, *, out: Tensor | None = None) -> Tensor: """A tensor that shares the memory of another library's array, such as PyTorch's or JAX's."""
-def frombuffer(buffer: Any, *, dtype: Any, count: int = -1, offset: int = 0, requires_grad: bool = False, out: Tensor | None = None) -> Tensor: """A vector on the memory of ``buffer``, from the byte ``offset`` on."""
+def frombuffer(buffer: Any, *, dtype: Any, count: int = -1, offset: int = 0, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """A vector on the memory of ``buffer``, from the byte ``offset`` on."""
 def full(size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """A tensor with ``fill_value`` everywhere."""
 def full_like(input: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False, name: str | None = None, layout: Any = None, memory_format: Any = None, pin_memory: bool = False, out: Tensor | None = None) -> Tensor: """``full``, with the shape and dtype of ``input``."""
 @overload

@@ -19,7 +19,7 @@ class _Absent(type):
 
 def absent(path: str) -> Any:
     """A class in place of ``torch.<path>``, to import, subclass or test for. Calling it raises."""
-    return _Absent(path, (), {})
+    return _Absent(path, (), {"__doc__": "Not implemented. It can be imported and tested for."})
 
 
 def absent_from(path: str) -> Callable[[str], Any]:
