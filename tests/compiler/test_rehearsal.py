@@ -121,3 +121,17 @@ def test_the_first_call_of_attention_holds_no_scores():
     finally:
         tracemalloc.stop()
     assert peak < 2048 * 2048 * 4
+
+
+@pytest.mark.parametrize(("fifth", "expected"), [(4.0, 44), (-4.0, 41)])
+def test_a_loop_is_left_blank_though_its_body_may_fail(blanks, fifth, expected):
+    def step(total, a):
+        try:
+            return total + tg.linalg.cholesky(a), total
+        except tg.linalg.LinAlgError:
+            return total - 1, total
+
+    xs = tg.full((20, 1, 1), 4.0)
+    xs[5] = fifth
+    assert tg.compile(lambda xs: tg.scan(step, xs[0], xs))(xs)[0].item() == expected
+    assert blanks()

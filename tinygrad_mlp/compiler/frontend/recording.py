@@ -198,11 +198,13 @@ class Recording(Policy):
 
     def evaluate(self, op: Op, operands: Any, args: list[Any], params: dict[str, Any]) -> Any:
         """See ``Policy.evaluate``."""
-        result = self._run_loop(op, args, params) if op.family == "loop" else None
+        result = None
         if op.family == "custom":
             self._needs_values()
-        elif self._may_rehearse and result is None:
+        elif self._may_rehearse:
             result = quiet.copy().run(self._blank, op, args, params)
+        if op.family == "loop" and result is None:
+            result = self._run_loop(op, args, params)
         return quiet.copy().run(op.forward, *args, **params) if result is None else result
 
     def _blank(self, op: Op, args: list[Any], params: dict[str, Any]) -> Any:

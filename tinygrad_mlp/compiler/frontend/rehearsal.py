@@ -36,6 +36,9 @@ def is_safe(state: State) -> bool:
 
 def blank_result(op: Op, args: Sequence[Any], params: Any, least: int) -> np.ndarray | None:
     """Zeros that lie as the op's result would, if that is large and its shape is plain to see."""
+    if op.family == "loop" and (loop := params["loop"]).size >= least:
+        dtype = loop.results[0].dtype
+        return np.ndarray(loop.size, dtype, _untouched(loop.size * dtype.itemsize))
     if op.name == "matmul" and min(arg.ndim for arg in args) > 1:
         (*left, m, k), (*right, depth, n) = (arg.shape for arg in args)
         shape = (*np.broadcast_shapes(left, right), m, n) if k == depth else ()
@@ -48,8 +51,12 @@ def blank_result(op: Op, args: Sequence[Any], params: Any, least: int) -> np.nda
         return None
     corner = op.forward(*[x[(slice(2),) * x.ndim] if x.ndim else x for x in args], **params)
     order = np.argsort([-abs(stride) for stride in corner.strides], kind="stable")
-    memory = mmap.mmap(-1, math.prod(shape) * corner.itemsize, access=mmap.ACCESS_COPY)
+    memory = _untouched(math.prod(shape) * corner.itemsize)
     return np.ndarray([shape[i] for i in order], corner.dtype, memory).transpose(np.argsort(order))
+
+
+def _untouched(nbytes: int) -> mmap.mmap:
+    return mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
 
 
 def put_back(facts: Iterable[Fact]) -> None:
