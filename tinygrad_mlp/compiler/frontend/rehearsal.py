@@ -42,6 +42,9 @@ def blank_result(op: Op, args: Sequence[Any], params: Any, least: int) -> np.nda
     if op.name == "matmul" and min(arg.ndim for arg in args) > 1:
         (*left, m, k), (*right, depth, n) = (arg.shape for arg in args)
         shape = (*np.broadcast_shapes(left, right), m, n) if k == depth else ()
+    elif op.name == "linear" and [arg.ndim for arg in args] == [2, 2, 1]:
+        (m, k), (n, depth), bias = (arg.shape for arg in args)
+        shape = (m, n) if (k, bias) == (depth, (n,)) else ()
     elif op.family == "elementwise" or op.name in ("softmax", "log_softmax"):
         is_large = math.prod(arg.size for arg in args) >= least  # which is quick to rule out
         shape = np.broadcast_shapes(*[arg.shape for arg in args]) if is_large else ()
