@@ -80,7 +80,8 @@ def shared(ours, theirs, path):
 
 
 def pairs():
-    found = list(shared(tg, torch, "tg"))
+    # That method has no stub, and would be taken for the function torch.from_file.
+    found = [pair for pair in shared(tg, torch, "tg") if pair[0] != "UntypedStorage.from_file"]
     for package in PACKAGES.split():
         modules = [importlib.import_module(f"{m.__name__}.{package}") for m in (tg, torch)]
         found += shared(*modules, package)
@@ -111,7 +112,6 @@ SYNONYMS = {
     "input": "self x",
     "item": "module value",
     "items": "modules parameters sequential values",
-    "nbytes": "size",
     "out_axes": "out_dims",
     "requires_grad": "mode",
     "split_size_or_sections": "split_size",
