@@ -126,10 +126,11 @@ class Routine:
     def returning(self, result: Ref) -> Callable[..., Any]:
         """The finished routine, as a builtin function."""
         assert result & 7 == _REGISTER
-        constants = {id(None): None} | {id(x): x for x in self._rows if type(x) is not Ref}
+        rows, others = self._rows, [None, *[x for x in self._rows if type(x) is not Ref]]
+        constants = dict(zip(map(id, others), others, strict=True))
         places = dict(zip(constants, itertools.count(8 + _CONSTANT, 8)))
         head = len(self.arguments), self._registers, self._width, result >> 3, self._steps
-        words = *head, *[x if type(x) is Ref else places[id(x)] for x in self._rows]
+        words = *head, *map(places.get, map(id, rows), rows)
         if (table := _tables.get(words)) is None:
             table = _tables[words] = np.array(words, np.int64)
         return self._function_of((table, *constants.values()))
