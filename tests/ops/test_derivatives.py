@@ -121,9 +121,9 @@ def test_gradients(op):
         if op.family != "elementwise":  # those have an exact oracle for this
             check_first_order(op, layout, rng, rng.choice(DTYPES), values.extreme)
         else:  # by chance alone, operands are seldom equal, or lone elements
-            lone = layout._replace(shapes=[(1,)] * len(layout.shapes))
-            same = values.ordinary(rng, (1,), np.float64)
-            check_first_order(op, lone, rng, np.float64, lambda *_: same)
+            few = layout._replace(shapes=[(rng.choice([1, 1, 2]),) for _ in layout.shapes])
+            same = values.ordinary(rng, (), np.float64)
+            check_first_order(op, few, rng, np.float64, lambda _, shape, __: np.full(shape, same))
 
     for_layouts(op, 12 if op.family == "elementwise" else 30, check)
 
