@@ -371,3 +371,16 @@ def test_parameters_on_the_same_memory_both_update_it(tied_at, prepare):
             b.data = a.data.T
         step()
     assert a.unique().tolist() == b.unique().tolist() == [-6 - 10 * (6 - tied_at)]
+
+
+def test_a_view_of_an_optimisers_state_outlasts_a_change_of_its_parameters():
+    a, b = nn.Parameter(tg.zeros(2)), nn.Parameter(tg.zeros(2))
+    optimizer = optim.SGD([a, b], lr=1, momentum=0.5)
+    a.grad = tg.ones(2)
+    optimizer.step()
+    first = optimizer.state[a]["momentum_buffer"][0]
+    a.grad, b.grad = tg.ones(2), tg.ones(2)
+    optimizer.step()
+    assert first == 1.5
+    first.zero_()
+    assert optimizer.state[a]["momentum_buffer"].tolist() == [0, 1.5]

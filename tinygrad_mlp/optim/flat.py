@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_mlp.core.storage import aligned_empty, store
+from tinygrad_mlp.core.record import apply
+from tinygrad_mlp.core.storage import aligned_empty, follower, store
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.construction import from_numpy
 from tinygrad_mlp.ops import blocks
@@ -162,8 +163,13 @@ def share_memory(params: list[Tensor]) -> bool:
 
 
 def _move(state: Tensor, memory: np.ndarray) -> None:
-    memory[...] = state._array
-    state.data = from_numpy(memory)
+    """Put a tensor of state in ``memory``. The user's views of it go along."""
+    alias, memory[...] = state._alias, state._array
+    members = alias.storage.tensors() if alias and alias.path is None else []
+    follow = follower(from_numpy(memory), apply)
+    state.data = follow(None)
+    for view, place in members:
+        view.data = follow(place.path)
 
 
 def flush_subnormals(arrays: Iterable[Any]) -> None:
