@@ -195,3 +195,13 @@ def test_a_subclass_from_a_tensor():
     (view * 2 + leaf).sum().backward()
     assert type(view) is type(leaf) is Marked and leaf.data_ptr() == x.data_ptr()
     assert (x.grad.tolist(), leaf.grad.tolist()) == ([2, 2], [1, 1])
+
+
+@pytest.mark.parametrize("join", [tg.stack, tg.as_tensor])
+def test_stacked_data_is_a_copy_in_order(join):
+    x = tg.arange(6, dtype=tg.int16).view(2, 3)
+    rows, numbers = join([x.T, x.T + 1]), join([x[0, 0], x[1, 1]])
+    x.zero_()
+    assert rows[1].tolist() == [[1, 4], [2, 5], [3, 6]] and numbers.tolist() == [0, 4]
+    assert rows[0].any() and rows.dtype == numbers.dtype == tg.int16
+    assert join([x[0], x[0].half()]).dtype == tg.float16

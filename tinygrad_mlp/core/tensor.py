@@ -16,7 +16,7 @@ from tinygrad_mlp.core.dtypes import is_mixed_table, to_array
 from tinygrad_mlp.core.errors import ShapeError, check_device
 from tinygrad_mlp.core.modes import active_trace
 from tinygrad_mlp.core.node import Handle, Node
-from tinygrad_mlp.core.pending import settle
+from tinygrad_mlp.core.pending import Pending, settle
 from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.storage import Alias, Storage, keep
 from tinygrad_mlp.ops import elementwise, shape
@@ -244,6 +244,8 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
         return as_tensor(data.__as_tensor__(), dtype)
     if holds_tensors(data):
         items = [as_tensor(item, dtype) for item in data]
+        if (rows := stacked_data(items)) is not None:
+            return wrap(rows)
         return shape.concatenate(*[item[None] for item in items], axis=0)
     array = to_array(data, dtype)
     if isinstance(data, list | tuple | int | float | np.generic):
@@ -255,6 +257,16 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     tensor = wrap(array if trace is None else trace.constant(array, lent=True))
     Storage(tensor._array, loans=1).join(tensor)
     return tensor
+
+
+def stacked_data(tensors: list[Tensor]) -> Array | None:
+    """The values of like tensors in one new array, if nothing needs to see that as an op for each.
+
+    Batches are collated like this. A history, a trace or a value that is put off gives None.
+    """
+    arrays = [x._array for x in tensors if x._node is None and type(x._array) is not Pending]
+    are_alike = len(arrays) == len(tensors) and len({(x.shape, x.dtype) for x in arrays}) == 1
+    return np.array(arrays, order="C") if are_alike and active_trace.get() is None else None
 
 
 def holds_tensors(data: Any) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
-from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
+from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, stacked_data
 from tinygrad_mlp.functions.arguments import Dims, axis_of, integers, listed
 from tinygrad_mlp.functions.registry import public
 from tinygrad_mlp.functions.shape import along, atleast_1d, atleast_2d, reshaped, unsqueeze
@@ -47,6 +47,8 @@ def cat(tensors: Iterable[Any], dim: int = 0) -> Tensor:
 def stack(tensors: Iterable[Any], dim: int = 0) -> Tensor:
     """Tensors of one shape, joined along a new dimension."""
     xs = _tensors(tensors, "stack")
+    if dim == 0 and (rows := stacked_data(xs)) is not None:
+        return constant(rows)
     for i, x in enumerate(xs):
         if x._array.shape != xs[0]._array.shape:
             raise ShapeError(
