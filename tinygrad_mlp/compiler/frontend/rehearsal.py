@@ -70,10 +70,10 @@ def put_back(facts: Iterable[Fact]) -> None:
         elif kind is FactKind.CLASS and key is None:
             for name in vars(holder).keys() - value:
                 type.__delattr__(holder, name)
+        elif kind is FactKind.CLASS and value is MISSING:
+            type.__delattr__(holder, key)
         elif kind is FactKind.CLASS:
-            type.__delattr__(holder, key) if value is MISSING else type.__setattr__(
-                holder, key, value
-            )
+            type.__setattr__(holder, key, value)
         elif isinstance(holder, list):
             length = value if kind is FactKind.KEYS else max(key + 1, len(holder))
             holder[:] = [*holder, *[None] * length][:length]
