@@ -105,3 +105,11 @@ def test_collation_keeps_named_tuples_and_refuses_tuples_of_different_lengths():
     assert batch.x.tolist() == [[1, 2], [3, 4]] and batch.y.tolist() == [0, 1]
     with pytest.raises(ValueError, match="different lengths"):
         list(tg.DataLoader([(1.0, 0), (2.0, 1, 5)], batch_size=2))
+
+
+def test_a_write_to_an_item_reaches_the_data():
+    X, y = tg.zeros(3, 2), np.zeros(3, np.int64)
+    row, label = tg.TensorDataset(X, y)[1]
+    row += 1
+    label.fill_(7)
+    assert (X.sum(1).tolist(), y.tolist()) == ([0, 2, 0], [0, 7, 0])

@@ -259,3 +259,12 @@ def test_the_checker_passes_no_second_order_that_it_cannot_see():
     assert tg.gradcheck(HIDDEN["tensor"], (x,)).verdict == "ok"
     with pytest.raises((RuntimeError, tg.GradcheckError), match="cannot be differentiated"):
         tg.gradcheck(HIDDEN["tensor"], (x,), order=2)
+
+
+def test_a_setting_that_changes_before_the_backward_pass_keeps_its_value():
+    scaled = tg.primitive(lambda x, by: x * by).defvjp(lambda g, out, x, by: g * by)
+    x, by = tg.ones(2, requires_grad=True), np.array([2, 3], np.float32)
+    y = scaled(x, by=by)
+    by[:] = 9
+    y.sum().backward()
+    assert x.grad.tolist() == [2, 3]

@@ -47,6 +47,8 @@ class Primitive:
             raise TypeError(f"{self.op.name} takes arrays by position. Pass settings by keyword.")
         operands = [as_tensor(arg, dtype if isinstance(arg, float) else None) for arg in args]
         result = apply(self.op, *operands, **params)
+        if params and (node := result.grad_fn):  # a setting's array may be changed before the pass
+            node.params = {k: x.copy() if type(x) is np.ndarray else x for k, x in params.items()}
         # The function sees an int as a 0-d array, by which NumPy would widen the result.
         numbers = any(isinstance(arg, int | np.integer) for arg in args)
         narrow = numbers and dtype is not None and result.dtype.kind == "f"

@@ -41,7 +41,7 @@ class IterableDataset(Dataset[Sample]):
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
     """Tensors, arrays, memory maps, lists, DataFrames or sparse matrices, indexed together.
 
-    ``dataset[i]`` is a tuple with row ``i`` of each. Arrays are not copied.
+    ``dataset[i]`` is a tuple with row ``i`` of each. Neither arrays nor rows are copied.
     """
 
     #: For each part that was a DataFrame, the names of its columns; None for the others.
@@ -76,9 +76,17 @@ class TensorDataset(Dataset[tuple[Tensor, ...]]):
 
     def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
         return tuple(
-            self._tracked[i][index] if i in self._tracked else tensor(np.asarray(array[index]))
+            self._tracked[i][index] if i in self._tracked else _rows(array, index)
             for i, array in enumerate(self.arrays)
         )
+
+
+def _rows(array: Any, index: Any) -> Tensor:
+    """On the array's own memory, if that can be written to."""
+    is_view = isinstance(index, int | np.integer | slice)
+    if is_view and type(array) is np.ndarray and array.flags.writeable:
+        return as_tensor(array[index, ...])
+    return tensor(np.asarray(array[index]))
 
 
 class ConcatDataset(Dataset[Any]):
