@@ -47,6 +47,7 @@ def accelerated(request, monkeypatch):
     if wanted := request.config.getoption("accelerate"):
         monkeypatch.setattr(acceleration._own, "replayer", Replayer(acceleration._compile, 0))
         monkeypatch.setattr("tinygrad_mlp.lazy.replayer.MAX_LENGTH", 400)  # so that cuts are tried
+        monkeypatch.setattr("tinygrad_mlp.core.mutation.SMALL", 256)  # and both kinds of write
     with tg.accelerate(wanted):  # which also undoes a test's own call
         yield
 

@@ -84,7 +84,7 @@ def describe(
 
 def operands_of(stretch: Stretch, nodes: list[Node], seeds: Sequence[Array]) -> list[Operand]:
     """Where ``Links`` finds its arrays."""
-    makers, found = stretch.tip.makers(), []
+    makers, found = stretch.makers(), []
     for node in nodes:
         value = node.value
         if type(value) is Pending and value.stretch is stretch:

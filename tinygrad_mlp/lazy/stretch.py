@@ -28,6 +28,7 @@ class Stretch:
 
     __slots__ = (
         "__weakref__",
+        "_makers",
         "deferred",
         "fallible",
         "leaves",
@@ -50,6 +51,7 @@ class Stretch:
         #: The slot of each input, by its id.
         self.slots: dict[int, int] = {}
         self.pendings: dict[int, ref[Pending]] = {}
+        self._makers: tuple[Entry, dict[int, Entry]] | None = None
         #: Whether the arithmetic is being put off. If not, the stretch is only being counted.
         self.deferred = True
         #: Whether NumPy has computed some of it all the same, to learn the shapes of new ops.
@@ -115,6 +117,17 @@ class Stretch:
         self.pendings[slot] = ref(x)
         return x
 
+    def makers(self) -> dict[int, Entry]:
+        """As ``Entry.makers``. While the stretch grows, only the new entries are looked at."""
+        if self.replayer is None:
+            return self.tip.makers()
+        (start, found), tip = self._makers or (None, {}), self.tip
+        found.update(
+            {at: entry for entry in tip.path(start) for at in range(entry.first, entry.end)}
+        )
+        self._makers = tip, found
+        return found
+
     def alive(self) -> Iterator[Pending]:
         """The results that something still refers to."""
         return (x for held in list(self.pendings.values()) if (x := held()) is not None)
@@ -147,7 +160,7 @@ class Stretch:
     def value(self, slot: int) -> Any:
         """What is in a slot. NumPy computes it, and what it needs, if nothing has."""
         values, missing = self.values, [slot]
-        makers = self.tip.makers() if values[slot] is None and self.deferred else {}
+        makers = self.makers() if values[slot] is None and self.deferred else {}
         while makers and missing:
             entry = makers[missing[-1]]
             needed = [at for at in entry.operands if type(at) is int and values[at] is None]
@@ -170,7 +183,7 @@ class Stretch:
 
     def forget_rehearsal(self) -> None:
         """Native code rounds in its own way, and a view of its result must show just that."""
-        makers = self.tip.makers()
+        makers = self.makers()
         self.values = [None if slot in makers else x for slot, x in enumerate(self.values)]
 
     def catch_up(self) -> None:

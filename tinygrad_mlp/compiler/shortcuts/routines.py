@@ -15,7 +15,7 @@ from tinygrad_mlp.compiler.shortcuts.steps import Source, native_steps
 
 _, _CONSTANT, _ARGUMENT, _REGISTER = map(int, Source)
 #: Routines that differ only in their constants, as most of a long loop's do, share a table.
-_tables: WeakValueDictionary[tuple[int, ...], np.ndarray] = WeakValueDictionary()
+_tables: WeakValueDictionary[tuple[Any, ...], np.ndarray] = WeakValueDictionary()
 
 
 class Ref(int):
