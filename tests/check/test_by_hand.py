@@ -12,7 +12,7 @@ from tests.check import programs
 from tests.check.bugs import check
 from tests.check.cases import leaf, op, verdict
 from tinygrad_mlp import nn
-from tinygrad_mlp.check import progress
+from tinygrad_mlp.support import progress
 
 RNG = np.random.default_rng(0)
 X, W, B = RNG.normal(size=(6, 3)), RNG.normal(size=(3, 2)), RNG.normal(size=2)
@@ -303,7 +303,7 @@ def test_no_row_is_ok_unless_it_was_measured():
 def test_a_long_check_shows_progress(monkeypatch, capsys):
     tg.gradcheck(np.sin, X, grad=np.cos)
     assert not capsys.readouterr().err
-    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
     tg.gradcheck(np.sin, X, grad=np.cos)
     assert "measuring slopes" in capsys.readouterr().err
 

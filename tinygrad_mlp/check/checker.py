@@ -17,12 +17,11 @@ from tinygrad_mlp.check.by_hand.conventions import (
 )
 from tinygrad_mlp.check.numeric.arguments import as_arguments
 from tinygrad_mlp.check.numeric.flat_function import GraphSubject
-from tinygrad_mlp.check.progress import showing_progress
 from tinygrad_mlp.check.report import GradcheckError, Report
 from tinygrad_mlp.check.subjects import subject_of
 from tinygrad_mlp.check.verdicts import check
 from tinygrad_mlp.core.tensor import Tensor
-from tinygrad_mlp.support import tree
+from tinygrad_mlp.support import progress, tree
 from tinygrad_mlp.transforms.derivatives import grad as gradient_of
 
 
@@ -66,7 +65,7 @@ def gradcheck(
             "grad= and backward= give the first derivative. Pass a second one as hess= or hessp=."
         )
     hessians = _hessians(fn, convention, hess, hessp)
-    with showing_progress():
+    with progress.shown("gradcheck"):
         report = _up_to(order, fn, args, convention)
         for second in hessians:
             if report:

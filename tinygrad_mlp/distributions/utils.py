@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -14,12 +13,13 @@ from tinygrad_mlp.core.dtypes import common_dtype
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.functions.arguments import operand
 from tinygrad_mlp.ops.logic import checked
+from tinygrad_mlp.support.locks import cached_property
 
 __all__ = ["broadcast_all", "clamp_probs", "lazy_property", "logits_to_probs", "probs_to_logits"]
 
 T = TypeVar("T")
 
-lazy_property = functools.cached_property
+lazy_property = cached_property
 
 
 class derived(Generic[T]):

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import math
 import numbers
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -29,6 +28,7 @@ from tinygrad_mlp.sklearn.predicting import dense_pieces, outputs_of
 from tinygrad_mlp.sklearn.progress import EpochCallback, sum_of_squares
 from tinygrad_mlp.sklearn.weights import Weights, unshare_parameters
 from tinygrad_mlp.support.callsite import warn
+from tinygrad_mlp.support.locks import process_lock
 from tinygrad_mlp.trace.journal import Journal
 from tinygrad_mlp.training import BatchMean, DataLoader, TensorDataset, fit
 from tinygrad_mlp.training.data.weights import checked_weights
@@ -36,7 +36,7 @@ from tinygrad_mlp.utils.data.arrays import check_count
 
 _FLOATS = (np.float64, np.float32)
 _MOST_EVALUATIONS = 15_000  # of the loss, by L-BFGS: scikit-learn's default max_fun
-_default_generator_lock = threading.RLock()
+_default_generator_lock = process_lock()
 
 
 @dataclass(repr=False, eq=False)

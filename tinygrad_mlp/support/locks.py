@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
+
+T = TypeVar("T")
 
 _importers: list[int] = []  # the threads that are in ``load``
 _imports = threading.Condition()
@@ -40,6 +44,14 @@ def process_lock() -> threading.RLock:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
     return lock
+
+
+class cached_property(functools.cached_property[T]):  # noqa: TID251
+    """A property that is computed once. Python 3.11's own holds one lock for all instances."""
+
+    def __init__(self, func: Callable[[Any], T]) -> None:
+        super().__init__(func)
+        self.lock = nullcontext()
 
 
 def fork_waits_for(lock: Any) -> None:

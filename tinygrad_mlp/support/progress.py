@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tinygrad_mlp.support.locks import load
+from tinygrad_mlp.support.locks import fork_waits_for, load
 
 T = TypeVar("T")
 
 DELAY_SECONDS = 2.0
+
+
+@functools.cache
+def _tqdm() -> Any:
+    module = load("tqdm.std")
+    fork_waits_for(module.TqdmDefaultWriteLock.th_lock)
+    return module.tqdm
+
+
+def bar(**options: Any) -> Any:
+    """A tqdm bar on stderr."""
+    return _tqdm()(**options)
 
 
 class _Job:
@@ -20,7 +33,7 @@ class _Job:
 
     def __init__(self, title: str) -> None:
         self._title, self._start = title, time.monotonic()
-        self._stage = ""
+        self._stage, self.steps = "", 0
         self._bar: Any = None
 
     def note(self, stage: str, done: int, total: int | None) -> None:
@@ -31,9 +44,8 @@ class _Job:
             self._bar.update(done - self._bar.n)
             return
         self.close()
-        tqdm, self._stage = load("tqdm").tqdm, stage
-        description = f"{self._title}: {stage}"
-        self._bar = tqdm(desc=description, total=total, initial=done, unit="", leave=False)
+        self._stage, description = stage, f"{self._title}: {stage}"
+        self._bar = bar(desc=description, total=total, initial=done, unit="", leave=False)
 
     def close(self) -> None:
         if self._bar is not None:
@@ -76,6 +88,13 @@ def note(stage: str, done: int, total: int | None = None) -> None:
     """Say how much of a stage is done."""
     if job := _own.job:
         job.note(stage, done, total)
+
+
+def advance(stage: str) -> None:
+    """Count one more step of work whose length is not known."""
+    if job := _own.job:
+        job.steps += 1
+        job.note(stage, job.steps, None)
 
 
 def counted(stage: str, items: Collection[T]) -> Iterator[T]:

@@ -16,6 +16,7 @@ from tinygrad_mlp.core.errors import explained
 from tinygrad_mlp.ops.indexing import ARRAY, check_range
 from tinygrad_mlp.ops.logic import checked
 from tinygrad_mlp.ops.op import Array
+from tinygrad_mlp.support.locks import cached_property
 from tinygrad_mlp.trace.steps import Step, Value
 from tinygrad_mlp.trace.totals import is_identity
 
@@ -42,17 +43,17 @@ class Recurrence:
     def __repr__(self) -> str:
         return f"<{len(self.steps)} ops, {self.length} times>"
 
-    @functools.cached_property
+    @cached_property
     def inputs(self) -> list[Value]:
         """What each operand stands for in the body."""
         return [*self.carry, *self.rows, *self.fixed]
 
-    @functools.cached_property
+    @cached_property
     def results(self) -> list[Value]:
         """The value in the body that each result comes from."""
         return [*[self.carry[value] for value in self.finals], *self.outputs]
 
-    @functools.cached_property
+    @cached_property
     def places(self) -> list[tuple[slice, tuple[int, ...]]]:
         """Where each result lies when all are joined end to end, and its shape."""
         shapes = [value.shape for value in self.finals]
@@ -119,7 +120,7 @@ class Recurrence:
             result[...] = slots[at(value)]
         return joined
 
-    @functools.cached_property
+    @cached_property
     def _program(self) -> tuple[dict[Value, int], list[tuple[int, Callable[..., Any], int, Any]]]:
         """A slot for each value. For each step: its slot, its function and its operands' slots."""
         values = [*self.inputs, *[v for step in self.steps for v in (*step.args, step.out)]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from tinygrad_mlp import nn, optim
 from tinygrad_mlp.core.dtypes import to_array
 from tinygrad_mlp.core.tensor import Tensor, constant
 from tinygrad_mlp.support import tree
-from tinygrad_mlp.support.locks import load
+from tinygrad_mlp.support.locks import cached_property, load
 from tinygrad_mlp.training.data.batches import BatchGroup
 from tinygrad_mlp.training.metrics.objective import Objective
 from tinygrad_mlp.training.metrics.totals import BatchResults
@@ -75,12 +74,12 @@ class Stepper:
         #: How many steps to ask for next. It follows the clock, and has no effect on results.
         self.most = 1
 
-    @functools.cached_property
+    @cached_property
     def _step(self) -> Callable[..., tuple[Any, ...]]:
         """The training step. It is made on first use, once the objective has been planned."""
         return _training_step(self._objective.for_step(), self._optimizer, self._max_grad_norm)
 
-    @functools.cached_property
+    @cached_property
     def _native(self) -> Any:
         compiler = load("tinygrad_mlp.compiler")  # a short job need not even pay for the import
         return compiler.compile(self._step)

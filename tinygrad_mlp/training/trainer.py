@@ -15,7 +15,7 @@ from tinygrad_mlp.core.modes import enable_grad
 from tinygrad_mlp.nn.columns import expect_columns
 from tinygrad_mlp.nn.modes import evaluating, in_mode
 from tinygrad_mlp.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
-from tinygrad_mlp.support.progress import hidden
+from tinygrad_mlp.support.progress import bar, hidden
 from tinygrad_mlp.training.checkpoints import FilePath
 from tinygrad_mlp.training.data.batches import ArrayBatches, Batches, BatchGroup, IterableBatches
 from tinygrad_mlp.training.data.labels import check_labels
@@ -290,12 +290,10 @@ class Trainer:
             with hidden():  # as a long compilation has a bar of its own
                 yield
             return
-        from tqdm import tqdm
-
         steps = self.batches.steps
         done = (steps or 0) * self.history.epochs + self.state.position.batches
         total = steps and steps * self.epochs
-        with tqdm(total=total, initial=done, unit="step", miniters=1) as self._bar:
+        with bar(total=total, initial=done, unit="step", miniters=1) as self._bar:
             yield
 
 

@@ -6,13 +6,13 @@ import functools
 import html
 import os
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tinygrad_mlp.support.callsite import warn
+from tinygrad_mlp.support.locks import process_lock
 from tinygrad_mlp.viz.formatting import for_console
 
 _FORMATS = (".svg", ".png", ".pdf", ".dot", ".html")
@@ -26,7 +26,7 @@ _LIBRARIES = (
     "On Debian and Ubuntu, run: apt install libglib2.0-0 libexpat1 libx11-6 libxext6 libxrender1 "
     "fonts-dejavu-core. On Fedora: dnf install glib2 expat libX11 libXext libXrender"
 )
-_graphviz_lock = threading.Lock()  # its layout code keeps global state
+_graphviz_lock = process_lock()  # its layout code keeps global state
 
 
 class Picture:

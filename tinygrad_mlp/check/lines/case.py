@@ -18,8 +18,9 @@ from tinygrad_mlp.check.lines.recording import Event, Recorder, ancestors
 from tinygrad_mlp.check.lines.rewriting import Slot
 from tinygrad_mlp.check.lines.running import Hooks, Sources
 from tinygrad_mlp.check.numeric.flat_function import EPS, Point, flatten, norm, scales, weights
-from tinygrad_mlp.check.progress import advance
 from tinygrad_mlp.support import tree
+from tinygrad_mlp.support.locks import cached_property
+from tinygrad_mlp.support.progress import advance
 
 
 class Case:
@@ -129,7 +130,7 @@ class Case:
             return True
         return not self._forward_marks.isdisjoint(_marks(event))
 
-    @functools.cached_property
+    @cached_property
     def _forward_marks(self) -> set[Any]:
         return {mark for event in self.of_forward for mark in _marks(event)}
 

@@ -19,7 +19,7 @@ from tinygrad_mlp.check.numeric.flat_function import (
     weights,
 )
 from tinygrad_mlp.check.numeric.slopes import FIRST_STEP, Judgement, Line, Outcome, judge, step_at
-from tinygrad_mlp.check.progress import advance
+from tinygrad_mlp.support.progress import advance
 
 #: Up to this many inputs and outputs, each is looked at on its own.
 SMALL = 128

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +19,7 @@ from tinygrad_mlp.core.passes import run_pass
 from tinygrad_mlp.core.tensor import Tensor, constant, snapshot, wrap
 from tinygrad_mlp.interop.graph_array import unwrapped
 from tinygrad_mlp.ops.op import Array
+from tinygrad_mlp.support.locks import cached_property
 from tinygrad_mlp.support.tree import leaves
 from tinygrad_mlp.trace.tracer import Trace
 
@@ -102,7 +102,7 @@ class Subject(ABC):
     def pullback(self, point: Point, u: np.ndarray) -> tuple[np.ndarray, float]:
         """The claimed gradient of ``u @ y``, and how far rounding may have moved ``u @ y``."""
 
-    @functools.cached_property
+    @cached_property
     def first(self) -> Point:
         """The function at its own inputs."""
         return self.at(self.x)

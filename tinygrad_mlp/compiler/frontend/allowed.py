@@ -25,6 +25,7 @@ import numpy as np
 
 from tinygrad_mlp.interop.protocols import FUNCTIONS  # which fills it
 from tinygrad_mlp.support.callsite import PACKAGE, is_ours
+from tinygrad_mlp.support.locks import cached_property
 from tinygrad_mlp.support.publishing import defining_module
 
 
@@ -132,7 +133,8 @@ PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     types.MethodType: ("__func__", "__self__"),
     types.UnionType: ("__args__",),
-    functools.cached_property: ("func",),
+    functools.cached_property: ("func",),  # noqa: TID251
+    cached_property: ("func",),
     type(vars(collections.namedtuple("Single", "field"))["field"]): (),
 }
 """The exact types that only pass calls on, and the attributes that say to what."""

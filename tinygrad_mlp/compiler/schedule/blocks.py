@@ -21,6 +21,7 @@ from tinygrad_mlp.compiler.ir.loops import Loop
 from tinygrad_mlp.compiler.ir.rows import rebuilt, resized
 from tinygrad_mlp.compiler.schedule.cuts import Cut, Cutter, is_aligned
 from tinygrad_mlp.compiler.schedule.fuse import SOURCES, fuse
+from tinygrad_mlp.support.locks import cached_property
 
 BLOCK_BYTES = 2**16  # of the largest array in a block
 LEAST_BLOCKS = 8  # with fewer than this, the arrays fit in the cache anyway
@@ -86,7 +87,7 @@ class _Search(Cutter):
         super().__init__(graph.nodes, last)
         self.graph, self.outputs, self.chunks = graph, outputs, chunks
 
-    @functools.cached_property
+    @cached_property
     def kernel_of(self) -> dict[IRNode, object]:
         return {node: group for group in fuse(self.graph.nodes, {}) for node in group.nodes}
 

@@ -14,6 +14,7 @@ from tinygrad_mlp.core.modes import no_grad, set_grad_enabled
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, snapshot
 from tinygrad_mlp.nn import functional as F
 from tinygrad_mlp.nn.terms import terms_of
+from tinygrad_mlp.support.locks import cached_property
 from tinygrad_mlp.support.tree import map_leaves
 from tinygrad_mlp.training.metrics.additivity import Aggregation
 from tinygrad_mlp.training.metrics.weighting import takes_weights, weighted
@@ -114,7 +115,7 @@ class Objective:
             output = map_leaves(_tracked, output) if needs_graph else output
             return self._measure(output, target, *batch[:first])[1]
 
-    @functools.cached_property
+    @cached_property
     def _measure(self) -> Callable[..., tuple[Tensor, tuple[Any, ...]]]:
         """A function from an output and a target to the loss to differentiate, and the results."""
         if self.is_weighted:

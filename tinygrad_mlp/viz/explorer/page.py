@@ -18,6 +18,7 @@ import numpy as np
 from tinygrad_mlp.ops.op import Array
 from tinygrad_mlp.support.callsite import Site
 from tinygrad_mlp.support.collector import collector_paused
+from tinygrad_mlp.support.locks import cached_property
 from tinygrad_mlp.viz import formatting, style
 from tinygrad_mlp.viz.explorer.arrays import Arrays, magnitude
 from tinygrad_mlp.viz.explorer.formulas import Formulas
@@ -213,7 +214,7 @@ class _PageData:
             **facts,
         )
 
-    @functools.cached_property
+    @cached_property
     def outputs(self) -> set[Vertex]:
         return set(self.graph.outputs)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from tinygrad_mlp.support.locks import cached_property
 from tinygrad_mlp.viz.graph.items import FRAMED, Group, Item, Vertex, holders, members
 from tinygrad_mlp.viz.graph.outline import MOST_PARTS, Outline
 
@@ -36,7 +36,7 @@ class Box:
     #: Its place in the order of execution. Leaves have none.
     rank: int = -1
 
-    @functools.cached_property
+    @cached_property
     def ends(self) -> list[Vertex]:
         """The value that it gives: in the first turn and in the last, if there are several."""
         first, last = self.items[0], self.items[-1]
@@ -44,7 +44,7 @@ class Box:
             first = members(first)[0] if first.kind == "leaves" else first.children[0]
         return list(dict.fromkeys([first.result, last.result]))
 
-    @functools.cached_property
+    @cached_property
     def parameters(self) -> list[list[Vertex]]:
         """The modules' parameters that it reads, in the first turn and in the last."""
         return [parameters_of(item) for item in (self.items[0], self.items[-1])]

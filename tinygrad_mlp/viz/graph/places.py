@@ -12,6 +12,7 @@ from types import CodeType
 from typing import Any
 
 from tinygrad_mlp.support.callsite import Position, Site
+from tinygrad_mlp.support.locks import cached_property
 from tinygrad_mlp.support.variables import stored_names
 
 _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.AugAssign, ast.Call, ast.Subscript, ast.Attribute)
@@ -38,7 +39,7 @@ class Place:
     code: UserCode
     offset: int
 
-    @functools.cached_property
+    @cached_property
     def site(self) -> Site:
         """Its line."""
         return Site.at(self.code.code, self.offset)
@@ -49,7 +50,7 @@ class Place:
         name = self.code.stored.get(self.offset, "")
         return name if name.isidentifier() and name != "_" else None
 
-    @functools.cached_property
+    @cached_property
     def syntax(self) -> Any:
         """Its expression, unless the source is gone or has changed."""
         line, end_line, column, end_column = self.code.positions[self.offset // 2]
@@ -64,18 +65,18 @@ class Place:
                 return node
         return None
 
-    @functools.cached_property
+    @cached_property
     def text(self) -> str | None:
         """Its expression, on one line."""
         return self.syntax and ast.unparse(self.syntax)
 
-    @functools.cached_property
+    @cached_property
     def callee(self) -> str | None:
         """The name of the function, method or attribute that it calls."""
         called = self.syntax.func if isinstance(self.syntax, ast.Call) else self.syntax
         return getattr(called, "attr", None) or getattr(called, "id", None)
 
-    @functools.cached_property
+    @cached_property
     def _extent(self) -> tuple[_Point, _Point]:
         line, end_line, column, end_column = self.code.positions[self.offset // 2]
         if self.syntax:
