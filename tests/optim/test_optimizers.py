@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
+from tests.lazy.loops import replaying
 from tests.optim.cases import FOR_MATRICES, OPTIMIZERS, trained
 from tinygrad_mlp import nn, optim
 from tinygrad_mlp.optim import flat
@@ -172,6 +173,55 @@ def test_freezing_and_thawing_between_compiled_steps():
             step()
         assert [state["step"].item() for state in run.opt.state.values()] == [4, 4, 7, 7]
     assert_allclose(other.weights(), plain.weights(), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("way", ["eager", "pure", "replayed"])
+@pytest.mark.parametrize(
+    "write", [tg.Tensor.zero_, lambda n: n.numpy().fill(0), lambda n: n.data.view(1).sub_(3)]
+)
+def test_each_parameter_has_a_count_of_its_own(write, way):
+    written, replaced = Run("Adam"), Run("Adam")
+    step = tg.compile(written.step, strict="pure") if way == "pure" else written.step
+    with replaying(patience=1) if way == "replayed" else tg.accelerate(False):
+        for call in range(6):
+            if call == 3:
+                write(written.opt.state[written.model[0].weight]["step"])
+                replaced.opt.state[replaced.model[0].weight]["step"] = 0
+            step(), replaced.step()
+    assert [state["step"].item() for state in written.opt.state.values()] == [3, 6, 6, 6]
+    assert_allclose(written.weights(), replaced.weights(), rtol=0, atol=1e-12)
+
+
+def test_a_count_that_a_pickle_shares_becomes_one_for_each():
+    run = Run("Adam")
+    run.step()
+    count = tg.tensor(1, np.float64)
+    for state in run.opt.state.values():
+        state["step"] = count
+    run = pickle.loads(pickle.dumps(run))
+    run.step()
+    assert [state["step"].item() for state in run.opt.state.values()] == [2] * 4
+
+
+@pytest.mark.parametrize("kind", ["numpy", "from_numpy", "view"])
+def test_memory_that_state_shares_follows_it_whichever_parameters_step(kind):
+    plain, run = Run("Adam"), Run("Adam")
+    plain.step(), run.step()
+    state = run.opt.state[run.model[-1].bias]
+    shown = state["exp_avg"].numpy()
+    if kind == "from_numpy":
+        state["exp_avg"] = tg.from_numpy(shown := shown.copy())
+    elif kind == "view":
+        state["exp_avg"], shown = (whole := tg.tensor(np.array([shown] * 2)))[1], whole[1]
+    for learns in False, True, False:
+        for each in plain, run:
+            each.model[0].requires_grad_(learns)
+            each.step()
+        expected = plain.opt.state[plain.model[-1].bias]["exp_avg"]
+        assert_allclose(shown, expected, rtol=1e-12)
+        shown *= 0.5
+        expected *= 0.5
+    assert_allclose(run.weights(), plain.weights(), rtol=0, atol=1e-12)
 
 
 def through_json(state):

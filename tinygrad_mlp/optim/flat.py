@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_mlp.core.record import apply
-from tinygrad_mlp.core.storage import aligned_empty, follower, store
-from tinygrad_mlp.core.tensor import Tensor
-from tinygrad_mlp.functions.construction import from_numpy
+from tinygrad_mlp.core.storage import Storage, aligned_empty, follower, leave_if_alone, store
+from tinygrad_mlp.core.tensor import Tensor, wrap
 from tinygrad_mlp.ops import blocks
 from tinygrad_mlp.optim.replayed import ReplayedRule, is_our_rule
 from tinygrad_mlp.support.threads import parallel_map
@@ -47,6 +46,12 @@ class _Block(NamedTuple):
     state: dict[str, Any]
 
 
+class _Part(Storage):
+    """The memory of one tensor of state, within a flat array. The bucket has one loan of it."""
+
+    __slots__ = ()
+
+
 class Bucket:
     """Parameters of one dtype and step count, whose state is kept in shared flat arrays."""
 
@@ -70,12 +75,13 @@ class Bucket:
         self.views: list[Any] = [None]
         self.untouched = False
         self._rule = ReplayedRule(params, keys)
-        self.count = np.zeros(())
         self.counted = "step" in keys
-        if self.counted:
-            _move(states[params[0]]["step"], self.count)
-        #: All the state, as the rule sees it: the count, then each parameter's arrays.
-        self.state = [self.count] * self.counted + [
+        #: Each parameter's count. They are equal for as long as the bucket ``fits``.
+        self.counts = np.zeros(len(params))
+        for i, p in enumerate(params if self.counted else ()):
+            _move(states[p]["step"], self.counts[i, ...])
+        #: All the state, as the rule sees it: the counts, then each parameter's arrays.
+        self.state = [self.counts] * self.counted + [
             buffer[place].reshape(shape)
             for _, place, shape in self.places
             for buffer in self.buffers.values()
@@ -94,7 +100,9 @@ class Bucket:
         return _Block(slice(start, stop), parts, state)
 
     def fits(self) -> bool:
-        """Whether the parameters still have their shapes, their dtype and memory of their own."""
+        """Whether the parameters still have one count, their shapes and dtype, and own memory."""
+        if self.counted and len({*self.counts.tolist()}) > 1:
+            return False
         self.untouched = all(map(operator.is_, map(_VALUES, self.params), self.views))
         return self.untouched or (
             all((p.shape, p.dtype) == (shape, self.stored) for p, _, shape in self.places)
@@ -115,7 +123,7 @@ class Bucket:
 
     def step(self, optimizer: Any, settings: dict[str, Any]) -> None:
         """Apply the optimiser's rule, and give the parameters their new values."""
-        count = self.count[()] = self.count.item() + 1
+        self.counts.fill(count := self.counts.item(0) + 1)
         if self.values is None or not self.untouched:
             self.values = np.concatenate(list(map(_VALUES, self.params)), axis=None)
         grads = list(map(_GRADIENT, self.params))
@@ -162,14 +170,25 @@ def share_memory(params: list[Tensor]) -> bool:
     return any(start < stop for (_, stop), (start, _) in itertools.pairwise(spans))
 
 
+def can_move(tensors: list[Tensor]) -> bool:
+    """Whether no two tensors of state are tied, and none is part of another or of an array."""
+    for x in tensors:
+        leave_if_alone(x)
+    return len({x._alias.storage if x._alias else x for x in tensors}) == len(tensors) and all(
+        alias.path is None and alias.storage.loans == (type(alias.storage) is _Part)
+        for x in tensors
+        if (alias := x._alias)
+    )
+
+
 def _move(state: Tensor, memory: np.ndarray) -> None:
     """Put a tensor of state in ``memory``. The user's views of it go along."""
     alias, memory[...] = state._alias, state._array
-    members = alias.storage.tensors() if alias and alias.path is None else []
-    follow = follower(from_numpy(memory), apply)
-    state.data = follow(None)
+    members = alias.storage.tensors() if alias else [(state, None)]
+    _Part(memory, loans=1).join(whole := wrap(memory))
+    follow = follower(whole, apply)
     for view, place in members:
-        view.data = follow(place.path)
+        view.data = follow(place and place.path)
 
 
 def flush_subnormals(arrays: Iterable[Any]) -> None:
@@ -203,7 +222,8 @@ class FlatBuffers:
         """Sort the parameters into buckets."""
         alike: dict[Any, list[Tensor]] = {}
         for p in params:
-            alike.setdefault((p.dtype, id(states.get(p, {}).get("step"))), []).append(p)
+            count = states[p]["step"].item() if "step" in keys else None
+            alike.setdefault((p.dtype, count), []).append(p)
         buckets = [Bucket(members, states, list(keys)) for members in alike.values()]
         self._groups[group] = _watched(params, states, keys), buckets
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -17,7 +17,13 @@ from tinygrad_mlp.core.storage import store, writable
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
 from tinygrad_mlp.functions.construction import tensor
 from tinygrad_mlp.optim import advice
-from tinygrad_mlp.optim.flat import FlatBuffers, flush_subnormals, share_memory, working_dtype
+from tinygrad_mlp.optim.flat import (
+    FlatBuffers,
+    can_move,
+    flush_subnormals,
+    share_memory,
+    working_dtype,
+)
 from tinygrad_mlp.support.tree import map_leaves
 from tinygrad_mlp.trace.hooks import live_setting, setting_up, untraced
 
@@ -75,6 +81,9 @@ class Optimizer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _flat=FlatBuffers())
+        for entries in state.get("state", {}).values():  # in a pickle of 0.1.0, counts are shared
+            if isinstance(entries, dict) and isinstance(entries.get("step"), Tensor):
+                entries["step"] = entries["step"].clone()
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Optimise more parameters: ``{"params": [...]}``, with any settings of their own."""
@@ -161,6 +170,8 @@ class Optimizer:
                     with untraced():
                         self._prepare_state(params, fills)
                 states = [self.state.get(p, {}) for p in params]
+                for count in [state["step"] for state in states if "step" in state]:
+                    count += 1
                 added = self._step_traced(params, [p.grad for p in params], states, settings)
                 for p, entries in zip(params, added, strict=True):
                     self._keep(p, entries)
@@ -180,9 +191,10 @@ class Optimizer:
     def _has_buckets(self, group: int, params: list[Tensor], fills: Mapping[str, float]) -> bool:
         """Bring a group's buckets up to date, if its parameters can be updated all at once."""
         if not self._flat.is_current(group, params, self.state, fills):
-            if share_memory(params):
-                return False
             self._prepare_state(params, fills)
+            state = [self.state[p][key] for p in params for key in fills]
+            if share_memory(params) or not can_move(state):
+                return False
             self._flat.build(group, params, self.state, fills)
         return True
 
@@ -206,21 +218,6 @@ class Optimizer:
             old = self.state[p].get(key)
             new = constant(np.full(shape, fill, dtype)) if old is None else old
             self.state[p][key] = as_tensor(new, dtype)
-        if "step" in fills:
-            self._share_counts(params)
-
-    def _share_counts(self, params: list[Tensor]) -> None:
-        """Parameters that step together share one count, and so one bias correction."""
-        users = Counter(id(state.get("step")) for state in self.state.values())
-        alike = defaultdict(list)
-        for p in params:
-            alike[p.dtype, self.state[p]["step"].item()].append(self.state[p])
-        for states in alike.values():
-            count = states[0]["step"]
-            if users[id(count)] != len(states) or any(s["step"] is not count for s in states):
-                count = count.clone()
-            for state in states:
-                state["step"] = count
 
     def _run_rule(self, param: Any, grad: Any, state: State, settings: Group) -> State:
         """Run ``update``, and return the entries that it added to the state."""
@@ -244,9 +241,7 @@ class Optimizer:
 
     @no_grad()
     def _step_traced(self, params: Any, grads: Any, states: Any, settings: Group) -> list[State]:
-        """The step as ops on Tensors. Return the entries that the rule adds to each state."""
-        for count in _counts(states):
-            count += 1
+        """The rule as ops on Tensors. Return the entries that the rule adds to each state."""
         added = []
         for p, grad, state in zip(params, grads, states, strict=True):
             dtype = working_dtype(p)
@@ -259,13 +254,11 @@ class Optimizer:
         return added
 
     def _step_each(self, params: list[Tensor], settings: Group) -> None:
-        for count in _counts([self.state.get(p, {}) for p in params]):
-            writable(count)[...] += 1
         for p in params:
-            state = {
-                key: value.item() if key == "step" else writable(value)
-                for key, value in self.state.get(p, {}).items()
-            }
+            state: State = {key: writable(value) for key, value in self.state.get(p, {}).items()}
+            if "step" in state:
+                state["step"] += 1
+                state["step"] = state["step"].item()
             # These are copies, as the last graph still holds the old values.
             new, grad = (np.array(x._array, working_dtype(p)) for x in (p, p.grad))
             self._keep(p, self._run_rule(new, grad, state, settings))
@@ -325,10 +318,6 @@ class Optimizer:
             for i, group in enumerate(self.param_groups)
         ]
         return "\n".join([f"{type(self).__name__}(", *lines, ")"])
-
-
-def _counts(states: list[State]) -> list[Tensor]:
-    return list({id(state["step"]): state["step"] for state in states if "step" in state}.values())
 
 
 def _ordered(params: Iterable[Any]) -> list[Any]:

@@ -103,7 +103,7 @@ class ReplayedRule:
         params = [next(rest).clone() for _ in self._params]
         grads = [next(rest) for _ in params]
         settings = self._settings | map_leaves(lambda _: next(rest), self._live)
-        shared = {"step": next(rest)} if "step" in self._keys else {}
+        shared = {"step": next(rest).add_(1)[0]} if "step" in self._keys else {}
         states = [shared | {key: next(rest) for key in self._keys if key != "step"} for _ in params]
         added = optimizer._step_traced(params, grads, states, settings)
         most = max(len(optimizer.state.get(p, ())) for p in self._params)
