@@ -113,7 +113,7 @@ def test_with_no_compiled_dependency_all_runs_on_numpy_and_says_so_once(tmp_path
 SCRIPT = """
 import torch
 x = torch.ones(8)
-print(sum((x * 2).sum().item() for _ in range(2000)))
+print(sum((x * 2).sum().item() for _ in range(10_000)))
 try:
     torch.draw(x).svg()
 except ImportError as error:
@@ -129,7 +129,7 @@ def test_the_command_runs_where_the_libraries_do_not_load(tmp_path):
         llvmlite="raise OSError('no libstdc++')",
         pygraphviz=BROKEN,
     )
-    assert done.stdout.startswith("32000.0\n") and "apt install libglib2.0-0" in done.stdout
+    assert done.stdout.startswith("160000.0\n") and "apt install libglib2.0-0" in done.stdout
     assert done.stderr.count("llvmlite failed to load (no libstdc++)") == 1
 
 

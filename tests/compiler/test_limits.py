@@ -55,7 +55,7 @@ def test_a_function_with_too_many_ops_is_replayed_with_advice(monkeypatch):
     monkeypatch.setattr(recording, "MAX_OPS", 50)
     (plain, expected, _), (step, weight, calls) = long_loop(), long_loop()
     step = tg.compile(step)
-    with pytest.warns(tg.CompileWarning, match=r"more than 50 ops.*the body") as warned:
+    with pytest.warns(tg.CompileWarning, match=r"more than 50 ops.*tg.scan") as warned:
         for x in tg.randn(20, 4):
             np.testing.assert_allclose(step(x), plain(x), rtol=1e-4)
     np.testing.assert_allclose(weight.grad, expected.grad, rtol=1e-4)
@@ -72,6 +72,6 @@ def test_a_strict_function_stops_at_the_limit_and_changes_nothing(monkeypatch):
         for _ in range(10**9):
             x = x.tanh()
 
-    with pytest.raises(tg.CompileError, match=r"more than 50 ops.*the body"):
+    with pytest.raises(tg.CompileError, match=r"more than 50 ops.*tg.scan"):
         tg.compile(endless, strict="pure")(tg.ones(2))
     assert calls.item() == 0

@@ -209,7 +209,7 @@ def _searched(a: Array, p: Array, coarse: bool) -> Array:
     """Halley's method on the logarithm of the smaller tail, which is concave in ``s``."""
     log_a, peak, wanted = np.log(a), log_peak(a), np.log(np.minimum(p, 1 - p))
     # Start from a lower bound that is close for small values, or Wilson and Hilferty's estimate.
-    z = math.sqrt(2) * erfinv.forward(np.float32(2 * p - 1).clip(-1 + 1e-7, 1 - 1e-7))
+    z = math.sqrt(2) * erfinv(np.float32(2 * p - 1).clip(-1 + 1e-7, 1 - 1e-7))
     estimate = log_a + 3 * np.log(1 + z / np.sqrt(9 * a) - 1 / (9 * a))
     s = found = np.fmax((np.log(p) - peak + log_a) / a + log_a - 1, estimate)
     places, wants_upper = np.arange(len(s)), p > 0.5

@@ -109,7 +109,9 @@ def _settle_module(call: Any, sources: Sources, first: Vertex) -> None:
         if leaf.name is not None or leaf.local:
             continue
         if leaf.value.dtype == bool or _is_uniform(leaf.value):
-            leaf.local = not sources[leaf] and (leaf is not first or leaf.value.dtype == bool)
+            whole = _whole(leaf, sources)  # which the module may have passed to a function
+            if whole is leaf or (is_ours and whole.name is None and _is_uniform(whole.value)):
+                whole.local = leaf is not first or leaf.value.dtype == bool
         elif is_ours and leaf.value.size <= _MOST_SLICED:
             original = copies.setdefault((leaf.value.dtype, leaf.value.tobytes()), leaf)
             if not sources[leaf] and _whole(original, sources) is not leaf:
