@@ -247,3 +247,18 @@ def test_in_a_program_for_pytorch_one_triangle_of_a_symmetric_matrix_is_enough(m
     assert tg.linalg.cholesky_ex(lower.T, upper=True).L.tolist() == [[2, 1], [0, 2]]
     tg.linalg.eigvalsh(lower).prod().backward()
     assert tg.allclose(lower.grad, tg.tensor([[5.0, -2.0], [-2.0, 4.0]]))
+
+
+@pytest.mark.parametrize("as_torch", [False, True])
+def test_no_dims_are_all_dims_only_to_a_program_for_pytorch(as_torch, monkeypatch):
+    if as_torch:
+        monkeypatch.setitem(sys.modules, "torch", tg)
+    x = tg.arange(1.0, 7).reshape(2, 3)
+    norms = [lambda x, dim, p=p: x.norm(p, dim) for p in (1, 2, 3, np.inf)]
+    for reduce in tg.sum, tg.mean, tg.nansum, tg.nanmean, *norms:
+        assert tg.allclose(reduce(x, ()), reduce(x, None) if as_torch else x)
+    for reduce in tg.var, tg.std, tg.count_nonzero:
+        assert reduce(x, []).shape == (() if as_torch else (2, 3))
+    assert x.amax(()) == 6 and x.any(()).shape == x.all(()).shape == (2, 3)
+    for reduce in np.sum, np.mean, np.max, np.min, np.var, np.ptp, np.add.reduce:
+        assert reduce(x, axis=()).tolist() == reduce(x.numpy(), axis=()).tolist()

@@ -1,5 +1,8 @@
 """vmap gives what a loop gives: values, gradients, random draws and writes."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -256,6 +259,44 @@ def test_what_cannot_be_batched_is_refused_with_the_line(function, message):
     with pytest.raises(BatchingError, match=message) as caught:
         tg.vmap(function)(X)
     assert __file__ in str(caught.value)
+
+
+def in_a_thread(work, *args):
+    """What ``work`` gives. Its error is dropped, as a plain thread's would be."""
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(work, *args)
+    return 0 if done.exception() else done.result()
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x, lambda x: x[1:] * 2, lambda x: x.mul_(2)[1:]])
+@pytest.mark.parametrize(
+    "work",
+    [
+        tg.sum,
+        tg.Tensor.tolist,
+        tg.Tensor.numpy,
+        tg.Tensor.zero_,
+        tg.vmap(tg.sin),
+        lambda x: tg.stack([x, x]),
+        lambda x: tg.zeros(x.shape).copy_(x),
+    ],
+)
+def test_another_thread_cannot_use_an_example(prepare, work):
+    with pytest.raises(BatchingError, match="another thread"):
+        tg.vmap(lambda x: in_a_thread(work, prepare(x)))(tg.ones(2, 3))
+
+
+def test_another_thread_may_use_what_is_shared_or_run_in_a_copy_of_the_context():
+    w = tg.ones(3)
+    assert_allclose(tg.vmap(lambda x: x * w + in_a_thread(tg.sum, w))(X), X + 3)
+    assert_allclose(tg.vmap(lambda x: in_a_thread(copy_context().run, tg.neg, x))(X), -X)
+
+
+def test_other_transforms_see_what_another_thread_does_too():
+    with pytest.raises(tg.viz.ExportError, match="another thread"):
+        tg.viz.to_numpy_source(lambda x: in_a_thread(tg.sum, x) + x.sum(), tg.ones(2))
+    with ThreadPoolExecutor(1) as pool, pytest.raises(TypeError, match="would be lost"):
+        tg.grad(lambda x: pool.submit(float, x).result() * x)(1.0)
 
 
 def test_backward_to_a_shared_parameter_is_refused():

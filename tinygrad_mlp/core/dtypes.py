@@ -24,6 +24,11 @@ local_default: ContextVar[np.dtype | None] = ContextVar("local_default", default
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 
+def is_numpy_call() -> bool:
+    """Whether an ``np.*`` call is running, whose arguments mean what NumPy's do."""
+    return local_default.get() is not None
+
+
 def get_default_dtype() -> np.dtype:
     """The dtype of Python floats, factories and new layers."""
     return local_default.get() or settings["default"]

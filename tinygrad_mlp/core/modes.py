@@ -26,11 +26,19 @@ active_trace: ContextVar[Any] = ContextVar("active_trace", default=None)
 #: The ``lazy.Replayer`` that may put off this thread's arithmetic, if any.
 active_replayer: ContextVar[Any] = ContextVar("active_replayer", default=None)
 current_scope: ContextVar[Scope] = ContextVar("current_scope", default=None)
+#: The running traces, of any thread, that would go wrong if another thread used their tensors.
+private_traces: list[Any] = []
 
 # Infinities and NaNs are values here, not warnings. Running in a copy of this context costs a
 # tenth of what ``np.errstate`` does.
 quiet = Context()
 quiet.run(np.seterr, all="ignore")
+
+
+def check_thread(*operands: Any) -> None:
+    """Raise if one of these tensors belongs to a private trace of another thread."""
+    for trace in private_traces.copy():
+        trace.check_thread(operands)
 
 
 def is_grad_enabled() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError, explained
-from tinygrad_mlp.core.modes import active_trace, grad_enabled
+from tinygrad_mlp.core.modes import active_trace, check_thread, grad_enabled, private_traces
 from tinygrad_mlp.core.node import Spec, spec_of
 from tinygrad_mlp.core.pending import SMALL, Pending, is_waiting
 from tinygrad_mlp.core.record import apply
@@ -137,6 +137,7 @@ def set_data(target: Tensor, source: Tensor) -> None:
     """``target.data = source``: from now on ``target`` shows the memory of ``source``."""
     if target.requires_grad and source.dtype.kind != "f":
         raise TypeError(f"A tensor that requires grad cannot take {source.dtype} data.")
+    check_thread(target, source)
     old, new = target._alias, alias_of(source)
     if old and old.storage is new.storage and old.path is new.path:
         return
@@ -147,6 +148,8 @@ def set_data(target: Tensor, source: Tensor) -> None:
 
 def _check_writable(target: Tensor, name: str, values: Tensor) -> Tensor | None:
     """Refuse a write that cannot be right. Return the tensor whose history it changes, if any."""
+    if private_traces:
+        check_thread(target, values)
     base, brings_history = target, values.requires_grad
     if target._alias is not None:
         storage, _, owner = target._alias

@@ -10,8 +10,10 @@ from tinygrad_mlp.core.errors import explained
 from tinygrad_mlp.core.modes import (
     active_replayer,
     active_trace,
+    check_thread,
     current_scope,
     grad_enabled,
+    private_traces,
     quiet,
 )
 from tinygrad_mlp.core.node import Node
@@ -36,6 +38,8 @@ def apply(op: Op, /, *operands: Any, _value: Array = None, **params: Any) -> Ten
 
     A caller that computes the result in its own way passes the array as ``_value``.
     """
+    if private_traces:
+        check_thread(*operands)
     replayer = _replayer()
     if replayer is not None and _value is None and (stretch := replayer.stretch) is not None:
         shortcut = stretch.tip.expected.get(op)  # replay has met this op here before

@@ -14,7 +14,7 @@ import numpy as np
 
 from tinygrad_mlp.core.dtypes import is_mixed_table, to_array
 from tinygrad_mlp.core.errors import ShapeError, check_device
-from tinygrad_mlp.core.modes import active_trace
+from tinygrad_mlp.core.modes import active_trace, check_thread, private_traces
 from tinygrad_mlp.core.node import Handle, Node
 from tinygrad_mlp.core.pending import Pending, settle
 from tinygrad_mlp.core.size import Size
@@ -190,6 +190,8 @@ class Tensor(TensorMethods):
 
     def _peek(self, how: str, kind: str = "values") -> Array:
         """The array, for Python to read. See ``trace.Escape`` for ``kind``."""
+        if private_traces:
+            check_thread(self)
         if trace := active_trace.get():
             trace.escape(f"{how} reads the values of a tensor", self, kind, how)
         return settle(self)
@@ -264,6 +266,7 @@ def stacked_data(tensors: list[Tensor]) -> Array | None:
 
     Batches are collated like this. A history, a trace or a value that is put off gives None.
     """
+    check_thread(*tensors)
     arrays = [x._array for x in tensors if x._node is None and type(x._array) is not Pending]
     are_alike = len(arrays) == len(tensors) and len({(x.shape, x.dtype) for x in arrays}) == 1
     return np.array(arrays, order="C") if are_alike and active_trace.get() is None else None

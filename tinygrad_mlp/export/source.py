@@ -23,7 +23,7 @@ from tinygrad_mlp.ops.op import Op
 from tinygrad_mlp.support.signatures import positional_parameters
 from tinygrad_mlp.support.tree import labelled_leaves, leaves, map_leaves, rebuild
 from tinygrad_mlp.support.variables import stored_names
-from tinygrad_mlp.trace.steps import Step, Value, needed
+from tinygrad_mlp.trace.steps import Event, Step, Value, needed
 from tinygrad_mlp.trace.tracer import Replayable, Trace
 from tinygrad_mlp.transforms.custom import Attached
 
@@ -51,9 +51,10 @@ def to_numpy_source(fn: Callable[..., Any], *inputs: Any) -> str:
     if not variables:
         raise ExportError("There is nothing to differentiate: give a floating-point input.")
 
-    trace = Trace(_Export())
+    trace = Trace(policy := _Export())
     with preserved(fn, inputs), trace, enable_grad():
         starts = [trace.value_of(x) if isinstance(x, Tensor) else x for x in copies]
+        policy.private.update(x for x in starts if isinstance(x, Value))
         output = fn(*rebuild(inputs, copies))
         if not isinstance(output, Tensor) or output.dtype.kind != "f":
             raise ExportError(f"The function must return one float Tensor, not {type(output)}.")
@@ -93,6 +94,11 @@ class _Export(Replayable):
 
     def __init__(self) -> None:
         self.rescued: set[int] = set()  # the ids of the steps' params
+        self.private: set[Value] = set()
+
+    def observe(self, event: Event) -> None:
+        if type(event) is Step:
+            self.private.add(event.out)
 
     def evaluate(self, op: Op, operands: Any, args: list[Any], params: dict[str, Any]) -> Any:
         if op.name == "keep_zeros" and not np.isfinite(args[0]).all():

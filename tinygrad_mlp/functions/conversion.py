@@ -17,14 +17,16 @@ from tinygrad_mlp.core.backward import reverse_order
 from tinygrad_mlp.core.cuts import DroppedGradient, note_cut
 from tinygrad_mlp.core.dtypes import get_default_dtype
 from tinygrad_mlp.core.errors import ShapeError
-from tinygrad_mlp.core.modes import active_trace, grad_enabled
+from tinygrad_mlp.core.modes import active_trace, check_thread, grad_enabled
 from tinygrad_mlp.core.node import Node
 from tinygrad_mlp.core.storage import lend
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
 from tinygrad_mlp.functions.registry import public
 
-#: The nodes that the running transforms differentiate with respect to.
-_variables: ContextVar[tuple[Node, ...]] = ContextVar("variables", default=())
+#: The nodes that the running transforms differentiate with respect to. Their functions may hand
+#: work to other threads, so these are of the whole process.
+_variables: set[Node] = set()
+_is_differentiating = ContextVar("is_differentiating", default=False)
 
 _LIBRARIES = ("tinygrad_mlp.", "numpy.", "scipy.")
 _INSTEAD_OF = {
@@ -42,20 +44,23 @@ _INSTEAD_OF = {
 @contextlib.contextmanager
 def differentiating(variables: Iterable[Tensor | None]) -> Iterator[None]:
     """Within the block, nothing that depends on ``variables`` may become a float unasked."""
-    token = _variables.set((*_variables.get(), *[x._leaf() for x in variables if x is not None]))
+    nodes = {x._leaf() for x in variables if x is not None} - _variables
+    token = _is_differentiating.set(True)
     try:
+        _variables.update(nodes)
         yield
     except ValueError as error:  # in ``array[i] = x``, NumPy hides our error behind its own
         if isinstance(error.__cause__, DroppedGradient):
             raise error.__cause__.with_traceback(error.__traceback__) from None
         raise
     finally:
-        _variables.reset(token)
+        _variables.difference_update(nodes)
+        _is_differentiating.reset(token)
 
 
 def is_differentiating() -> bool:
     """Whether a transform is running its function."""
-    return bool(_variables.get())
+    return _is_differentiating.get()
 
 
 def depends_on(x: Tensor, nodes: Collection[Node]) -> bool:
@@ -79,6 +84,7 @@ def _number(self: Tensor, how: str, kind: str = "values") -> Any:
 @method
 def numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
     """An array on the same memory. Gradients do not flow through it."""
+    check_thread(self)
     trace = active_trace.get()
     return lend(self) if trace is None else trace.lend(self)
 
@@ -194,7 +200,7 @@ def __repr__(self: Tensor) -> str:
 
 def check_cut(x: Tensor) -> None:
     """``x`` is losing its history unasked. Under a transform that is always a wrong result."""
-    if depends_on(x, _variables.get()):
+    if depends_on(x, _variables.copy()):
         raise DroppedGradient(
             "A value that is being differentiated cannot become a plain number, as in float(x), "
             "math.exp(x), array[i] = x or tensor([x, y]): its gradient would be lost. Use np.exp "

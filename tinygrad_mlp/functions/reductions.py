@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import int64
+from tinygrad_mlp.core.dtypes import int64, is_numpy_call
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.modes import stands_in_for_torch
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
@@ -25,7 +26,13 @@ from tinygrad_mlp.ops.reductions import widened
 def _reduce(op: Op, x: Tensor, dim: Dims, keepdim: bool, **settings: Any) -> Tensor:
     if x.dtype.char == "e" and op is not reductions.sum_:  # which widens by itself
         return _reduce(op, widened(x), dim, keepdim, **settings).astype(x.dtype)
-    return apply(op, x, axis=axes_of(dim, x.ndim), keepdims=bool(keepdim), **settings)
+    axes = axes_of(dim, x.ndim) or _no_dims(x, stands_in_for_torch())
+    return apply(op, x, axis=axes, keepdims=bool(keepdim), **settings)
+
+
+def _no_dims(x: Tensor, as_in_torch: bool) -> tuple[int, ...]:
+    """The axes that ``dim=()`` stands for: none in NumPy, and all in PyTorch."""
+    return tuple(range(x.ndim)) if as_in_torch and not is_numpy_call() else ()
 
 
 def reduced_shape(x: Tensor, axes: tuple[int, ...], keepdim: bool) -> tuple[int, ...]:
@@ -173,12 +180,12 @@ def _p_norm(x: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
     size = abs(x)
     if p in (0, 1) or not x.numel():
         return sum(size.sign() if p == 0 else size, dim, keepdim)
-    extreme = amax if p > 0 else amin
+    extreme = reductions.amax if p > 0 else reductions.amin
     if math.isinf(p):
-        return extreme(size, dim, keepdim)
+        return _reduce(extreme, size, dim, keepdim)
     # The norm is proportional to any scale, so a constant one changes no derivative.
     limits = np.finfo(x.dtype)
-    scale = extreme(size.detach(), dim, True).clamp(limits.tiny, limits.max)
+    scale = _reduce(extreme, size.detach(), dim, True).clamp(limits.tiny, limits.max)
     powers = where(size == 0, 0.0 if p > 0 else math.inf, (size / scale) ** p)
     total = sum(powers, dim, keepdim)
     return total ** (1 / p) * reshaped(scale, total.shape)
@@ -192,7 +199,7 @@ def check_not_empty(x: Tensor, axes: tuple[int, ...], name: str) -> None:
 
 def _extreme(op: Op, input: Any, dim: Dims, keepdim: bool) -> Tensor:
     x = as_tensor(input)
-    axes = axes_of(None if dim in ((), []) else dim, x.ndim)
+    axes = axes_of(dim, x.ndim) or _no_dims(x, True)
     check_not_empty(x, axes, op.name)
     return apply(op, x, axis=axes, keepdims=bool(keepdim))
 
@@ -218,9 +225,10 @@ def count_nonzero(input: Any, dim: Dims = None, *, keepdim: bool = False) -> Ten
 
 def _decide(op: Op, input: Any, dim: Dims, keepdim: bool, if_empty: bool) -> Tensor:
     x = as_tensor(input).bool()
+    axes = axes_of(dim, x.ndim)
     if x.numel():
-        return _reduce(op, x, dim, keepdim)
-    return x.new_full(reduced_shape(x, axes_of(dim, x.ndim), keepdim), if_empty)
+        return apply(op, x, axis=axes, keepdims=bool(keepdim))
+    return x.new_full(reduced_shape(x, axes, keepdim), if_empty)
 
 
 @public()

@@ -19,7 +19,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tinygrad_mlp.core.cuts import DroppedGradient
 from tinygrad_mlp.core.dtypes import default_dtype, float64
-from tinygrad_mlp.core.modes import active_trace
+from tinygrad_mlp.core.modes import active_trace, check_thread
 from tinygrad_mlp.core.mutation import set_items, split_index
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant
@@ -254,6 +254,7 @@ def _all_float64(operands: Sequence[Any]) -> bool:
 
 def is_followed(x: Tensor) -> bool:
     """Whether a graph or a trace has to see what is done with ``x``."""
+    check_thread(x)
     return x.requires_grad or active_trace.get() is not None
 
 

@@ -7,13 +7,14 @@ optimiser steps too. It is in single-assignment form: a write gives its target a
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from threading import get_ident
 from typing import Any
 
 import numpy as np
 
 from tinygrad_mlp.core.limits import are_mixed
-from tinygrad_mlp.core.modes import active_trace, current_scope, no_grad, quiet
+from tinygrad_mlp.core.modes import active_trace, current_scope, no_grad, private_traces, quiet
 from tinygrad_mlp.core.mutation import put_back
 from tinygrad_mlp.core.node import Node, Spec, clock
 from tinygrad_mlp.core.pending import Pending
@@ -57,6 +58,8 @@ class Policy:
     skips_python = False
     #: Whether a pass raises for a gradient that ``math.exp(x)`` and the like have cut off.
     refuses_cuts = True
+    #: The values that no other thread may use, as the trace would log none of its ops.
+    private: Container[Value] | None = None
 
     def evaluate(self, op: Op, operands: Any, args: list[Array], params: dict[str, Any]) -> Array:
         """The result of an op. This may change ``args`` and ``params``."""
@@ -120,6 +123,8 @@ class Trace:
         self.position: Position | None = None
         self.start = next(clock)
         self.outer: Trace | None = None
+        self._thread = get_ident()
+        self._refusal: Exception | None = None
         self._labels: dict[int, tuple[weakref.ref[np.ndarray], Value, Views | None]] = {}
         self._input_values: dict[int, Value] = {}
         #: The value that gradients reaching each node flow to, and the set of those values.
@@ -129,10 +134,16 @@ class Trace:
     def __enter__(self) -> Trace:
         self.outer = active_trace.get()
         active_trace.set(self)
+        if self.policy.private is not None:
+            private_traces.append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
         active_trace.set(self.outer)
+        if self in private_traces:
+            private_traces.remove(self)
+        if self._refusal is not None and exception[0] is None:  # the other thread has kept it
+            raise self._refusal
 
     # Arrays and values
 
@@ -320,6 +331,23 @@ class Trace:
         self._tell(escape._replace(array=None if x is None else x._array))
         if x is None and self.outer is not None:
             self.outer.escape(reason)
+
+    def check_thread(self, operands: Sequence[Any]) -> None:
+        """Some thread is about to use these. For another, that may be an escape."""
+        trace = active_trace.get()  # a thread that has been given a copy of the context is logged
+        while trace is not None and trace is not self:
+            trace = trace.outer
+        if trace is self or get_ident() == self._thread:
+            return
+        for x in [x for x in operands if isinstance(x, Tensor)]:
+            whole = x._alias and self.known(x._alias.storage.array)
+            value = self.known(x._array) or whole or self._input_values.get(id(x))
+            if value in (self.policy.private or ()):
+                try:
+                    self.escape("another thread uses a tensor", x, how="thread")
+                except Exception as error:
+                    self._refusal = error
+                    raise
 
     def note_grad(self, node: Node, reads: bool = False, writes: bool = False) -> None:
         """The ``.grad`` of a node is about to be looked at or replaced."""

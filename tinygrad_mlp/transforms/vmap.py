@@ -172,6 +172,7 @@ class _OneExample(Replayable):
         self.trace.results = []
         self.trace.position = user_position()
         self.varying: set[Value] = set()
+        self.private = self.varying
         self._batches: dict[Value, Tensor] = {}
         self._reads: list[Escape] = []
         self._counted_from: dict[Value, Value] = {}
@@ -197,6 +198,11 @@ class _OneExample(Replayable):
     def observe(self, event: Event) -> None:
         if type(event) is Step:
             self._step(event)
+        elif type(event) is Escape and event.how == "thread":
+            raise BatchingError(
+                f"{event.reason} that differs between examples",
+                "Do that work in the thread that calls vmap, or call vmap in the other.",
+            )
         elif type(event) is Escape and event.value in self.varying:
             raise BatchingError(
                 f"{event.reason} that differs between examples",
