@@ -1,5 +1,6 @@
 """A tensor may become a plain number for a log, but never on the way to a gradient."""
 
+import logging
 import math
 import sys
 import warnings
@@ -51,7 +52,92 @@ def by_a_list(w):
     return (turn.float() @ w).sum()
 
 
+class Model(nn.Module):
+    def __init__(self, w):
+        self.gain = math.exp(w[0])
+
+    def forward(self, w, array):
+        return (w * array * self.gain).sum()
+
+
+class Outer(Model):
+    def __init__(self, w):
+        super().__init__(w.detach())
+        self.parts, self.cache = [Model(w.detach())], np.zeros(2)
+
+    def set_level(self, *, level):
+        self._level = 2 * level
+
+    @property
+    def level(self):
+        return self._level
+
+    def remember(self, w):
+        row = self.cache
+        row[0] = w[0]
+
+    def recall(self, w):
+        return w @ self.cache
+
+    def forward(self, *args, **kwargs):
+        return self.parts[0](*args, **kwargs)
+
+
+def by_a_setter(w):
+    model = Outer(w)
+    model.set_level(level=math.exp(w[0]))
+    return w.sum() * model.level
+
+
+def by_two_methods(w):
+    model = Outer(w)
+    model.remember(w)
+    return model.recall(w)
+
+
+def fill(w, out):
+    out["first"][0] = w[0]
+
+
+def weigh(w, parts):
+    return w @ parts["first"]
+
+
+def by_an_argument(w):
+    parts = {"first": np.zeros(2)}
+    fill(w, parts)
+    return weigh(w, parts)
+
+
+def by_a_closure(w):
+    size = math.exp(w[0])
+    return w @ np.array([size * i for i in range(2)])
+
+
+def by_a_global(w):
+    global SIZE
+    SIZE = math.exp(w[0])
+    return times_size(w)
+
+
+def times_size(w):
+    return w.sum() * SIZE
+
+
+def by_a_function_in_a_variable(w, function=scaled):
+    return function(w, factor=math.exp(w[0]))
+
+
 LOSSES = [
+    by_a_setter,
+    by_two_methods,
+    by_an_argument,
+    by_a_closure,
+    by_a_global,
+    by_a_function_in_a_variable,
+    lambda w: Model(w)(w, 1),
+    lambda w: Model(w.detach())(w, filled(w)),
+    lambda w: Outer(w)(w, array=filled(w)),
     by_a_buffer,
     by_a_variable,
     by_an_attribute,
@@ -129,20 +215,28 @@ def test_logs_and_constants_that_were_asked_for_are_left_alone():
     assert history["loss"].tolist() == after.tolist() == [3, 3, 3]
 
 
-class Model(nn.Module):
-    def __init__(self, w):
-        self.scale = math.exp(w[0])
+class Meter:
+    def __init__(self):
+        self.sum, self.values, self.on_change = 0, [], print
 
-    def forward(self, w, array):
-        return (w * array * self.scale).sum()
+    def update(self, value):
+        self.sum += value
+        self.values.append(value)
+        self.on_change(f"{value}")
+
+    def mean(self):
+        return self.sum / len(self.values)
 
 
-@pytest.mark.parametrize(
-    "loss", [lambda w: Model(w.detach())(w, filled(w)), lambda w: Model(w)(w, 1)]
-)
-def test_a_number_that_cannot_be_followed_warns(loss):
-    with pytest.warns(UserWarning, match="drops its gradient"):
-        loss(weights()).backward()
+def test_a_log_may_go_through_methods_and_libraries():
+    w, meter, model = weights(), Meter(), Model(weights().detach())
+    with warnings.catch_warnings(action="error"):
+        for _ in range(2):
+            perplexity = math.exp(model(w, 1))  # as when a validation is not under no_grad
+            meter.update(perplexity)
+            logging.getLogger("job").debug("%f %f", perplexity, meter.mean())
+            (model(w, 2) + w.sum() * 0.5 + tg.mean(w) * 2 + w.mean() * 2).backward()
+    assert w.grad.tolist() == pytest.approx([4 * math.e + 5] * 2)
 
 
 def test_a_program_for_pytorch_gets_pytorchs_gradient(monkeypatch):

@@ -277,6 +277,7 @@ def in_a_thread(work, *args):
         tg.Tensor.numpy,
         tg.Tensor.zero_,
         tg.vmap(tg.sin),
+        tg.compile(tg.sin),
         lambda x: tg.stack([x, x]),
         lambda x: tg.zeros(x.shape).copy_(x),
     ],

@@ -1,8 +1,8 @@
 """Tensors that became plain numbers unasked, as in ``array[i] = x`` and ``math.exp(x)``.
 
 That is how a log is kept, and it is harmless unless the number is used in what is differentiated
-next. So the cut is noted, with the instructions that its number goes to, and the next backward pass
-refuses a graph that they have added to.
+next. So the cut is noted, and the next backward pass refuses a graph to which an instruction has
+added that the number goes to.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from tinygrad_mlp.core.backward import ancestors
 from tinygrad_mlp.core.modes import active_trace, stands_in_for_torch
 from tinygrad_mlp.core.node import Node, clock
 from tinygrad_mlp.core.tensor import Tensor
-from tinygrad_mlp.support.callsite import Position, Site, user_frame, warn
-from tinygrad_mlp.support.dataflow import uses_of_result
+from tinygrad_mlp.support.callsite import Position, Site, user_position, user_stack, warn
+from tinygrad_mlp.support.dataflow import Stack, is_kept, uses_of
 
 _ADVICE = (
     "To keep the gradient, use tg.exp for math.exp, tg.stack for a list of tensors, and a tensor "
@@ -33,11 +33,10 @@ class DroppedGradient(TypeError):
 class Cut:
     """What one instruction has cut off since the last ``backward()``."""
 
-    #: Whether the numbers go further than they can be followed.
-    escapes: bool
     first: int = field(default_factory=clock.__next__)
     latest: int = 0
-    uses: set[Position] = field(default_factory=set)
+    #: The calls by which the program has come to it.
+    stacks: set[Stack] = field(default_factory=set)
     #: The nodes that the numbers depend on.
     sources: weakref.WeakSet[Node] = field(default_factory=weakref.WeakSet)
 
@@ -47,19 +46,19 @@ cuts: ContextVar[dict[Position, Cut] | None] = ContextVar("cuts", default=None)
 
 def note_cut(x: Tensor) -> None:
     """The user's current instruction is taking the values of ``x`` without their history."""
-    trace, frame = active_trace.get(), user_frame()[0]
+    trace = active_trace.get()
     if x._leaf().is_spent or (trace is not None and not trace.policy.refuses_cuts):
         return
-    uses, escapes = uses_of_result(frame)
-    if not (uses or escapes):
+    if not is_kept(*user_position()):
         return
-    if trace is not None and uses:  # a script would hide those instructions from the pass
-        trace.escape("it computes with a value that has lost its gradient", how="cut")
-    noted, position = cuts.get() or {}, (frame.f_code, frame.f_lasti)
-    cut = noted.setdefault(position, Cut(escapes))
+    if trace is not None:  # a script would hide from the pass the instructions that use it
+        trace.escape("it keeps a value that has lost its gradient", how="cut")
+    noted, stack = cuts.get() or {}, user_stack()
+    cut = noted.setdefault(stack[0], Cut())
     for node in ancestors([x._leaf()], cut.latest):
         cut.sources.update([node, *[p for p in node.parents if p and p.requires_grad]])
-    cut.latest, cut.uses = next(clock), cut.uses | uses
+    cut.latest = next(clock)
+    cut.stacks.add(stack)
     cuts.set(noted)
 
 
@@ -76,16 +75,17 @@ def refuse_cuts(outputs: Sequence[Tensor], targets: Collection[Node] | None, is_
         if is_last or targets is None or not cut.sources:
             del noted[position]
         later = [n for n in ancestors(roots, cut.first) if n.order > cut.first and _has_constant(n)]
-        use = next((node for node in later if node.position in cut.uses), None)
-        where = f"At {Site.at(*position)} a tensor that requires grad became a plain number"
-        if use is not None and cut.sources:
+        recorders = frozenset(node.position[0] for node in later if node.position)
+        uses = uses_of(frozenset(cut.stacks), recorders) if later and cut.sources else ()
+        if use := next((node for node in later if node.position in uses), None):
             noted.pop(position, None)
-            message = f"{where}, which is used at {use.site}: its gradient would be lost. {_ADVICE}"
+            message = (
+                f"At {Site.at(*position)} a tensor that requires grad became a plain number, which "
+                f"is used at {use.site}: its gradient would be lost. {_ADVICE}"
+            )
             if not stands_in_for_torch():
                 raise DroppedGradient(message)
             warn(message)  # a program that was written for PyTorch may mean it as a detach()
-        elif cut.escapes and later and cut.sources:
-            warn(f"{where}. If that is used in this loss, it drops its gradient. {_ADVICE}")
 
 
 def _has_constant(node: Node) -> bool:

@@ -79,6 +79,17 @@ def user_frame() -> tuple[FrameType, int]:
     return frame, depth
 
 
+def user_stack() -> tuple[Position, ...]:
+    """Where each of the user's calls in progress is, from the innermost."""
+    frame: FrameType | None = user_frame()[0]
+    found: list[Position] = []
+    while frame is not None:
+        if not (found and _passed_over[frame.f_code.co_filename]):
+            found.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(found)
+
+
 def user_site() -> Site:
     """The line of the user's code that is running."""
     return Site.at(*user_position())

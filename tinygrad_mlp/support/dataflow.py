@@ -1,207 +1,169 @@
-"""Following a number through the user's bytecode, to the instructions that compute with it.
+"""Following a number through the user's program, to the instructions that compute with it.
 
-It is followed through variables, attributes, containers, arithmetic, NumPy and ``math``, into
-global functions, and out to callers. Wherever the way is unclear it is let go, so a use may be
-missed, but none is made up.
+It is followed through variables, containers, arithmetic and libraries, into calls and out to
+callers. The objects that a program had in hand are gone by then, so attributes and methods are
+matched by their names.
 """
 
 from __future__ import annotations
 
 import builtins
 import dis
-import re
-from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+import functools
+import inspect
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
+import numpy as np
+
+from tinygrad_mlp.support.bytecode import Flow, Path, Surroundings, is_key
 from tinygrad_mlp.support.callsite import Position, is_ours
 
-Path = tuple[str, ...]
-"""A variable, and the attributes and string keys that lead on from it."""
+Stack = tuple[Position, ...]
+"""Where each of the user's calls in progress is, from the innermost."""
 
-_LIBRARIES = ("builtins", "math", "numpy", "scipy", "statistics", "tinygrad_mlp")
-#: What these give of a number does not vary smoothly with it, or leaves the graph on purpose.
-_FLAT = re.compile(
-    r"len|int|bool|str|repr|type|range|round|floor|ceil|trunc|sign|any|all|shape|size|ndim|dim|numel"
-    r"|dtype|device|long|item|detach|data|searchsorted|(is|arg).*|.*(_like|_zeros|_ones|nonzero)"
-)
-_VARIABLE = re.compile(r"(LOAD|STORE)_(?:FAST|NAME|GLOBAL|DEREF)")
-_COMBINING = ("BINARY_OP", "BUILD_LIST", "BUILD_TUPLE", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
-_PASSING = ("UNARY_NEGATIVE", "GET_ITER", "FOR_ITER", "UNPACK_SEQUENCE", "YIELD_VALUE")
-_IDLE = ("POP_", "JUMP_", "END_", "LOAD_", "STORE_", "PUSH_", "NO", "KW_", "PRECALL", "EXTENDED")
-_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
-_GOES = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_COMMON_METHODS = {*dir(dict), *dir(list), *dir(np.ndarray)}
 
 
-class _Slot(NamedTuple):
-    """A value on the interpreter's stack: where it came from, and whether it holds the number."""
+@functools.lru_cache(maxsize=256)
+def is_kept(code: CodeType, offset: int) -> bool:
+    """Whether a function does anything with the number that one of its instructions makes."""
+    flow = Flow(code, Surroundings(), offset).run()
+    return bool(flow.uses or flow.is_returned or flow.assigned or flow.filled)
 
-    path: Path = ()
-    carries: bool = False
 
+@functools.lru_cache(maxsize=64)
+def uses_of(stacks: frozenset[Stack], recorders: frozenset[CodeType]) -> set[Position]:
+    """The instructions that compute with the numbers which were made at ``stacks``.
 
-def uses_of_result(frame: FrameType | None) -> tuple[set[Position], bool]:
-    """The instructions that go on to compute with what ``frame`` is making or storing now.
-
-    Then whether it also goes out of sight, so that there may be others.
+    ``recorders`` are the functions that are known to have run ops since.
     """
-    uses: set[Position] = set()
-    escapes = False
-    while frame is not None:
-        if not is_ours[frame.f_code.co_filename]:
-            flow = _flow(frame.f_code, frame.f_globals, frame.f_lasti, frozenset())
-            uses, escapes = uses | flow.uses, escapes or flow.escapes
-            if not flow.is_returned:
-                break
-        frame = frame.f_back
-    return uses, escapes
+    program = _Program({code for stack in stacks for code, _ in stack}, recorders)
+    while program.follow(stacks):
+        pass
+    return program.uses
 
 
-_flows: dict[tuple[CodeType, int, frozenset[Path]], _Flow] = {}
+class _Program(Surroundings):
+    """The user's functions, and the attributes and outer variables that hold the number."""
 
-
-def _flow(code: CodeType, names: dict[str, Any], source: int, held: frozenset[Path]) -> _Flow:
-    if (flow := _flows.get(key := (code, source, held))) is None:
-        if len(_flows) > 1000:
-            _flows.clear()
-        flow = _flows[key] = _Flow(code)  # before it runs, as a function may call itself
-        flow.run(names, source, held)
-    return flow
-
-
-class _Flow:
-    """Where a number goes within one function."""
-
-    def __init__(self, code: CodeType) -> None:
-        self.code = code
+    def __init__(self, running: set[CodeType], recorders: frozenset[CodeType]) -> None:
         self.uses: set[Position] = set()
-        self.is_returned = False
-        #: Whether it goes where other code can find it, or into a call that cannot be followed.
-        self.escapes = False
+        self._places: defaultdict[Path, set[CodeType]] = defaultdict(set)
+        self._givers: set[str] = set()
+        self._flows: dict[Any, Flow] = {}
+        #: Each function, with its globals.
+        self._codes = _reachable(
+            {*recorders, *[x for x in running if not _is_library(x.co_filename)]}
+        )
+        self._named: defaultdict[str, list[CodeType]] = defaultdict(list)
+        for code in self._codes:
+            self._named[code.co_name].append(code)
+        #: What a call of an object, or of a function in a variable, may have run.
+        self._unnamed = [*recorders, *self._named["forward"], *self._named["__call__"]]
 
-    def run(self, names: dict[str, Any], source: int, given: frozenset[Path]) -> None:
-        """Take every branch. The number is in the variables ``given``, or made at ``source``."""
-        steps = list(dis.get_instructions(self.code))
-        at = {step.offset: i for i, step in enumerate(steps)}
-        ends = [*[step.offset for step in steps[1:]], len(self.code.co_code)]
-        seen: dict[int, set[Any]] = {}
-        pending = [(0, [_Slot()], set(given))]  # a generator starts by taking a value off
-        while pending:
-            i, stack, held = pending.pop()
-            state = held | {depth for depth, slot in enumerate(stack) if slot.carries}
-            if i == len(steps) or (i in seen and state <= seen[i]):
+    def follow(self, stacks: frozenset[Stack]) -> bool:
+        """Run all the flows, and say whether they have found places that others may read."""
+        before = sum(map(len, self._places.values())), len(self._givers)
+        self._flows.clear()
+        for stack in stacks:
+            inner = None
+            for code, offset in stack:
+                inner = self._flows[code, offset, inner] = Flow(code, self, offset, inner).run()
+                if not (inner.is_returned or inner.filled):
+                    break
+        names = {place[1] for place in self._places} | self._givers
+        for code in self._codes:
+            made = [inner.co_qualname for inner in code.co_consts if type(inner) is CodeType]
+            if names.isdisjoint([*code.co_names, *code.co_freevars, *code.co_cellvars, *made]):
                 continue
-            seen[i], step = state | seen.get(i, set()), steps[i]
-            if step.opname in ("RETURN_VALUE", "YIELD_VALUE"):
-                self.is_returned |= stack[-1].carries
-            # Where a call has several instructions, a frame may point at any of them.
-            start = steps[i - 1].offset if steps[i - 1].opname == "PRECALL" else step.offset
-            span = range(start, ends[i], 2)
-            ways = [] if step.opname in _ENDS + _GOES else [(i + 1, False)]
-            ways += [(at[step.argval], True)] if step.opcode in dis.hasjrel else []
-            for following, jumps in ways:
-                after, holding = list(stack), set(held)
-                if self._do(step, jumps, after, holding, source in span, names):
-                    self.uses.update((self.code, offset) for offset in span)
-                pending.append((following, after, holding))
+            if self.flow(code, frozenset()).is_returned and code.co_name not in _COMMON_METHODS:
+                self._givers |= {code.co_name, code.co_qualname}
+        for flow in self._flows.values():
+            self.uses |= flow.uses
+            for place in {_place(flow.code, path) for path in flow.assigned | flow.filled} - {()}:
+                self._places[place].add(flow.code)
+        return before != (sum(map(len, self._places.values())), len(self._givers))
 
-    def _do(
-        self,
-        step: dis.Instruction,
-        jumps: bool,
-        stack: list[_Slot],
-        held: set[Path],
-        is_source: bool,
-        names: dict[str, Any],
-    ) -> bool:
-        """Change ``stack`` and ``held`` as the step does. Say if it computes with the number."""
-        name, arg = step.opname, step.arg or 0
-        effect = 0 if name == "PRECALL" else dis.stack_effect(step.opcode, step.arg, jump=jumps)
-        depth = max(1, len(stack) + (-arg - 1 if name == "CALL" else effect))
-        operands, top = stack[depth - 1 :], stack[-1]
-        is_used = any(slot.carries for slot in operands)
-        if actions := _VARIABLE.findall(name):
-            variables = step.argval if len(actions) > 1 else [step.argval]
-            for action, variable in zip(actions, variables, strict=True):
-                if action == "LOAD":
-                    stack.append(_Slot((variable,), (variable,) in held))
-                else:
-                    self.escapes |= stack[-1].carries and "FAST" not in name
-                    _bind(held, (variable,), stack.pop().carries)
-        elif name == "LOAD_CONST" and isinstance(step.argval, str):
-            stack.append(_Slot((repr(step.argval),)))
-        elif name in ("LOAD_ATTR", "LOAD_METHOD"):
-            path = top.path and (*top.path, step.argval)
-            stack[-1] = _Slot(path, path in held or (top.carries and not _is_flat(step.argval)))
-        elif name == "STORE_ATTR" and top.path:
-            self.escapes |= stack[-2].carries
-            _bind(held, (*top.path, step.argval), stack[-2].carries)
-        elif name in ("STORE_SUBSCR", "STORE_SLICE"):
-            value, container, key, *_ = operands[1:]
-            self.escapes |= value.carries or is_source
-            if container.path and (value.carries or is_source):
-                held.add(_item(container, key))
-        elif name in ("BINARY_SUBSCR", "BINARY_SLICE") or step.argrepr == "[]":
-            path = _item(*operands[:2])
-            stack[depth - 1] = _Slot(path, operands[0].carries or path in held)
-        elif name in ("CALL", "CALL_KW"):
-            stack[depth - 1] = _Slot((), self._call(operands, is_source, held, names))
-        elif name in ("LIST_APPEND", "LIST_EXTEND"):
-            stack[-1 - arg] = _Slot((), top.carries or stack[-1 - arg].carries)
-        elif name == "COPY":
-            stack.append(stack[-arg])
-        elif name == "SWAP":
-            stack[-1], stack[-arg] = stack[-arg], top
-        elif name in _COMBINING:
-            stack[depth - 1 :] = [_Slot((), is_used)]
-        elif name in _PASSING:
-            stack[-1:] = [_Slot((), top.carries)] * (1 + max(effect, 0))
-        elif not name.startswith(_IDLE):
-            stack[depth - 1 :] = [_Slot()]
-        stack[:] = stack[:depth] + [_Slot()] * (depth - len(stack))
-        return is_used and name in ("BINARY_OP", "CALL", "CALL_KW", "STORE_SUBSCR", "STORE_SLICE")
+    def flow(self, code: CodeType, given: frozenset[Path]) -> Flow:
+        if (code, given) not in self._flows:
+            self._flows[code, given] = flow = Flow(code, self)  # first, as it may call itself
+            flow.run(given)
+        return self._flows[code, given]
 
-    def _call(
-        self, operands: list[_Slot], is_source: bool, held: set[Path], names: dict[str, Any]
-    ) -> bool:
-        """Whether the result of a call holds the number."""
-        path, args = operands[0].path or operands[1].path, operands[2:]
-        if not (is_source or any(slot.carries for slot in operands)):
-            return False
-        if path[1:] and path[-1] in ("append", "extend", "insert", "fill"):
-            held.add(path[:-1])
-        if path == ("float",) or (path and _is_flat(path[-1])):
-            return False
-        if is_source or operands[0].carries:
-            return True
-        root = path and names.get(path[0], getattr(builtins, path[0], None))
-        if _package_of(root) in _LIBRARIES and (isinstance(root, ModuleType) or callable(root)):
-            return True
-        if type(root) is not FunctionType or path[1:]:
-            self.escapes = True
-            return False
-        parameters = zip(root.__code__.co_varnames[: root.__code__.co_argcount], args, strict=False)
-        given = frozenset((name,) for name, slot in parameters if slot.carries)
-        inner = _flow(root.__code__, root.__globals__, -1, given)
-        self.uses, self.escapes = self.uses | inner.uses, self.escapes or inner.escapes
-        return inner.is_returned
+    def holds(self, code: CodeType, path: Path) -> bool:
+        writers = self._places.get(place := _place(code, path), set())
+        # A function follows its own variables exactly.
+        return bool(writers and (place[0] == "." or writers - {code}))
+
+    def gives(self, name: str) -> bool:
+        return name in self._givers
+
+    def callees(self, code: CodeType, path: Path) -> Sequence[CodeType]:
+        found = None
+        if path[0] not in code.co_varnames + code.co_cellvars + code.co_freevars:
+            found = self._codes.get(code, {}).get(path[0], vars(builtins).get(path[0]))
+        for name in path[1:]:
+            found = vars(found).get(name) if isinstance(found, ModuleType) else None
+        if hasattr(found, "__name__"):  # a function or a class, and not an object such as a layer
+            function: Any = found.__init__ if isinstance(found, type) else inspect.unwrap(found)  # type: ignore[misc, arg-type]
+            known = getattr(function, "__code__", None)
+            return [known] if known in self._codes else []
+        if found is None and self._named[path[-1]]:
+            return self._named[path[-1]]
+        is_variable = len(path) == 1 or is_key(path[-1]) or self._is_attribute(path[-1])
+        return self._unnamed if is_variable else []
+
+    def _is_attribute(self, name: str) -> bool:
+        codes = [code for code in self._codes if name in code.co_names]
+        steps = (step for code in codes for step in dis.get_instructions(code))
+        return any(step.opname == "STORE_ATTR" and step.argval == name for step in steps)
 
 
-def _is_flat(name: str) -> bool:
-    return bool(_FLAT.fullmatch(name))
+def _reachable(codes: set[CodeType]) -> dict[CodeType, dict[str, Any]]:
+    """Some code, and all else in its modules and in those of the user's that they refer to."""
+    modules = [vars(x) for x in sys.modules.copy().values() if type(x) is ModuleType]
+    by_file = {names.get("__file__"): names for names in modules}
+    main = vars(sys.modules["__main__"])  # a notebook's cells have no file
+    found: dict[CodeType, dict[str, Any]] = {}
+    pending: list[tuple[Any, Any]] = [(x, by_file.get(x.co_filename, main)) for x in codes]
+    files, seen = {code.co_filename for code in codes}, {}
+    for x, names in pending:  # the list grows as we go
+        if id(x) in seen:
+            continue
+        seen[id(x)], kind = x, type(x)
+        parts: Iterable[Any] = ()
+        if kind is CodeType and (x.co_filename in files or not _is_library(x.co_filename)):
+            found[x], parts = names, [*x.co_consts, names]
+        elif kind is FunctionType:
+            names, parts = x.__globals__, [x.__code__, vars(x).get("__wrapped__")]
+        elif kind is ModuleType and not _is_library(vars(x).get("__file__") or "<frozen>"):
+            names, parts = vars(x), [vars(x)]
+        elif x is names:
+            parts = [*x.values()]
+        elif issubclass(kind, type):
+            parts = [*vars(x).values(), *x.__bases__]
+        elif kind in (property, staticmethod, classmethod):
+            parts = [x.fget if kind is property else x.__func__]
+        pending += [(part, names) for part in parts]
+    return found
 
 
-def _package_of(thing: Any) -> str:
-    name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", "")
-    return str(name).partition(".")[0]
+def _place(code: CodeType, path: Path) -> Path:
+    """How all functions know a place: by a scope or a dot, a name, and keys. None know a local."""
+    last = max([i for i, part in enumerate(path) if not is_key(part)], default=0)
+    if last:
+        return ".", *path[last:]
+    if path[0] in code.co_cellvars + code.co_freevars:
+        return code.co_filename + code.co_qualname.partition(".<locals>")[0], *path
+    return () if path[0] in ("", *code.co_varnames) else (code.co_filename, *path)
 
 
-def _item(container: _Slot, key: _Slot) -> Path:
-    """The items of a dict are told apart by their names. Those of an array count as the whole."""
-    is_text = key.path and key.path[0][0] in "'\""
-    return container.path + key.path if container.path and is_text else container.path
-
-
-def _bind(held: set[Path], path: Path, carries: bool) -> None:
-    held -= {old for old in held if old[: len(path)] == path}
-    if carries:
-        held.add(path)
+@functools.cache
+def _is_library(file: str) -> bool:
+    folders = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    return is_ours[file] or file.startswith(("<frozen", *folders))

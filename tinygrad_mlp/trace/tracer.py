@@ -14,7 +14,14 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.limits import are_mixed
-from tinygrad_mlp.core.modes import active_trace, current_scope, no_grad, private_traces, quiet
+from tinygrad_mlp.core.modes import (
+    active_trace,
+    check_thread,
+    current_scope,
+    no_grad,
+    private_traces,
+    quiet,
+)
 from tinygrad_mlp.core.mutation import put_back
 from tinygrad_mlp.core.node import Node, Spec, clock
 from tinygrad_mlp.core.pending import Pending
@@ -213,6 +220,7 @@ class Trace:
 
     def add_input(self, x: Tensor, source: Tensor | None = None) -> Value:
         """Make ``x`` an input. In a replay ``source`` takes its place, or else ``x`` as it is."""
+        check_thread(x, source)
         leave_if_alone(x)  # or a write to it would be one to a whole that nobody holds
         value = self._input_values[id(x)] = Value(x.shape, x.dtype)
         self.inputs[value] = x

@@ -21,7 +21,13 @@ from tinygrad_mlp.compiler.runtime.launcher import Status
 from tinygrad_mlp.compiler.runtime.long_loops import run_loop
 from tinygrad_mlp.compiler.runtime.program import MISS, Program
 from tinygrad_mlp.compiler.runtime.stretches import compile_stretch, native_code_problem
-from tinygrad_mlp.core.modes import active_replayer, active_trace, grad_enabled
+from tinygrad_mlp.core.modes import (
+    active_replayer,
+    active_trace,
+    check_thread,
+    grad_enabled,
+    private_traces,
+)
 from tinygrad_mlp.lazy.entries import Entry
 from tinygrad_mlp.lazy.replayer import Replayer
 from tinygrad_mlp.support import progress, threads, tree
@@ -105,6 +111,8 @@ class Dispatcher:
             return self._function(*args, **kwargs)
         if (outer := active_replayer.get()) is not None and outer.log is not None:
             return self._function(*args, **kwargs)  # as part of another compiled call
+        if private_traces:
+            check_thread(*map(as_leaf, tree.leaves((args, kwargs))))
         with self._lock:
             program = self._recent.get(grad_enabled.get())
             result = MISS if program is None or kwargs else program.quick(args)
