@@ -84,6 +84,7 @@ def test_what_is_left_out_can_be_imported_but_not_called(run):
         from torch.nn import _reduction
         from torch.utils.data.dataloader import _BaseDataLoaderIter
         assert _reduction.legacy_get_string(False, True) == "sum" and not hasattr(torch, "_six")
+        def convert(x: torch.TensorType | None, make=torch.complex) -> torch.SymInt: pass
         class Sampler(DistributedSampler): pass
         kinds = FullyShardedDataParallel, DistributedDataParallel, torch.fx.GraphModule
         assert not isinstance(torch.nn.ReLU(), kinds) and torch.distributed.ReduceOp.SUM
@@ -98,6 +99,22 @@ def test_what_is_left_out_can_be_imported_but_not_called(run):
     """
     names = "torch.utils.data.DistributedSampler.\ntorch.fft.rfft.\ntorch.cuda.FloatTensor.\n"
     assert run("-m", "tinygrad_mlp", "job/main.py", main=main) == (0, names, "")
+
+
+@pytest.mark.slow
+def test_a_library_borrows_the_line_search(run):
+    main = """
+        import torch
+        from torch.optim.lbfgs import _strong_wolfe
+        def along(x, t, d):
+            lengths.append(t)
+            return (x + t * d).square().sum(), 2 * (x + t * d)
+        lengths, x = [], torch.tensor([3.0, 4.0])
+        loss, grad, t, count = _strong_wolfe(along, x, 0.2, -x, 25.0, 2 * x, -50.0, c2=0.01)
+        assert abs(t - 1) < 0.01 and count == len(lengths) > 1
+        torch.testing.assert_close((loss, grad), along(x, t, -x))
+    """
+    assert run("-m", "tinygrad_mlp", "job/main.py", main=main) == (0, "", "")
 
 
 @pytest.mark.slow

@@ -350,3 +350,18 @@ def test_pytorchs_private_hook_before_loading():
     )
     layer.load_state_dict(state)
     assert layer.weight.item() == 1
+
+
+def test_a_member_may_have_the_name_of_a_read_only_property():
+    class Positive(nn.Module):
+        def __init__(self):
+            self.scale = nn.Parameter(tg.zeros(1))
+
+        @property
+        def scale(self):
+            return self._parameters["scale"].exp()
+
+    module = Positive()
+    assert module.scale.item() == 1 and module.state_dict()["scale"].item() == 0
+    with pytest.raises(TypeError, match="is a parameter"):
+        module.scale = 2.0

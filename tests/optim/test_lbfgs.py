@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import tinygrad_mlp as tg
 from tinygrad_mlp import optim
-from tinygrad_mlp.optim.line_search import CURVATURE, DECREASE, Trial, strong_wolfe
+from tinygrad_mlp.optim.line_search import Trial, strong_wolfe
 
 
 def problem(function, start, **options):
@@ -76,7 +76,7 @@ def test_the_search_meets_the_wolfe_conditions(centre, ripple, exponent, short_b
         return Trial(t, loss, 4 * (t - centre) ** 3 - 3 * ripple * math.cos(3 * t), None)
 
     start = probe(0)
-    found = strong_wolfe(probe, start, 10**exponent, 1e-12, 60)
-    assert found.loss <= start.loss + DECREASE * found.t * start.slope
-    assert abs(found.slope) <= CURVATURE * abs(start.slope)
+    found = strong_wolfe(probe, start, 10**exponent, 1e-12, 60, decrease=0.01, curvature=0.5)
+    assert found.loss <= start.loss + 0.01 * found.t * start.slope
+    assert abs(found.slope) <= 0.5 * abs(start.slope)
     assert strong_wolfe(probe, start, 10**exponent, 1e-12, short_budget).loss <= start.loss

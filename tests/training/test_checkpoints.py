@@ -1,3 +1,4 @@
+import argparse
 import errno
 import io
 import json
@@ -9,6 +10,9 @@ import subprocess
 import sys
 import time
 import zipfile
+from collections import deque
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -55,6 +59,18 @@ def test_any_nesting_comes_back_as_it_was(tmp_path_factory, tree):
     path = tmp_path_factory.getbasetemp() / "tree.safetensors"
     tg.save(tree, path)
     assert described(tg.load(path)) == described(tree)
+
+
+def test_a_runs_settings_are_saved_beside_its_weights(path):
+    args = argparse.Namespace(out=Path("runs/a"), device=tg.device("cuda:1"), dtype=tg.float16)
+    state = SimpleNamespace(seen={1, (2, "b")}, scores=deque([0.5], 3), token=b"\0\xff")
+    tg.save({"args": args, "state": state, "net": SimpleNamespace(w=tg.ones(2))}, path)
+    loaded = tg.load(path)
+    assert (loaded["args"], loaded["state"]) == (args, state)
+    assert (loaded["args"].device.index, loaded["state"].scores.maxlen) == (1, 3)
+    assert loaded["args"].dtype is tg.float16 and loaded["net"].w.tolist() == [1, 1]
+    with pytest.raises(TypeError, match=r"function at 'args\.loss'"):
+        tg.save({"args": argparse.Namespace(loss=network)}, path)
 
 
 def test_names_that_collide_are_kept_apart(path):
@@ -116,7 +132,8 @@ def test_foreign_files_are_refused(path):
         ("2", "{}", r"version 2.*Upgrade"),
         ("1", "{", "damaged"),
         ("1", json.dumps({"tensor": "absent"}), "damaged"),
-        ("1", json.dumps({"set": []}), "damaged"),
+        ("1", json.dumps({"class": "Net"}), "damaged"),
+        ("1", json.dumps({"arguments": 3}), "damaged"),
     ],
 )
 def test_unreadable_metadata_is_refused(path, version, structure, message):

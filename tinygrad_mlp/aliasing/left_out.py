@@ -21,7 +21,11 @@ _PACKAGES = """_C _dynamo _inductor _jit_internal _tensor _utils _vmap_internals
     utils.model_zoo""".split()  # noqa: SIM905
 #: These are ours, but their submodules are stand-ins.
 _PARENTS = ("cuda", "distributed", "jit", "nn.attention", "onnx")
-_CLASSES = ("BFloat16Tensor", "PyTorchFileReader", "ScriptModule", "sparse_coo", "sparse_csr")
+#: Names of TorchScript, of GPUs and of other kinds of tensor, met in annotations and in tables.
+_NAMES = """BFloat16Tensor Event Graph Node PyTorchFileReader ScriptFunction ScriptModule
+    ScriptObject Storage Stream SymBool SymFloat SymInt TensorType TypedStorage Value complex imag
+    polar sparse_coo sparse_coo_tensor sparse_csr sparse_csr_tensor view_as_complex
+    view_as_real""".split()  # noqa: SIM905
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -38,6 +42,23 @@ def _vmap(func: Any, in_dims: Any = 0, out_dims: Any = 0) -> Any:
 
 def _reduction(size_average: Any, reduce: Any, emit_warning: bool = True) -> str:
     return load("tinygrad_mlp.nn.functional.losses").chosen_reduction("mean", size_average, reduce)
+
+
+def _strong_wolfe(
+    evaluate: Any, x: Any, t: Any, d: Any, f: Any, g: Any, gtd: Any,
+    c1: float = 1e-4, c2: float = 0.9, tolerance_change: float = 1e-9, max_ls: int = 25,
+) -> tuple[Any, Any, float, int]:  # fmt: skip
+    """LBFGS's line search, which libraries of optimisers borrow."""
+    search, losses = load("tinygrad_mlp.optim.line_search"), {0.0: f}
+
+    def probe(t: float) -> Any:
+        losses[t], grad = evaluate(x, t, d)
+        return search.Trial(t, float(losses[t]), float(grad @ d), grad.clone())
+
+    start = search.Trial(0.0, float(f), float(gtd), g.clone())
+    resolution = tolerance_change / (float(d.abs().max()) or 1.0)
+    best = search.strong_wolfe(probe, start, float(t), resolution, max_ls, c1, c2)
+    return losses[best.t], best.grad, best.t, len(losses) - 1
 
 
 class _Unprofiled(contextlib.ContextDecorator, contextlib.nullcontext[None]):
@@ -60,6 +81,7 @@ _WORKING: dict[str, dict[str, Any]] = {
     },
     "_vmap_internals": {"_vmap": _vmap},
     "nn._reduction": {"legacy_get_string": _reduction},
+    "optim.lbfgs": {"_strong_wolfe": _strong_wolfe},
     "autograd.profiler": {"record_function": _Unprofiled},
     "profiler": {"record_function": _Unprofiled},
 }
@@ -92,14 +114,14 @@ def complete(module: ModuleType, name: str) -> None:
             raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
         return own(attribute)
 
-    vars(module)["__getattr__"] = find
+    vars(module).update(_WORKING.get(path, {}), __getattr__=find)
     if covers(f"{name}.distributed"):
         vars(module).setdefault("__path__", [])  # so that it may have submodules
 
 
 def attach_to(torch: ModuleType) -> None:
     """Add the stand-ins that need no import of their own."""
-    vars(torch).update({name: absent(name) for name in _CLASSES})
+    vars(torch).update({name: absent(name) for name in _NAMES})
     for name in _PACKAGES:
         if "." not in name:
             setattr(torch, name, fill(ModuleType(f"torch.{name}")))

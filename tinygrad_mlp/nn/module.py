@@ -111,6 +111,9 @@ class Module(Stateful):
             vars(self).pop(name, None)
             vars(self).setdefault(ITEMS, {})[name] = value
             return
+        elif value is not None and _is_read_only(getattr(type(self), name, None)):
+            vars(self)[name] = value  # a member, which the property hides from all but the dicts
+            return
         object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -415,6 +418,10 @@ class Module(Stateful):
             body = "\n".join([settings, *lines] if settings else lines)
             settings = f"\n{textwrap.indent(body, '  ')}\n"
         return f"{self._get_name()}({settings})"
+
+
+def _is_read_only(attribute: Any) -> bool:
+    return isinstance(attribute, property) and attribute.fset is None
 
 
 _visiting: ContextVar[frozenset[int]] = ContextVar("visiting", default=frozenset())

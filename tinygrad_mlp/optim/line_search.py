@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-DECREASE, CURVATURE = 1e-4, 0.9
-
 
 class Trial(NamedTuple):
     """What was found at distance ``t`` along the search direction."""
@@ -21,15 +19,21 @@ class Trial(NamedTuple):
 
 
 def strong_wolfe(
-    probe: Callable[[float], Trial], start: Trial, t: float, resolution: float, budget: int
+    probe: Callable[[float], Trial],
+    start: Trial,
+    t: float,
+    resolution: float,
+    budget: int,
+    decrease: float = 1e-4,
+    curvature: float = 0.9,
 ) -> Trial:
     """Try ``t``, then up to ``budget`` other lengths no closer together than ``resolution``."""
 
     def too_far(trial: Trial) -> bool:  # a NaN counts as too far
-        return not trial.loss <= start.loss + DECREASE * trial.t * start.slope
+        return not trial.loss <= start.loss + decrease * trial.t * start.slope
 
     def flat_enough(trial: Trial) -> bool:
-        return abs(trial.slope) <= -CURVATURE * start.slope
+        return abs(trial.slope) <= -curvature * start.slope
 
     # Stride outwards until a minimum lies between two trials.
     last, trial = start, probe(t)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import io
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -17,11 +20,25 @@ import numpy as np
 from tinygrad_mlp.core.dtypes import bfloat16, reinterpreted, to_array
 from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.tensor import Tensor, constant
+from tinygrad_mlp.functions.devices import Device
 from tinygrad_mlp.support import locks, tree
 
 FORMAT_VERSION = 1
 _VERSION, _STRUCTURE = "tinygrad_mlp.version", "tinygrad_mlp.structure"
 _DTYPES = {"F64", "F32", "F16", "I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8", "BOOL"}
+
+#: Other data that programs keep beside their weights, by its tag in the file: its type, how to turn
+#: it into dicts, lists and strings, and how to turn those back.
+_TAGGED: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "arguments": (argparse.Namespace, vars, lambda fields: argparse.Namespace(**fields)),
+    "namespace": (SimpleNamespace, vars, lambda fields: SimpleNamespace(**fields)),
+    "set": (set, list, set),
+    "deque": (deque, lambda queue: (list(queue), queue.maxlen), lambda parts: deque(*parts)),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "path": (PurePath, PurePath.as_posix, Path),
+    "device": (Device, str, Device),
+    "dtype": (np.dtype, str, np.dtype),
+}
 
 FilePath = str | os.PathLike[str]
 
@@ -40,8 +57,8 @@ def save(
     """Write ``obj`` to a binary file object, or to a path, which is replaced whole or not at all.
 
     ``obj`` is a state dict, or any nesting of dicts, lists and tuples that holds tensors, arrays,
-    numbers, strings and None. PyTorch reads a state dict with ``safetensors.torch.load_file``.
-    PyTorch's two choices of format have no effect.
+    numbers, strings, None and other plain data, such as parsed arguments. PyTorch reads a state
+    dict with ``safetensors.torch.load_file``. PyTorch's two choices of format have no effect.
     """
     arrays: dict[str, np.ndarray] = {}
     structure = json.dumps(_encode(obj, (), arrays))
@@ -151,6 +168,9 @@ def _encode(item: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> 
     """``item`` as JSON. Its arrays go into ``arrays``, named after the keys that lead to them."""
     if isinstance(item, np.generic):
         item = item.item()
+    for tag, (kind, simplify, _) in _TAGGED.items():
+        if isinstance(item, kind):
+            return {tag: _encode(simplify(item), path, arrays)}
     if item is None or isinstance(item, int | float | str):
         return item
     item = dict(item) if isinstance(item, Mapping) else item
@@ -164,7 +184,7 @@ def _encode(item: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> 
         advice = "Save its .state_dict()." if hasattr(item, "state_dict") else ""
         raise TypeError(
             f"Cannot save the {type(item).__name__}{f' at {name!r}' if path else ''}: a checkpoint "
-            f"holds tensors, arrays, numbers and strings, never code. {advice}".strip()
+            f"holds tensors, arrays and plain data, never code. {advice}".strip()
         )
     while name in arrays or name == "__metadata__":
         name += "'"
@@ -186,6 +206,9 @@ def _decode(item: Any, arrays: dict[str, np.ndarray]) -> Any:
             return constant(arrays.pop(name))
         case {"array": name}:
             return arrays.pop(name)
+        case dict() if len(item) == 1:
+            [(tag, simplified)] = item.items()
+            return _TAGGED[tag][2](_decode(simplified, arrays))
         case None | int() | float() | str():
             return item
     raise ValueError(f"unknown entry {item!r}")
