@@ -205,3 +205,29 @@ def test_stacked_data_is_a_copy_in_order(join):
     assert rows[1].tolist() == [[1, 4], [2, 5], [3, 6]] and numbers.tolist() == [0, 4]
     assert rows[0].any() and rows.dtype == numbers.dtype == tg.int16
     assert join([x[0], x[0].half()]).dtype == tg.float16
+
+
+def test_what_a_subclasses_new_has_made_is_left_as_it_is():
+    class Scaled(tg.Tensor):
+        def __new__(cls, values, *, by, requires_grad=False):
+            return tg.Tensor._make_subclass(cls, tg.tensor(values) * by, requires_grad)
+
+    class Weight(Scaled, tg.nn.Parameter):
+        def __new__(cls, values):
+            return super().__new__(cls, values, by=3, requires_grad=True)
+
+    assert Scaled([1.0, 2.0], by=2).tolist() == [2, 4]
+    assert Weight([1.0]).tolist() == [3] and Weight([1.0]).requires_grad
+
+
+def test_set_takes_the_memory_of_another_tensor():
+    weight, source = tg.zeros(2, requires_grad=True), tg.ones(3)
+    with pytest.raises(RuntimeError, match="no_grad"):
+        weight.set_(source)
+    with tg.no_grad():
+        with pytest.raises(TypeError, match="float64"):
+            weight.set_(source.double())
+        assert weight.set_(source) is weight
+    source[0] = 5
+    weight.square().sum().backward()
+    assert weight.grad.tolist() == [10, 2, 2]

@@ -104,7 +104,22 @@ def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: bool = False) 
     return become(object.__new__(cls), unnamed(data.detach()), require_grad, None)
 
 
+def _init_subclass(cls: type[Tensor], **options: Any) -> None:
+    """As in PyTorch, our ``__init__`` leaves alone what a subclass's ``__new__`` has made."""
+    super(Tensor, cls).__init_subclass__(**options)
+    inherited = cls.__init__
+
+    def unless_made(self: Tensor, *args: Any, **kwargs: Any) -> None:
+        if not hasattr(self, "_array"):
+            inherited(self, *args, **kwargs)
+
+    is_ours = inherited.__module__.partition(".")[0] == "tinygrad_mlp"
+    if "__new__" in vars(cls) and "__init__" not in vars(cls) and is_ours:
+        cls.__init__ = unless_made  # type: ignore[method-assign]
+
+
 Tensor._make_subclass = staticmethod(_make_subclass)  # type: ignore[attr-defined]  # for __new__
+Tensor.__init_subclass__ = classmethod(_init_subclass)  # type: ignore[assignment,method-assign]
 
 
 def tensor(

@@ -78,6 +78,17 @@ def resize_(self: Tensor, *sizes: Any, memory_format: Any = None) -> Tensor:
 
 
 @method
+def set_(self: Tensor, source: Tensor) -> Tensor:
+    """Take the shape of ``source``, and share its memory from now on."""
+    if source.dtype != self.dtype:
+        raise TypeError(f"set_ needs a tensor of {self.dtype}, not of {source.dtype}.")
+    if grad_enabled.get() and (self.requires_grad or source.requires_grad):
+        raise RuntimeError("set_ has no gradient. Call it under no_grad, or use copy_.")
+    set_data(self, source.detach())
+    return self
+
+
+@method
 def resize(self: Tensor, *sizes: Any) -> Tensor:
     """PyTorch's older name for ``reshape``."""
     return self.reshape(*sizes)

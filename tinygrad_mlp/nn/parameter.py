@@ -19,11 +19,6 @@ class Parameter(Tensor):
     give the values to ``__new__``, as in PyTorch, or to ``__init__``.
     """
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if "__new__" in vars(cls) and cls.__init__ is Parameter.__init__:
-            cls.__init__ = _leave_as_made  # type: ignore[method-assign]
-
     def __new__(cls, data: Any = None, requires_grad: Any = True, *args: Any, **more: Any) -> Self:
         """Take a subclass's values, if it passes them on or its first argument looks like them."""
         self = super().__new__(cls)
@@ -45,11 +40,6 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
-
-
-def _leave_as_made(self: Parameter, *args: Any, **kwargs: Any) -> None:
-    if not hasattr(self, "_array"):
-        Parameter.__init__(self, *args, **kwargs)
 
 
 class Buffer(Tensor):

@@ -582,6 +582,7 @@ class TensorMethods(Casts):
     def select(self, dim: int, index: int, *, out: Tensor | None = None) -> Tensor: """One slice along ``dim``, without that dimension."""
     @overload
     def select(self, *, axis: int, index: int, out: Tensor | None = None) -> Tensor: ...
+    def set_(self, source: Tensor) -> Tensor: """Take the shape of ``source``, and share its memory from now on."""
     def sgn(self) -> Tensor: """The same as ``sign``, as the elements are real."""
     def sgn_(self) -> Self: """``sgn``, written into this tensor."""
     def short(self) -> Tensor: """The tensor as int16."""
