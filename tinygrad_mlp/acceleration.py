@@ -39,6 +39,9 @@ class _Dormant:
     def finish(self) -> None:
         pass
 
+    def is_own(self) -> bool:
+        return True
+
 
 class _Own(threading.local):
     """Each thread keeps what it has learnt, from one ``with`` block to the next."""
@@ -60,8 +63,9 @@ class accelerate:
     def __init__(self, mode: bool = True) -> None:
         if callable(mode):
             raise TypeError("accelerate takes True or False. For a function, use tg.compile.")
-        self._before = active_replayer.get()
-        _switch((self._before or _own.replayer) if mode else None)
+        before = self._before = active_replayer.get()
+        replayer = before if before and before.is_own() else _own.replayer
+        _switch(replayer if mode else None)
 
     def __enter__(self) -> None:
         pass

@@ -1,5 +1,6 @@
 """What replay promises, in loops that have become native code."""
 
+import asyncio
 import bdb
 import contextlib
 import gc
@@ -265,6 +266,24 @@ def test_another_thread_reads_a_waiting_tensor():
         return [*seen, *job.weights()]
 
     both_ways(story)
+
+
+def test_a_thread_with_a_copy_of_the_context_adds_nothing_to_the_stretch():
+    async def main():
+        job.run(6)  # so that there are shortcuts, both from the start and from the loss on
+        for midway in False, True:
+            loss = job.loss() if midway else None
+            tip = replayer.stretch.tip
+            found.extend(await asyncio.to_thread(other.run, 2))
+            await asyncio.to_thread(loss.backward if midway else tg.accelerate)
+            assert replayer.stretch.tip is tip
+        job.optimizer.step()
+
+    job, other, plain, found = Job(), Job(), Job(), []
+    with replaying(patience=1) as replayer:
+        asyncio.run(main())
+    assert_allclose(found, plain.run(7)[:4], rtol=1e-5)
+    assert_allclose(job.weights(), plain.weights(), rtol=1e-4, atol=1e-6)
 
 
 def test_threads_that_watch_a_running_loop_see_only_true_values():

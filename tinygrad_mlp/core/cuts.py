@@ -73,7 +73,7 @@ def refuse_cuts(outputs: Sequence[Tensor], targets: Collection[Node] | None, is_
         if targets is not None and cut.sources and cut.sources.isdisjoint(targets):
             continue
         if is_last or targets is None or not cut.sources:
-            del noted[position]
+            noted.pop(position, None)
         later = [n for n in ancestors(roots, cut.first) if n.order > cut.first and _has_constant(n)]
         recorders = frozenset(node.position[0] for node in later if node.position)
         uses = uses_of(frozenset(cut.stacks), recorders) if later and cut.sources else ()

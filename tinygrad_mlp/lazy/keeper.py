@@ -64,6 +64,10 @@ class Keeper:
         #: If this is a dict, the end of each stretch is added, with whether it ran natively.
         self.log: dict[Entry, bool] | None = None
 
+    def is_own(self) -> bool:
+        """Whether it is this thread's. Others see it in a copy of the context, as asyncio makes."""
+        return get_ident() == self._thread
+
     def doze(self) -> None:
         """Sleep until a step ends, unless that is long in coming."""
         self.stretch, self._sleep, self._left, self._slowest = None, 1.0, 0.0, _LONG_STEP
@@ -92,16 +96,16 @@ class Keeper:
 
     def pause(self, stretch: Stretch, slot: int) -> None:
         """Python needs a value. Another thread computes it for itself, and disturbs nothing."""
-        if self.stretch is stretch and get_ident() == self._thread:
+        if self.stretch is stretch and self.is_own():
             self.stretch = None
             self._end(stretch, slot)
 
     def finish(self) -> None:
         """Do all that has been put off. It is a good place for a sleep to end, too."""
         if (stretch := self.stretch) is None:
-            if self._sleep and self._left <= 0:
+            if self._sleep and self._left <= 0 and self.is_own():
                 self.wake(midway=False)
-        elif stretch.tip is not self.root:
+        elif stretch.tip is not self.root and self.is_own():
             self.stretch = None
             self._end(stretch)
 

@@ -79,8 +79,11 @@ class Replayer(Keeper):
         if stretch is None:
             time = PER_OP + args[0].size * PER_ELEMENT
             self._left -= time * self._in_graph if position else time
-            if self._left < -_BUSY_FOR - self._slowest:  # or Ctrl-C has left none open
+            # The sleep is over, or Ctrl-C has left no stretch open.
+            if self._left < -_BUSY_FOR - self._slowest and self.is_own():
                 self.wake(midway=True)
+            return None
+        if not self.is_own():
             return None
         if op.on_tensors and type(args[0]) is Pending:
             return args[0]
@@ -155,11 +158,13 @@ class Replayer(Keeper):
 
     def composite(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call a function that is made of ops, or repeat what such a call has done here before."""
-        stretch: Any = self.stretch
+        if (stretch := self.stretch) is None:  # another thread has just ended it
+            return function(*args, **kwargs)
         shortcut = stretch.tip.expected.get(function)
         if shortcut is not None and (result := shortcut(stretch, args, kwargs)) is not None:
             return result
-        if not (tensors := hidden_tensors(stretch, function, args, kwargs)) or active_trace.get():
+        tensors = hidden_tensors(stretch, function, args, kwargs)
+        if not (tensors and self.is_own()) or active_trace.get():
             return function(*args, **kwargs)
         before = [(x, x._array, x._node) for x in tensors]
         run = partial(function, *args, **kwargs)
@@ -193,7 +198,7 @@ class Replayer(Keeper):
     def suits(self, order: list[Node]) -> bool:
         """Whether to replay a pass. Only on NumPy does the gradient of a written row cost a row."""
         writes = [node for node in order if node.op is setitem and type(node.value) is Spec]
-        return len(writes) <= MAX_WRITES
+        return len(writes) <= MAX_WRITES and self.is_own()
 
     def repeat_pass(
         self, outputs: Any, gradients: Any, targets: set[Node] | None, kind: tuple[bool, ...]
@@ -316,7 +321,7 @@ class Replayer(Keeper):
         self, rule: Update, operands: list[Array], state: list[np.ndarray]
     ) -> Sequence[np.ndarray] | None:
         """End the stretch with an update, and return its results; or None if it is not done."""
-        if (stretch := self.stretch) is None:
+        if (stretch := self.stretch) is None or not self.is_own():
             return None
         if not ((shortcut := stretch.tip.expected.get(rule.key)) and shortcut(stretch, operands)):
             self._add_update(stretch, rule.key, operands)

@@ -77,7 +77,8 @@ class ReplayedRule:
         fixed = {key: settings.get(key) for key in sorted(names, key=str) if key not in self._live}
         self._identity = (self._identity or object()) if needs_proof else None
         self.key = type(optimizer), self._identity, repr([fixed, map_leaves(bool, self._live)])
-        if needs_proof and not all(isinstance(x, _PLAIN) for x in leaves([fixed, self._live])):
+        others = [x for x in leaves([fixed, self._live]) if not isinstance(x, _PLAIN)]
+        if any(needs_proof or hasattr(x, "shape") for x in others):  # it may change unseen
             self.refuse()
         else:
             self.numbers = [np.array(float(x)) for x in leaves(self._live)]

@@ -34,6 +34,7 @@ class Extension(Routine):
 
     def __init__(self, sample: Stretch, start: Entry, arguments: int) -> None:
         super().__init__(arguments)
+        self.in_this_thread()
         self.sample, self._start, self.stretch = sample, start, self.arguments[0]
         #: The first new slot.
         self.first = start.end

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -103,6 +105,10 @@ class Routine:
     def equal(self, a: Any, b: Any) -> None:
         """``a == b``."""
         self._add("_equal", 0, (a, b))
+
+    def in_this_thread(self) -> None:
+        """The routine runs in the thread that is writing it."""
+        self._add("_in_thread", 0, (Ref(ctypes.c_int64(8 * get_ident()).value),))
 
     def like(self, thing: Any, sample: np.ndarray) -> None:
         """It is an array with the dtype, shape and strides of ``sample``."""

@@ -133,6 +133,11 @@ def _equal(f: _Step) -> None:
     f.give(f.call(external("PyObject_RichCompareBool"), operands, I32).eq(1).astype(I64))
 
 
+def _in_thread(f: _Step) -> None:
+    thread = f.call(external("PyThread_get_thread_ident"), [], I64)
+    f.give((thread * 8).eq(f[0]).astype(I64))
+
+
 def _like(f: _Step) -> None:
     f.demand_instance()
     array, ndim = f.pointer(f[0]), (f.count - 3) >> 1
@@ -225,7 +230,7 @@ def _run() -> FunctionBuilder:
     return f
 
 
-_EFFECTS = _holds, _same, _differs, _equal, _like, _put, _set_item, _untrack
+_EFFECTS = _holds, _same, _differs, _equal, _in_thread, _like, _put, _set_item, _untrack
 _RESULTS = _call, _attempt, _unless, _attribute, _item, _field, _new, _pack
 
 
