@@ -133,6 +133,23 @@ def test_the_command_runs_where_the_libraries_do_not_load(tmp_path):
     assert done.stderr.count("llvmlite failed to load (no libstdc++)") == 1
 
 
+ANOTHER_PYTHON = """
+import ctypes, sys, tinygrad_mlp as tg
+
+del ctypes.pythonapi
+sys.implementation.name = "pypy"
+x = tg.ones(8)
+with tg.accelerate():
+    print(sum((x * 2).sum().item() for _ in range(2000)), tg.compile(tg.sum)(x).item())
+"""
+
+
+@pytest.mark.slow
+def test_a_python_without_cpythons_api_runs_on_numpy(tmp_path):
+    done = run(tmp_path, ANOTHER_PYTHON)
+    assert done.stdout == "32000.0 8.0\n" and done.stderr.count("not a 64-bit") == 1
+
+
 def test_an_old_llvmlite_is_not_used(monkeypatch):
     from tinygrad_mlp.compiler.codegen import jit
 

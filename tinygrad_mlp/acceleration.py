@@ -26,11 +26,11 @@ class _Dormant:
     defers_views = False
 
     def __init__(self) -> None:
-        self._ops = 0.0
+        self._ops, self._thread = 0.0, threading.get_ident()
 
     def defer(self, op: Any, inputs: Any, args: Any, params: Any, position: Any) -> None:
         self._ops += 1 + args[0].size / _ELEMENTS_AN_OP
-        if self._ops > _FIRST_OPS:
+        if self._ops > _FIRST_OPS and self.is_own():
             if type(_own.replayer) is _Dormant:
                 _own.replayer = load("tinygrad_mlp.lazy.replayer").Replayer(_compile)
                 _own.replayer.doze()
@@ -40,7 +40,7 @@ class _Dormant:
         pass
 
     def is_own(self) -> bool:
-        return True
+        return threading.get_ident() == self._thread
 
 
 class _Own(threading.local):

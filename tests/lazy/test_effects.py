@@ -21,11 +21,12 @@ import tinygrad_mlp.nn.functional as F
 from tests.lazy.loops import replaying
 from tinygrad_mlp import acceleration, nn, optim
 from tinygrad_mlp.core.backward import ancestors
-from tinygrad_mlp.core.modes import active_replayer
+from tinygrad_mlp.core.modes import active_replayer, current_scope
 from tinygrad_mlp.core.pending import Pending
 from tinygrad_mlp.lazy import keeper
 from tinygrad_mlp.lazy import replayer as limits
 from tinygrad_mlp.lazy.replayer import Replayer
+from tinygrad_mlp.nn.turns import turns
 
 
 class Job:
@@ -232,6 +233,24 @@ def test_ctrl_c_at_any_line_leaves_a_job_that_goes_on():
             assert job.step().item() == pytest.approx(expected, rel=1e-4, abs=1e-6)
         job.run(20)
         assert is_waiting(job.loss())
+
+
+def test_ctrl_c_as_any_builtin_returns_leaves_no_layer_open():
+    def interrupt(frame, event, argument):
+        nonlocal left
+        left -= event == "c_return" and frame.f_code.co_name in ("__call__", "scoped")
+        if left == 0:
+            raise KeyboardInterrupt  # which also removes the profiler
+
+    job, before = Job(), sys.getprofile()
+    for calls in range(1, 60):
+        left = calls
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            job.loss()
+        sys.setprofile(before)
+        assert current_scope.get() is None and not turns.calls
+    assert left > 0
 
 
 @pytest.mark.slow

@@ -172,6 +172,17 @@ def test_a_rule_whose_python_matters_runs_on_every_step(rule):
     both_ways(story)
 
 
+def test_a_setting_that_is_an_array_may_change_in_place():
+    def story():
+        momentum = np.array(0.9, np.float32)
+        job = Job(lambda params, lr: tg.optim.SGD(params, lr, momentum))
+        job.run(6)
+        momentum /= 2
+        return job.run(4)
+
+    both_ways(story)
+
+
 def test_a_rule_that_is_skipped_follows_all_that_it_can_read(monkeypatch):
     def story():
         job, other = Job(Lion), Job(Lion)

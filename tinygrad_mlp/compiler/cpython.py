@@ -5,6 +5,7 @@ Native guards read objects directly. ``problem`` checks every assumption once, b
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -30,9 +31,10 @@ _MEMBER_DEFINITION, _MEMBER_OFFSET = HEAD + 3, 2  # in a PyMemberDescrObject, an
 _TYPE_VERSION = HEAD + 46  # tp_version_tag
 
 
-def api(name: str, library: Any = ctypes.pythonapi) -> int:
-    """The address of a function of Python's C API."""
-    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+def api(name: str) -> int:
+    """The address of a function of CPython's C API. In another Python it is 0: see ``problem``."""
+    function = getattr(ctypes.pythonapi, name) if hasattr(ctypes, "pythonapi") else 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def word_at(address: int) -> int:
@@ -46,7 +48,8 @@ def _word(thing: object, index: int) -> int:
 
 def immortal(thing: Any) -> Any:
     """Keep ``thing`` through the interpreter's shutdown, when other threads may still use it."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    if hasattr(ctypes, "pythonapi"):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
     return thing
 
 
@@ -167,4 +170,7 @@ def problem() -> str | None:
         return "this is not a 64-bit, little-endian CPython"
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         return "this Python has no GIL"
-    return None if _layout_holds() else "this Python lays out its objects in an unknown way"
+    with contextlib.suppress(StopIteration):  # a field is nowhere to be found
+        if _layout_holds():
+            return None
+    return "this Python lays out its objects in an unknown way"

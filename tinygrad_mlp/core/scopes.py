@@ -16,7 +16,7 @@ from tinygrad_mlp.ops.op import Op
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_scope, _enter, _leave = current_scope.get, current_scope.set, current_scope.reset
+_scope, _enter = current_scope.get, current_scope.set
 _replayer = active_replayer.get
 
 
@@ -33,14 +33,15 @@ def composite(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
-        token, replayer = _enter((name, _scope())), _replayer()
+        outer, replayer = _scope(), _replayer()
         try:
+            _enter((name, outer))  # in here, as Ctrl-C may come when it returns
             if replayer is None or replayer.stretch is None:
                 result = function(*args, **kwargs)
             else:
                 result = replayer.composite(function, args, kwargs)
         finally:
-            _leave(token)
+            _enter(outer)
         if args and type(x := args[0]) is Tensor and not (x._node and x._node.requires_grad):
             note_data(result, x)
         return result

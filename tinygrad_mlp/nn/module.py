@@ -35,7 +35,7 @@ stand_ins: ContextVar[frozenset[int]] = ContextVar("stand_ins", default=frozense
 ITEMS = "_items"
 """The attribute in which a container keeps its contents. It is left out of their names."""
 
-_scope, _enter, _leave = current_scope.get, current_scope.set, current_scope.reset
+_scope, _enter = current_scope.get, current_scope.set
 _HOOK_NAMES = {name for name in vars(Hookable) if name.endswith("_hooks")}
 _DEVICES = ("cpu", "cuda", "mps", "xpu", "meta")
 
@@ -69,9 +69,10 @@ class Module(Stateful):
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run ``forward`` and the hooks round it."""
-        token, calls = _enter((self, _scope())), turns.calls
-        calls.append(call := (get_ident(), id(self)))
-        try:
+        outer, calls, call = _scope(), turns.calls, (get_ident(), id(self))
+        try:  # Ctrl-C may come as any call returns
+            calls.append(call)
+            _enter((self, outer))
             if turns.holders:
                 turns.wait_for_holders()
             if (
@@ -85,8 +86,10 @@ class Module(Stateful):
                 return self.forward(args[0])
             return self.forward(*args, **kwargs)
         finally:
-            calls.remove(call)
-            _leave(token)
+            try:
+                calls.remove(call)
+            finally:
+                _enter(outer)
 
     def compile(self, **options: Any) -> None:
         """Run ``forward`` as native code from now on. ``options`` are those of ``tg.compile``."""
