@@ -128,7 +128,40 @@ def by_a_function_in_a_variable(w, function=scaled):
     return function(w, factor=math.exp(w[0]))
 
 
+def by_a_handler(w):
+    parts = {}
+    parts["size"] = math.exp(w[0])
+    try:
+        return parts["absent"]
+    except KeyError:
+        return sum(w.sum() * x for x in parts.values())
+
+
+def by_a_buffer_of_a_module(w):
+    module = nn.Module()
+    module.register_buffer("offset", tg.tensor(math.exp(w[0])))
+    return w.sum() + module.offset
+
+
+def by_shared_memory(w):
+    array = np.zeros(2)
+    shared = tg.from_numpy(array)
+    array[0] = w[0]
+    return (w * shared).sum()
+
+
+def by_a_loop_over_layers(w):
+    x = filled(w)
+    for layer in lambda x: w * x, tg.sum:
+        x = layer(x)
+    return x
+
+
 LOSSES = [
+    by_a_handler,
+    by_a_buffer_of_a_module,
+    by_shared_memory,
+    by_a_loop_over_layers,
     by_a_setter,
     by_two_methods,
     by_an_argument,
@@ -237,6 +270,37 @@ def test_a_log_may_go_through_methods_and_libraries():
             logging.getLogger("job").debug("%f %f", perplexity, meter.mean())
             (model(w, 2) + w.sum() * 0.5 + tg.mean(w) * 2 + w.mean() * 2).backward()
     assert w.grad.tolist() == pytest.approx([4 * math.e + 5] * 2)
+
+
+class Patience:
+    def __call__(self, loss):
+        self.best = loss
+
+
+class Trainer:
+    def __init__(self):
+        self.w, self.meter = weights(), Meter()
+        self.scheduler = tg.optim.lr_scheduler.ReduceLROnPlateau(tg.optim.SGD([self.w]))
+
+    def step(self, batch):
+        return self.update(batch)
+
+    def update(self, batch):
+        return (self.w * batch).sum()
+
+    def run(self, on_epoch):
+        perplexity = math.exp(self.step(1))
+        self.scheduler.step(perplexity)
+        self.meter.update(perplexity)
+        on_epoch(perplexity)
+        stop = Patience()
+        stop(perplexity)
+        self.step(2).backward()
+        return self.w.grad
+
+
+def test_a_method_is_not_taken_for_its_namesake():
+    assert Trainer().run(print).tolist() == [2, 2]
 
 
 def test_a_program_for_pytorch_gets_pytorchs_gradient(monkeypatch):

@@ -17,7 +17,7 @@ from tinygrad_mlp.core.modes import active_trace, stands_in_for_torch
 from tinygrad_mlp.core.node import Node, clock
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.support.callsite import Position, Site, user_position, user_stack, warn
-from tinygrad_mlp.support.dataflow import Stack, is_kept, uses_of
+from tinygrad_mlp.support.dataflow import Stack, is_kept, uses_among
 
 _ADVICE = (
     "To keep the gradient, use tg.exp for math.exp, tg.stack for a list of tensors, and a tensor "
@@ -75,8 +75,8 @@ def refuse_cuts(outputs: Sequence[Tensor], targets: Collection[Node] | None, is_
         if is_last or targets is None or not cut.sources:
             noted.pop(position, None)
         later = [n for n in ancestors(roots, cut.first) if n.order > cut.first and _has_constant(n)]
-        recorders = frozenset(node.position[0] for node in later if node.position)
-        uses = uses_of(frozenset(cut.stacks), recorders) if later and cut.sources else ()
+        lines = {node.position for node in later if node.position and cut.sources}
+        uses = uses_among(lines, frozenset(cut.stacks)) if lines else ()
         if use := next((node for node in later if node.position in uses), None):
             noted.pop(position, None)
             message = (

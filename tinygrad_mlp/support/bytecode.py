@@ -20,10 +20,12 @@ _is_flat = re.compile(
     r"|dtype|device|long|item|detach|data|searchsorted|(is|arg).*|.*(_like|_zeros|_ones|nonzero)"
 ).fullmatch
 _FILLING = re.compile(r"append(left)?|extend|insert|fill|put|update|setdefault")
+_EMPTYING = ("get", "items", "pop", "values")
+_SHARING, _SETTING = ("as_tensor", "asarray", "from_numpy"), ("register_buffer", "setattr")
 _VARIABLE = re.compile(r"(LOAD|STORE)_(?:FAST|NAME|GLOBAL|DEREF)")
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
-_COMBINING = ("BINARY_OP", "BUILD_LIST", "BUILD_TUPLE", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
-_COMBINING += ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE", "LIST_TO_TUPLE", "CALL_INTRINSIC_1")
+_BUILDING = ("BUILD_LIST", "BUILD_TUPLE", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "MAKE_FUNCTION")
+_COMBINING = ("BINARY_OP", "SET_FUNCTION_ATTRIBUTE", "LIST_TO_TUPLE", "CALL_INTRINSIC_1")
 _ADDING = ("LIST_APPEND", "LIST_EXTEND", "MAP_ADD", "DICT_MERGE", "DICT_UPDATE")
 _PASSING = ("UNARY_NEGATIVE", "GET_ITER", "FOR_ITER", "UNPACK_SEQUENCE", "YIELD_VALUE")
 _IDLE = ("POP_", "JUMP_", "END_", "LOAD_", "STORE_", "PUSH_", "NO", "KW_", "PRECALL", "EXTENDED")
@@ -55,8 +57,8 @@ class Surroundings:
         """Whether other code has left the number in this place."""
         return False
 
-    def gives(self, name: str) -> bool:
-        """Whether a function of this name returns the number without being given it."""
+    def gives(self, code: CodeType, path: Path) -> bool:
+        """Whether ``path`` is a function that returns the number without being given it."""
         return False
 
 
@@ -83,6 +85,7 @@ class Flow:
         steps = list(dis.get_instructions(self.code))
         at = {step.offset: i for i, step in enumerate(steps)}
         ends = [*[step.offset for step in steps[1:]], len(self.code.co_code)]
+        handlers = dis.Bytecode(self.code).exception_entries  # type: ignore[attr-defined]
         seen: dict[int, set[Any]] = {}
         pending = [(0, [_Slot()], set(given))]  # a generator starts by taking a value off
         while pending:
@@ -93,6 +96,9 @@ class Flow:
             seen[i], step = state | seen.get(i, set()), steps[i]
             if step.opname in ("RETURN_VALUE", "YIELD_VALUE"):
                 self.is_returned |= stack[-1].carries
+            for handler in [x for x in handlers if x.start <= step.offset < x.end]:
+                kept = stack[: 1 + handler.depth] + [_Slot()] * (1 + handler.lasti)
+                pending.append((at[handler.target], kept, held))
             # Where a call has several instructions, a frame may point at any of them.
             first = i - (steps[i - 1].opname == "PRECALL")
             span = range(steps[first].offset, ends[i], 2)
@@ -124,6 +130,7 @@ class Flow:
         is_used = any(slot.carries for slot in operands)
         comes_out = is_source and self._inner is not None and self._inner.is_returned
         if actions := _VARIABLE.findall(name):
+            stack += [_Slot()] * (name == "LOAD_GLOBAL" and arg & 1)  # which makes room for a call
             variables = step.argval if len(actions) > 1 else [step.argval]
             for action, variable in zip(actions, variables, strict=True):
                 if action == "LOAD":
@@ -133,9 +140,10 @@ class Flow:
         elif name == "LOAD_CONST" and isinstance(step.argval, str):
             stack.append(_Slot((repr(step.argval),)))
         elif name == "LOAD_CONST" and isinstance(step.argval, CodeType):
-            stack.append(_Slot(carries=self._around.gives(step.argval.co_qualname)))
+            stack.append(_Slot(carries=self._around.gives(self.code, (step.argval.co_qualname,))))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             is_part = comes_out or (top.carries and not _is_flat(step.argval))
+            is_part |= step.argval in _EMPTYING and _has_item(held, top.path)
             stack[-1] = self._load((*top.path, step.argval), held, is_part)
         elif name == "LOAD_SUPER_ATTR":
             stack[-3:] = [self._load(("", step.argval), held)]
@@ -146,20 +154,20 @@ class Flow:
             if value.carries or (is_source and self._inner is None):
                 self._fill(_item(container, key), held)
         elif name in ("BINARY_SUBSCR", "BINARY_SLICE") or step.argrepr == "[]":
-            is_part = comes_out or operands[0].carries
-            stack[depth - 1] = self._load(_item(*operands[:2]), held, is_part)
+            path = _item(*operands[:2])
+            is_any = path == operands[0].path and _has_item(held, path)
+            stack[depth - 1] = self._load(path, held, comes_out or operands[0].carries or is_any)
         elif name in _CALLS:
             arguments = operands[2 : -1 if name == "CALL_KW" else None]
             named = None if name == "CALL_FUNCTION_EX" else keywords
-            carries = self._call(operands[:2], arguments, named, is_source, held)
-            stack[depth - 1] = _Slot(carries=carries)
+            stack[depth - 1] = self._call(operands[:2], arguments, named, is_source, held)
         elif name in _ADDING:
             stack[depth - arg] = _Slot(carries=top.carries or stack[depth - arg].carries)
         elif name == "COPY":
             stack.append(stack[-arg])
         elif name == "SWAP":
             stack[-1], stack[-arg] = stack[-arg], top
-        elif name in _COMBINING:
+        elif name in _BUILDING + _COMBINING:
             stack[depth - 1 :] = [_Slot(carries=is_used or comes_out)]
         elif name in _PASSING:
             stack[-1:] = [_Slot(carries=top.carries or comes_out)] * (1 + max(effect, 0))
@@ -170,7 +178,7 @@ class Flow:
 
     def _load(self, path: Path, held: set[Path], is_part: bool = False) -> _Slot:
         is_local = path[-1] in self.code.co_varnames and len(path) == 1
-        carries = is_part or path in held or (not is_local and self._around.gives(path[-1]))
+        carries = is_part or path in held or (not is_local and self._around.gives(self.code, path))
         is_namesake = not carries and self._around.holds(self.code, path)
         return _Slot(path, carries or is_namesake, is_namesake)
 
@@ -194,18 +202,20 @@ class Flow:
         keywords: tuple[str, ...] | None,
         is_source: bool,
         held: set[Path],
-    ) -> bool:
-        """Whether the result of a call holds the number. For ``f(*args)`` there are no keywords."""
+    ) -> _Slot:
+        """The result of a call. For ``f(*args)`` there are no keywords."""
         path = max(slot.path for slot in head)  # the other is blank
         is_given = any(x.carries for x in args)
         carries = any(x.carries and not x.is_namesake for x in head)
         if is_given and path[1:] and _FILLING.fullmatch(path[-1]):
             self._fill(path[:-1], held)
+        if path[-1] in _SETTING and args[1:] and is_key(args[-2].path[0]):
+            self._assign(("", args[-2].path[0][1:-1]), args[-1], held)
         is_reached = is_given or any(_moved(held, x.path, ()) for x in args)
         inner, flows = self._inner if is_source else None, []
         for code in self._around.callees(self.code, path) if is_reached else ():
             if (bound := _bound(code, args, keywords)) is not None:
-                given = {(name,) for name, x in bound if x.carries}
+                given: set[Path] = {(name,) for name, x in bound if x.carries}
                 given = given.union(*[_moved(held, x.path, (name,)) for name, x in bound])
                 flows.append(self._around.flow(code, frozenset(given)))
         for flow in [*flows, inner] if inner else flows:
@@ -213,10 +223,10 @@ class Flow:
             for name, x in _bound(flow.code, args, keywords) or ():
                 for place in _moved(flow.filled, (name,), x.path):
                     self._fill(place, held)
-        if flows:
-            return carries
-        carries |= is_given or (is_source and inner is None)  # a library computes with it
-        return carries and path != ("float",) and not _is_flat(path[-1])
+        if not flows:  # a library computes with it
+            carries |= is_given or (is_source and inner is None)
+            carries &= path != ("float",) and not _is_flat(path[-1])
+        return _Slot(args[0].path if args and path[-1] in _SHARING else ("",), carries)
 
 
 def _bound(
@@ -244,6 +254,10 @@ def _moved(paths: set[Path], old: Path, new: Path) -> set[Path]:
 def _item(container: _Slot, key: _Slot) -> Path:
     """The items of a dict are told apart by their names. Those of an array count as the whole."""
     return container.path + key.path[:1] if is_key(key.path[0]) else container.path
+
+
+def _has_item(held: set[Path], container: Path) -> bool:
+    return any(rest and is_key(rest[0]) for rest in _moved(held, container, ()))
 
 
 def is_key(part: str) -> bool:
