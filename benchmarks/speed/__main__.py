@@ -114,6 +114,14 @@ def unrepeated(options):
         row(what, short(eager), short(ours), short(ours / eager))
 
 
+def scripts(options):
+    columns = "Script", "torch, s", "`python -m tinygrad_mlp`, s", "Ratio (target)"
+    table("Whole scripts, with start-up and an empty cache", *columns)
+    for script in sorted(Path(__file__).with_name("scripts").glob("*.py")):
+        torch, ours = (contest.whole(*way, script) for way in ([], ["-m", "tinygrad_mlp"]))
+        row(script.stem, short(torch), short(ours), against(torch / ours, 2.5))
+
+
 def fit(options):
     table("A step within an epoch, µs", "Workload", "lax.scan", "tg.fit", "Ratio (target)")
     for work in options.workloads:
@@ -163,7 +171,8 @@ def custom(options):
         if work.kind == "lstm_loop":  # compiled, a loop is up against torch's fused layer
             peers += contest.race(["torch.eager"], dataclasses.replace(work, kind="lstm"), rounds=5)
         contenders = ["torch.ordinary_loop", "tinygrad_mlp.accelerated"]
-        loop, accelerated = contest.race(contenders, work, rounds=5, warm_up=4.0)
+        warm_up = 10.0 if work.kind == "ode" else 4.0
+        loop, accelerated = contest.race(contenders, work, rounds=5, warm_up=warm_up)
         ratios.append((torch / eager, min(peers) / compiled, loop / accelerated))
         row(work.name, *[short(1e3 * t) for t in (*times, accelerated)], *map(short, ratios[-1]))
     columns = zip(*ratios, strict=True)
@@ -302,6 +311,7 @@ TABLES = {
         steps,
         loops,
         unrepeated,
+        scripts,
         fit,
         custom,
         custom_first,

@@ -10,6 +10,8 @@ import math
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 
@@ -116,3 +118,11 @@ def first_and_second(contender, work, count, processes=2, rounds=3):
 def cold(contender, work, count):
     """The median seconds of the first ``count`` steps in a new process, with nothing cached."""
     return first_and_second(contender, work, count, processes=1)[0]
+
+
+def whole(*arguments):
+    """The seconds that Python takes with these arguments, with nothing cached."""
+    with tempfile.TemporaryDirectory() as cache:
+        start, variables = time.perf_counter(), {**os.environ, "TINYGRAD_MLP_CACHE": cache}
+        subprocess.run([sys.executable, *arguments], env=variables, check=True, capture_output=True)
+        return time.perf_counter() - start
