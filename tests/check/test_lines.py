@@ -1,6 +1,8 @@
 """The wrong line of a hand-written backward pass is named, or none is."""
 
+import cProfile
 import pickle
+import sys
 from collections import Counter
 
 import numpy as np
@@ -19,6 +21,12 @@ X, W = RNG.normal(size=(5, 3)), RNG.normal(size=(3, 3))
 
 def bug(program, text):
     return next(each for each in BUGS if each.program == program and text in each.text + " ")
+
+
+def test_a_script_that_a_tool_runs_is_the_users(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", cProfile)
+    planted = bug("objects", "return s * (1 + s)")
+    assert check(planted.load()).culprit.site.line == planted.line
 
 
 @pytest.mark.slow

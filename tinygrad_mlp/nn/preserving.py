@@ -100,13 +100,15 @@ def _used_by(function: FunctionType) -> list[Any]:
 
 
 def _file_of(cls: type) -> str:
+    if cls.__module__ == "__main__":  # under a profiler or a debugger, that module is the tool
+        return ""
     return getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
 
 
 def is_users_class(cls: type) -> bool:
     """Whether a class is the user's own: neither this package's nor an installed library's."""
     file = _file_of(cls)
-    if not file:  # built in, or typed into a notebook
+    if not file:  # built in, or of a script or a notebook
         return cls.__module__ not in sys.builtin_module_names
     return not is_library_file(file)
 
