@@ -7,10 +7,11 @@ divisor is read from the loss's graph, so the loss may be wrapped or written by 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from tinygrad_mlp.core.modes import active_trace
+from tinygrad_mlp.core.modes import active_trace, enable_grad
 from tinygrad_mlp.core.tensor import Tensor, constant, wrap
 from tinygrad_mlp.ops import elementwise, reductions, shape
 
@@ -24,6 +25,17 @@ def terms_of(loss: Tensor, rows: int, mend: bool = True) -> list[Term]:
     With ``mend``, a term of weight 0 is not divided by it, so it and its gradient stay finite.
     """
     return _means_in(loss, rows, mend) or [(loss, _count(rows))]
+
+
+def summands(loss: Callable[[], Tensor], is_mean: bool) -> Tensor | None:
+    """The tensor of which ``loss()`` is the sum or the mean, if its graph can tell."""
+    if active_trace.get() is not None:
+        return None
+    with enable_grad():
+        node = loss()._node
+    if node is None or node.op is not (reductions.mean if is_mean else reductions.sum_):
+        return None
+    return wrap(node.args[0], node.parents[0])
 
 
 def is_opaque(loss: Tensor) -> bool:

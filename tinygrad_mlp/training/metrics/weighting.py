@@ -12,12 +12,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tinygrad_mlp.core.modes import active_trace, enable_grad
-from tinygrad_mlp.core.tensor import Tensor, wrap
+from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.joining import stack
-from tinygrad_mlp.nn.terms import terms_of
+from tinygrad_mlp.nn.terms import summands, terms_of
 from tinygrad_mlp.ops.logic import masked
-from tinygrad_mlp.ops.reductions import mean, sum_
 from tinygrad_mlp.support import tree
 from tinygrad_mlp.training.metrics.additivity import Aggregation
 from tinygrad_mlp.transforms import vmap
@@ -61,14 +59,10 @@ def weighted(
         return [(column.where(weights > 0, 0) * weights).sum() for column in columns]
 
     def from_graph(output: Any, target: Tensor, weights: Tensor) -> list[Tensor]:
-        if active_trace.get() or not any(x.requires_grad for x in tree.leaves(output)):
+        if not any(x.requires_grad for x in tree.leaves(output)):
             return row_by_row(output, target, weights)
-        with enable_grad():
-            node = function(output, target)[0].grad_fn
-        if node is None or node.op is not (sum_ if aggregation == "sum" else mean):
-            return row_by_row(output, target, weights)
-        parts = wrap(node.args[0], node.parents[0])
-        if parts.shape[:1] != weights.shape:
+        parts = summands(lambda: function(output, target)[0], aggregation != "sum")
+        if parts is None or parts.shape[:1] != weights.shape:
             return row_by_row(output, target, weights)
         each = math.prod(parts.shape[1:])
         factors = weights.reshape(-1, *[1] * (parts.ndim - 1))
