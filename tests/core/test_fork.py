@@ -38,7 +38,7 @@ def work():
         {job}
 
 {job}
-thread = threading.Thread(target=work)
+thread = threading.Thread(target=work, daemon=True)
 thread.start()
 for _ in range(20):
     time.sleep(0.002)

@@ -19,13 +19,15 @@ DELAY_SECONDS = 2.0
 @functools.cache
 def _tqdm() -> Any:
     module = load("tqdm.std")
-    fork_waits_for(module.TqdmDefaultWriteLock.th_lock)
-    return module.tqdm
+    # tqdm also has a lock between processes, which a child that is forked or killed can strand.
+    lock = module.TqdmDefaultWriteLock.th_lock
+    fork_waits_for(lock)
+    return type("tqdm", (module.tqdm,), {"_lock": lock, "monitor_interval": 0})
 
 
 def bar(**options: Any) -> Any:
     """A tqdm bar on stderr."""
-    return _tqdm()(**options)
+    return _tqdm()(miniters=1, **options)
 
 
 class _Job:

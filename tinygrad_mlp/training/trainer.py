@@ -293,7 +293,7 @@ class Trainer:
         steps = self.batches.steps
         done = (steps or 0) * self.history.epochs + self.state.position.batches
         total = steps and steps * self.epochs
-        with bar(total=total, initial=done, unit="step", miniters=1) as self._bar:
+        with bar(total=total, initial=done, unit="step") as self._bar:
             yield
 
 
