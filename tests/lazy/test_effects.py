@@ -441,6 +441,26 @@ def test_a_program_that_never_repeats_is_mostly_left_alone(own_replayer):
     assert 0 < seen < 5000
 
 
+def test_samples_that_are_changed_at_random_leave_the_steps_native():
+    class Flipped(tg.utils.data.Dataset):
+        rng = np.random.default_rng(0)
+
+        def __len__(self):
+            return 16 * 12
+
+        def __getitem__(self, i):
+            x = tg.full((4,), i / 100)
+            return -x if self.rng.random() < 0.5 else x
+
+    job = Job()
+    with replaying():
+        for job.x in tg.DataLoader(Flipped(), 16):
+            log = active_replayer.get().log = {}
+            job.step(tg.zeros(16, dtype=tg.int64))
+    (end,) = log
+    assert log[end] and end.tally.runs > 8
+
+
 def test_second_derivatives():
     def story():
         job = Job()

@@ -7,6 +7,7 @@ from typing import Any, Generic
 
 import numpy as np
 
+from tinygrad_mlp.core.modes import active_replayer
 from tinygrad_mlp.core.tensor import as_tensor
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.support import tree
@@ -120,8 +121,9 @@ class DataLoader(Generic[Sample]):
         is_stream = isinstance(dataset, IterableDataset)
         if batches is None:
             samples = dataset if is_stream else map(dataset.__getitem__, self.sampler)
-            return map(self.collate_fn or _converted, samples)
-        return map((self.collate_fn or default_collate) if is_stream else self._batch_at, batches)
+            return _Eager(self.collate_fn or _converted, samples)
+        collate = self.collate_fn or default_collate
+        return _Eager(collate if is_stream else self._batch_at, batches)
 
     def _batch_at(self, indices: Any) -> Any:
         dataset = self.dataset
@@ -133,6 +135,17 @@ class DataLoader(Generic[Sample]):
         fetch = getattr(dataset, "__getitems__", None)
         samples = fetch(indices) if fetch else [dataset[i] for i in indices]
         return (self.collate_fn or default_collate)(samples)
+
+
+class _Eager(map):  # type: ignore[type-arg]
+    """Makes each batch outside replay. Ops on single samples are small, and vary at random."""
+
+    def __next__(self) -> Any:
+        token = active_replayer.set(None)
+        try:
+            return super().__next__()
+        finally:
+            active_replayer.reset(token)
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
