@@ -72,25 +72,40 @@ class _OnlyObserved(Policy):
     may_wait = True
 
 
-@contextlib.contextmanager
-def following(*groups: Iterable[Tensor]) -> Iterator[list[Dependents]]:
+class following:
     """Follow what a block computes from each group of tensors, in place of any other groups."""
-    with contextlib.ExitStack() as stack:
-        trace: Any = active_trace.get() or (groups and stack.enter_context(Trace(_OnlyObserved())))
-        found = [Dependents(trace, group) for group in groups]
-        for dependents in found:
-            trace.observers.append(dependents.observe)
-            stack.callback(trace.observers.remove, dependents.observe)
-        stack.callback(_active.reset, _active.set(found))
-        yield found
+
+    def __init__(self, *groups: Iterable[Tensor]) -> None:
+        active = active_trace.get()
+        self._own = Trace(_OnlyObserved()) if groups and active is None else None
+        self._trace: Any = active or self._own
+        self._found = [Dependents(self._trace, group) for group in groups]
+
+    def __enter__(self) -> list[Dependents]:
+        if self._own:
+            self._own.__enter__()
+        for dependents in self._found:
+            self._trace.observers.append(dependents.observe)
+        self._token = _active.set(self._found)
+        return self._found
+
+    def __exit__(self, *exception: object) -> None:
+        _active.reset(self._token)
+        for dependents in self._found:
+            self._trace.observers.remove(dependents.observe)
+        if self._own:
+            self._own.__exit__()
 
 
 @contextlib.contextmanager
 def as_one_op(operands: Sequence[Any]) -> Iterator[list[Any]]:
     """To whoever is following, the block is one op. It puts its results in the list."""
     results: list[Any] = []
-    with following():
+    token = _active.set(())
+    try:
         yield results
+    finally:
+        _active.reset(token)
     for group in _active.get():
         value_of = group._trace.value_of
         values = [value_of(x) for x in operands if isinstance(x, Tensor)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
@@ -201,10 +200,11 @@ class _Call:
         }
         #: Whether ``forward`` read its inputs in Python or NumPy.
         self.escaped = found.escaped
-        known = {*positions.keys() - map(id, self.extras), *map(id, leaves((args, kwargs)))}
+        passed = leaves([*args, *kwargs.values()])
         #: Whether it left anything behind that depends on them, but has no history to say so.
         self.has_leftovers = any(map(found.is_hidden, self.extras))
         if found.escaped:
+            known = {*positions.keys() - map(id, self.extras), *map(id, passed)}
             others = [item for item in leaves(vars(ctx)) if id(item) not in known]
             self.has_leftovers |= any(map(_may_hold_floats, others))
             self.has_leftovers |= bool(
@@ -212,7 +212,7 @@ class _Call:
             )
         returned = [y for y in results if isinstance(y, Tensor)]
         bases = [y._alias.base for y in returned if y._alias]
-        self.has_leftovers |= found.left_hidden([*leaves((args, kwargs)), *returned, *bases])
+        self.has_leftovers |= found.left_hidden([*passed, *returned, *bases])
 
     def recorded(self, inputs: list[Tensor], results: list[Any]) -> list[Any]:
         """The results, with their history."""
@@ -337,9 +337,9 @@ def _may_hold_floats(item: Any) -> bool:
 
 def _with_leaves(ctx: FunctionCtx, kind: Any, change: Callable[[Any], Any]) -> FunctionCtx:
     """A copy of ``ctx``, with ``change`` applied to everything of one ``kind`` in it."""
-    changed = copy.copy(ctx)
+    changed = object.__new__(FunctionCtx)
     for name, item in vars(ctx).items():
-        if any(isinstance(leaf, kind) for leaf in leaves(item)):
-            new = map_leaves(lambda leaf: change(leaf) if isinstance(leaf, kind) else leaf, item)
-            setattr(changed, name, new)
+        if [leaf for leaf in leaves(item) if isinstance(leaf, kind)]:
+            item = map_leaves(lambda leaf: change(leaf) if isinstance(leaf, kind) else leaf, item)
+        setattr(changed, name, item)
     return changed

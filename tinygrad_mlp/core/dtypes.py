@@ -77,9 +77,16 @@ def to_array(data: Any, dtype: Any = None) -> np.ndarray:
     return array.astype(_check_real(np.dtype(dtype)), copy=False)
 
 
+def dtype_or_default(dtype: Any) -> np.dtype:
+    """``dtype``, if a tensor can have it, or the default one for None."""
+    return get_default_dtype() if dtype is None else _check_real(np.dtype(dtype))
+
+
 def is_mixed_table(data: Any) -> bool:
     """Whether this is a DataFrame whose columns do not share one of NumPy's dtypes for numbers."""
-    dtypes = set(data.dtypes) if hasattr(data, "iloc") and data.ndim == 2 else ()
+    if not (hasattr(data, "iloc") and data.ndim == 2):
+        return False
+    dtypes = set(data.dtypes)
     return len(dtypes) > 1 or any(not isinstance(d, np.dtype) or d.kind == "O" for d in dtypes)
 
 

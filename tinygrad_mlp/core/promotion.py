@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import FLOATS, common_dtype, float32, float64
+from tinygrad_mlp.core.dtypes import FLOATS, common_dtype, float32, float64, int64
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
 from tinygrad_mlp.ops.op import Op
 
@@ -32,7 +32,7 @@ def in_float32(op: Op, operands: Sequence[Any], params: dict[str, Any]) -> Tenso
 def promote(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
     """The operands as Tensors and NumPy scalars, in the dtype that the op works in."""
     dtype: Any = None
-    for x in operands:  # the commonest case, quickly: Tensors of one floating dtype
+    for x in operands:  # the commonest case, quickly: Tensors of one dtype
         if not isinstance(x, Tensor):
             break
         if dtype is None:
@@ -40,7 +40,7 @@ def promote(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
         elif x._array.dtype is not dtype:
             break
     else:
-        if dtype is float32 or dtype in FLOATS:
+        if dtype is float32 or dtype in FLOATS or op.promotion != "float":
             return operands
     if op.promotion is None:
         return [x if isinstance(x, Tensor) else as_tensor(x) for x in operands]
@@ -53,6 +53,8 @@ def promote(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
             return x, _number(op, y, dtype)
         elif type(x) in _NUMBERS and isinstance(y, Tensor) and y._array.dtype in FLOATS:
             return _number(op, x, y._array.dtype), y
+        elif type(y) is int and dtype is int64 and op.promotion == "common":  # or a count
+            return x, np.int64(y)
     return _promote_in_full(op, operands)
 
 

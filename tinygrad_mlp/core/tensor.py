@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Union
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import is_mixed_table, to_array
+from tinygrad_mlp.core.dtypes import dtype_or_default, is_mixed_table, to_array
 from tinygrad_mlp.core.errors import ShapeError, check_device
 from tinygrad_mlp.core.modes import active_trace, check_thread, private_traces
 from tinygrad_mlp.core.node import Handle, Node
@@ -186,7 +186,7 @@ class Tensor(TensorMethods):
         """The tensor in another dtype, or itself if it has that dtype."""
         if self._array.dtype == dtype:
             return self
-        return elementwise.astype(self, dtype=to_array((), dtype).dtype)
+        return elementwise.astype(self, dtype=dtype_or_default(dtype))
 
     def _peek(self, how: str, kind: str = "values") -> Array:
         """The array, for Python to read. See ``trace.Escape`` for ``kind``."""

@@ -73,7 +73,7 @@ print_options: dict[str, Any] = {"precision": 4}
 
 
 def _number(self: Tensor, how: str, kind: str = "values") -> Any:
-    if self.numel() != 1:
+    if self._array.size != 1:
         raise ShapeError(
             f"{how} needs a tensor with one element, but this one has shape {self.shape}. "
             "Reduce it first, with .sum(), .mean(), .any() or .all(), or use .tolist()."
@@ -173,9 +173,9 @@ def __ceil__(self: Tensor) -> int:
 
 @method
 def __index__(self: Tensor) -> int:
-    if self.dtype.kind == "f" or self.ndim:
+    if self._array.dtype.kind == "f" or self._array.shape:
         raise TypeError("Only a 0-d integer tensor can stand in for an int.")
-    return int(self)
+    return int(self._peek("int()").item())
 
 
 @method

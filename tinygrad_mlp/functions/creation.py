@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import common_dtype, get_default_dtype, to_array
+from tinygrad_mlp.core.dtypes import common_dtype, dtype_or_default, to_array
 from tinygrad_mlp.core.errors import ShapeError, check_device
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, method
@@ -35,11 +35,6 @@ def leaf(
     if name is not None:
         x.name = name
     return x.requires_grad_() if requires_grad else x
-
-
-def dtype_or_default(dtype: Any) -> np.dtype:
-    """``dtype``, checked, or the default one for None."""
-    return get_default_dtype() if dtype is None else to_array((), dtype).dtype
 
 
 def new_shape(sizes: tuple[Any, ...], size: Any = None) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,9 +38,10 @@ public()(matmul)
 @named("matmul")
 def _as_matrices(a: Tensor, b: Tensor) -> Tensor:
     """A stack times one matrix is one tall product, and its gradient needs no stack of copies."""
-    rows = a.flatten(0, -2) if a.ndim > 1 else a.unsqueeze(0)
-    product = apply(linalg.matmul, rows, b if b.ndim > 1 else b.unsqueeze(1))
-    return reshaped(product, b.shape[:-2] + a.shape[:-1] + (b.shape[-1:] if b.ndim > 1 else ()))
+    (*batch, inner), right = a._array.shape, b._array.shape
+    rows = reshaped(a, (math.prod(batch), inner))
+    product = apply(linalg.matmul, rows, b if len(right) > 1 else reshaped(b, (inner, 1)))
+    return reshaped(product, (*right[:-2], *batch, *right[1:][-1:]))
 
 
 def _with_dims(name: str, a: Any, b: Any, *ndims: int) -> tuple[Tensor, Tensor]:

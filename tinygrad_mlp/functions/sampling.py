@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_mlp.core.dtypes import common_dtype, float32, float64, int64
+from tinygrad_mlp.core.dtypes import common_dtype, dtype_or_default, float32, float64, int64
 from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.modes import no_grad
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, method
 from tinygrad_mlp.functions.arguments import floating, operand
-from tinygrad_mlp.functions.creation import add_like, dtype_or_default, factory, leaf, new_shape
+from tinygrad_mlp.functions.creation import add_like, factory, leaf, new_shape
 from tinygrad_mlp.functions.generator import Generator, default_generator
 from tinygrad_mlp.functions.registry import public
 from tinygrad_mlp.functions.shape import broadcast_tensors

@@ -23,6 +23,11 @@ def runs_at_once(op: Op, args: list[Array], recorded: bool, stretch: Stretch | N
         return True
     if op.family == "index" and any(x.dtype.kind == "b" for x in args[1:]):
         return True  # a mask gives a shape that depends on its values
+    if op.family == "elementwise" and stretch is not None:  # as below, but quickly
+        for x in args:
+            if x.dtype.kind == "f" or (type(x) is Pending and x.stretch is stretch):
+                return False
+        return True
     waiting = [stretch is None or (type(x) is Pending and x.stretch is stretch) for x in args]
     if op.view:  # so a batch is cut from a data set at once, and at another place each time
         if not any(index.ndim for index in args[1:]):

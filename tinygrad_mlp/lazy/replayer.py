@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,7 @@ MAX_BRANCHES = 16  # more ways to go on than this, and the next op is surely dif
 MAX_WRITES = 4  # to parts of tensors, in a graph whose backward pass is replayed
 
 _BUSY_FOR = 1000.0  # microseconds of ops that a finaliser may run while a stretch is worked on
+_DTYPE = attrgetter("dtype")
 _PLAIN = {op for op in TABLE.values() if not (op.view or op.prepare or op.family == "index")}
 """On floats, these can always be put off."""
 
@@ -90,7 +92,7 @@ class Replayer(Keeper):
         is_plain, recorded = op in _PLAIN and args[0].dtype in FLOATS, position is not None
         gains = is_plain or not runs_at_once(op, args, recorded, stretch)
         if not gains:
-            on_floats = any(x.dtype in FLOATS for x in args)
+            on_floats = not FLOATS.isdisjoint(map(_DTYPE, args))
             is_wanted = self._defers_all or (self.defers_views and op.view and on_floats)
             if not is_wanted or runs_at_once(op, args, recorded, None):
                 self._at_once += self._defers_all or on_floats

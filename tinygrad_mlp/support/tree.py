@@ -44,7 +44,11 @@ def leaves(tree: Any) -> list[Any]:
     """Everything in ``tree`` that is no container, in order."""
     if not isinstance(tree, CONTAINERS):
         return [tree]
-    return [part for _, part in walk(tree) if not isinstance(part, CONTAINERS)]
+    parts = list(tree.values() if isinstance(tree, dict) else tree)
+    for part in parts:
+        if isinstance(part, CONTAINERS):
+            return [part for _, part in walk(tree) if not isinstance(part, CONTAINERS)]
+    return parts
 
 
 def labelled_leaves(tree: Any, label: str = "") -> Iterator[tuple[str, Any]]:

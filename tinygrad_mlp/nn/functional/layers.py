@@ -10,6 +10,7 @@ from tinygrad_mlp.core.errors import ShapeError
 from tinygrad_mlp.core.record import apply
 from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor, as_tensor
+from tinygrad_mlp.functions.shape import reshaped
 from tinygrad_mlp.nn.arguments import floating
 from tinygrad_mlp.ops import linalg
 
@@ -45,9 +46,10 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
 @composite
 def linear_(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The cases of ``linear`` that take several ops. Pictures show them as one."""
-    rows = x.reshape(math.prod(x.shape[:-1]), weight.shape[1])
+    batch, (outputs, inputs) = x._array.shape[:-1], weight._array.shape
+    rows = reshaped(x, (math.prod(batch), inputs))
     out = rows @ weight.T if bias is None else apply(linalg.linear, rows, weight, bias)
-    return out.reshape(*x.shape[:-1], weight.shape[0])
+    return reshaped(out, (*batch, outputs))
 
 
 def _linear_error(shape: tuple[int, ...], sizes: tuple[int, ...], bias: Any) -> ShapeError:

@@ -182,11 +182,16 @@ def binary_cross_entropy(
     p, y = paired("binary_cross_entropy", input, target)
     checked(
         p,
-        ~((p < 0) | (p > 1) | (y < 0) | (y > 1)),  # a NaN passes, and shows in the loss
+        _are_probabilities(p, y),
         demand="binary_cross_entropy needs input and target from 0 to 1. For a network without "
         "a final sigmoid, use binary_cross_entropy_with_logits",
     )
     return reduced(weighted(probability_losses(p, y), weight), reduction, size_average, reduce)
+
+
+@composite
+def _are_probabilities(p: Tensor, y: Tensor) -> Tensor:
+    return ~((p < 0) | (p > 1) | (y < 0) | (y > 1))  # a NaN passes, and shows in the loss
 
 
 @composite

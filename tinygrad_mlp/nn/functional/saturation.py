@@ -19,6 +19,7 @@ import numpy as np
 from tinygrad_mlp.core.dtypes import float32, float64
 from tinygrad_mlp.core.modes import active_trace, grad_enabled
 from tinygrad_mlp.core.node import Node
+from tinygrad_mlp.core.pending import settle
 from tinygrad_mlp.core.tensor import Tensor, constant, wrap
 from tinygrad_mlp.ops.elementwise import astype, clone, logit_cross_entropy, sigmoid
 from tinygrad_mlp.ops.logic import masked, where
@@ -47,15 +48,15 @@ def probability_losses(p: Tensor, y: Tensor) -> Tensor:
     least = float(np.finfo(narrowest).epsneg) if coarse else _LEAST[narrowest]
     _prepare(inputs, p.dtype, least)
     losses = probability_cross_entropy(p, y, least=least)
-    rounded = _in_tails(p) | coarse
-    if active_trace.get() is None and not rounded.any():  # a trace must suit other values too
+    # A trace must suit other values too.
+    if active_trace.get() is None and not (coarse or _in_tails(settle(p)).any()):
         return losses
 
     z = _logits(history)
     again = sigmoid(z).astype(narrowest).astype(p.dtype)
     z = z.astype(np.result_type(z.dtype, p.dtype))
     missed = logit_cross_entropy(z, y) - probability_cross_entropy(again, y, least=least)
-    exact = losses + masked(missed, rounded & _agree(again, p)).astype(p.dtype)
+    exact = losses + masked(missed, (_in_tails(p) | coarse) & _agree(again, p)).astype(p.dtype)
     # The value is that of the probabilities, as under no_grad. But in float64, gradient checks
     # and line searches need a value whose slope is the gradient.
     return exact if narrowest == float64 else graft(losses, exact)
