@@ -191,7 +191,10 @@ def weights():
     return tg.tensor([1.0, 2.0], requires_grad=True)
 
 
-@pytest.mark.parametrize("prepare", [lambda f: f, tg.compile, tg.checkpoint])
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda f: f, *[pytest.param(f, marks=pytest.mark.slow) for f in (tg.compile, tg.checkpoint)]],
+)
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_number_that_comes_back_into_the_loss_is_refused(loss, prepare):
     loss, w = prepare(loss), weights()
