@@ -32,6 +32,7 @@ def test_values_gradients_and_state(case):
             ).backward()
         for a, b in zip(*results, strict=True):
             same(a, b)
+            assert a.is_contiguous() or not b.is_contiguous()  # or a reshape would be no view
         for a, b in zip([*mine, *ours.parameters()], [*other, *theirs.parameters()], strict=True):
             same(a.grad, b.grad)
     for a, b in zip(ours.buffers(), theirs.buffers(), strict=True):

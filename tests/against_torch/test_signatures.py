@@ -191,7 +191,8 @@ def test_each_overload_means_the_same_or_raises(call):
 
 #: PyTorch's keywords, outside nn, that we lack. docs/from-pytorch.md lists them.
 LACKING = """_disable_byteorder_record copy cudnn_enable device grad_variables implicit names
-    out_dtype pickle_module reduce sparse_grad storage wrap get_infos unpack_data unpack_pivots"""
+    out_dtype pickle_module reduce sparse_grad storage wrap get_infos unpack_data unpack_pivots
+    storage_offset stride"""
 #: And its names for arguments that we take by position, or under another name.
 POSITIONAL = """d dim0 dim1 dtype element from_ func indices input mode ndarray num orig_func other
     scalar scalar1 scalar2 sections size tensor_indices_or_sections test_element to"""

@@ -192,6 +192,14 @@ def test_a_divergence_compiles(expression):
     assert_compiles(lambda *xs: d.kl_divergence(*build(*xs)).sum(), cases.tensors(expression, tg))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("expression", cases.DIVERGENCES)
+def test_a_divergence_has_two_derivatives(expression):
+    build = builder(expression, tg)
+    arrays = [cases.ARRAYS[name] for name in cases.names_in(expression)]
+    oracle.assert_derivatives(lambda *xs: d.kl_divergence(*build(*xs)), arrays)
+
+
 @pytest.mark.parametrize("expression", cases.TRANSFORMS)
 def test_a_transform_has_its_inverse_and_its_jacobian(expression):
     transform, x = made(expression), tg.tensor(cases.ARRAYS["p"])

@@ -224,6 +224,30 @@ def test_refusals(call, message):
         call()
 
 
+def test_in_a_program_for_pytorch_constructors_take_arrays_as_it_does(monkeypatch):
+    values, counts = np.ones(2, np.float32), np.arange(2)
+    tg.Tensor(values).zero_(), tg.FloatTensor(values).zero_()
+    assert values.all() and tg.Tensor(counts).dtype == counts.dtype
+    monkeypatch.setitem(sys.modules, "torch", tg)
+    for make in tg.Tensor, tg.FloatTensor, tg.ones(1).new:
+        make(values).mul_(2), make(np.broadcast_to(values, 2)).zero_()
+        assert make(counts).fill_(0.5).tolist() == [0.5, 0.5]
+    assert (values.tolist(), counts.tolist()) == ([8, 8], [0, 1])
+
+
+def test_in_a_program_for_pytorch_parameters_become_views_of_a_vector(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", tg)
+    layer, vector = tg.nn.Linear(2, 1), tg.zeros(3)
+    optimizer = tg.optim.SGD(layer.parameters(), lr=1)
+    for _ in range(4):
+        tg.nn.utils.vector_to_parameters(vector, layer.parameters())
+        vector += 1
+        optimizer.zero_grad()
+        layer(tg.tensor([2.0, 3.0])).backward()
+        optimizer.step()
+    assert vector.tolist() == [*layer.weight[0].tolist(), layer.bias.item()] == [-4, -8, 0]
+
+
 def test_in_a_program_for_pytorch_axis_is_dim(monkeypatch):
     x = tg.tensor([[1.0, 5.0], [3.0, 2.0]])
     assert x.max(axis=1)[0] == 5

@@ -242,6 +242,7 @@ NORMALISED = [
     layer("utils.weight_norm(GRU(4, 2), 'weight_hh_l0', None)", STEPS),
     layer("utils.prune.l1_unstructured(Conv1d(4, 2, 3), 'weight', 0.3)", LINE),
     layer("utils.spectral_norm(ConvTranspose1d(4, 2, 3), n_power_iterations=2)", LINE),
+    layer("utils.prune.ln_structured(Linear(4, 3), 'weight', 1, 2, 0)", STEPS),
     layer("utils.parametrizations.weight_norm(Linear(4, 3), dim=1)", STEPS),
     layer("utils.parametrizations.spectral_norm(Linear(4, 3))", STEPS),
     layer("utils.parametrizations.orthogonal(Linear(4, 4))", STEPS),

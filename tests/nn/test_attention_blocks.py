@@ -38,6 +38,22 @@ def test_blocks_change_nothing(shapes, mask, options, most, long, monkeypatch):
     assert all(map(tg.allclose, derivatives(shapes, mask, **options), wanted))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("long", [1, 100])
+def test_blocks_are_checked_drawn_and_compiled(long, monkeypatch):
+    def loss(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True).sin().sum().named("total")
+
+    monkeypatch.setattr(attention, "MOST_SCORES", 15)
+    monkeypatch.setattr(attention, "LONG", long)
+    x = tg.randn(2, 5, 3, dtype=tg.float64, requires_grad=True)
+    assert tg.gradcheck(loss, x).verdict == "ok"
+    (total := loss(x)).backward()
+    assert "total" in tg.draw(total).text()
+    compiled = tg.compile(tg.grad(loss), strict=True)
+    assert all(tg.allclose(compiled(x.detach()), x.grad) for _ in range(3))
+
+
 def test_memory_grows_with_the_length(monkeypatch):
     monkeypatch.setattr(attention, "MOST_SCORES", 1 << 16)
     layer, x = tg.nn.MultiheadAttention(4, 1), tg.randn(attention.LONG, 1, 4)

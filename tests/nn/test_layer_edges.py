@@ -157,3 +157,11 @@ MISTAKES = {
 def test_mistakes(code):
     with pytest.raises((TypeError, ValueError), match=MISTAKES[code]):
         eval(code, {"nn": nn, "F": F, "rnn": rnn, "ones": tg.ones})
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_write_to_the_flattened_result_of_a_convolution_reaches_it(kind):
+    layer = kind(2, 3, 2, padding=1)
+    features = layer(tg.randn(2, 2, 3, 3)).relu()
+    features.flatten(1)[:] = 7
+    assert (features == 7).all()

@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -163,6 +164,42 @@ def test_compiled_and_eager_steps_mix(kind, options):
         loss = compiled() if way == "c" else mixed.step()
         assert loss.item() == pytest.approx(plain.step().item(), rel=1e-10)
     assert_allclose(mixed.weights(), plain.weights(), rtol=0, atol=1e-11)
+
+
+def test_no_optimiser_goes_untested():
+    kinds = {name for name in optim.__all__ if name[0].isupper()} - {"Optimizer", "LBFGS"}
+    assert kinds == {name for name, _ in OPTIMIZERS + FOR_MATRICES}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "options"), OPTIMIZERS + FOR_MATRICES)
+def test_replayed_steps_equal_eager_ones(kind, options):
+    def impure():
+        losses.append(other.step())
+
+    plain, other, losses = Run(kind, **options), Run(kind, **options), []
+    replayed = tg.compile(impure, strict=True)
+    for _ in range(6):
+        replayed()
+        assert losses[-1].item() == pytest.approx(plain.step().item(), rel=1e-10)
+    assert replayed.report().way == "replayed"
+    assert_allclose(other.weights(), plain.weights(), rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize("as_torch", [False, True])
+@pytest.mark.parametrize("kind", ["Adam", "NAdam", "ASGD"])
+def test_a_state_dict_is_live_only_in_a_program_for_pytorch(kind, as_torch, monkeypatch):
+    if as_torch:
+        monkeypatch.setitem(sys.modules, "torch", tg)
+    run, plain = Run(kind), Run(kind)
+    run.step(), plain.step()
+    key, weight = "ax" if kind == "ASGD" else "exp_avg", plain.model[0].weight
+    run.opt.state_dict()["state"][0][key].fill_(1)
+    if as_torch:
+        plain.opt.state[weight][key].fill_(1)
+    run.step(), plain.step()
+    assert run.weights() == plain.weights()
+    assert tg.equal(run.opt.state_dict()["state"][0][key], plain.opt.state[weight][key])
 
 
 def test_freezing_and_thawing_between_compiled_steps():

@@ -8,7 +8,7 @@ import numpy as np
 
 from tinygrad_mlp.core.dtypes import get_default_dtype
 from tinygrad_mlp.core.errors import check_device
-from tinygrad_mlp.core.modes import grad_enabled, no_grad
+from tinygrad_mlp.core.modes import grad_enabled, no_grad, stands_in_for_torch
 from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, holds_tensors, method
 from tinygrad_mlp.functions.conversion import check_cut
@@ -83,6 +83,9 @@ def __init__(
     if isinstance(values, Tensor) and len(data) == 1 and dtype is None and not requires_grad:
         become(self, values.view_as(values), False, name)
         return
+    if isinstance(values, np.ndarray) and dtype is None and stands_in_for_torch():
+        become(self, from_array(values, get_default_dtype()), requires_grad, name)
+        return
     if type(values) is Size and len(data) == 1:
         values = np.zeros(values, get_default_dtype())
     elif len(data) > 1 or (type(values) is int and not requires_grad):
@@ -137,6 +140,12 @@ def tensor(
     """
     check_device(device)
     return become(object.__new__(Tensor), copy_of(data, dtype, requires_grad), requires_grad, name)
+
+
+def from_array(array: np.ndarray, dtype: np.dtype) -> Tensor:
+    """What ``FloatTensor`` and its kin make of an array. A PyTorch program gets its memory."""
+    is_shared = array.dtype == dtype and array.flags.writeable and stands_in_for_torch()
+    return as_tensor(array) if is_shared else tensor(array, dtype)
 
 
 def from_numpy(array: np.ndarray) -> Tensor:

@@ -10,7 +10,7 @@ from tinygrad_mlp.core.dtypes import NAMED, set_default_dtype
 from tinygrad_mlp.core.errors import check_device
 from tinygrad_mlp.core.size import Size
 from tinygrad_mlp.core.tensor import Tensor, method
-from tinygrad_mlp.functions.construction import tensor
+from tinygrad_mlp.functions.construction import from_array, tensor
 from tinygrad_mlp.functions.creation import zeros
 from tinygrad_mlp.functions.registry import public
 
@@ -105,6 +105,8 @@ def _from_data_or_sizes(data: tuple[Any, ...], dtype: np.dtype, device: Any) -> 
     if len(data) != 1 or isinstance(data[0], int | np.integer | Size):
         return zeros(*(data or [0]), dtype=dtype)
     (values,) = data
+    if isinstance(values, np.ndarray):
+        return from_array(values, dtype)
     return Tensor(values.astype(dtype)) if isinstance(values, Tensor) else tensor(values, dtype)
 
 

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from tinygrad_mlp.core.modes import active_replayer, active_trace, enable_grad, no_grad, quiet
+from tinygrad_mlp.core.modes import (
+    active_replayer,
+    active_trace,
+    enable_grad,
+    no_grad,
+    quiet,
+    stands_in_for_torch,
+)
 from tinygrad_mlp.core.mutation import assign
 from tinygrad_mlp.core.passes import clear_gradients
 from tinygrad_mlp.core.storage import store, writable
@@ -267,12 +274,16 @@ class Optimizer:
     # Saving and showing
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state and the settings, with parameters numbered in order."""
+        """A copy of the state and the settings, with parameters numbered in order.
+
+        Under ``python -m tinygrad_mlp`` the state is the optimiser's own, as in PyTorch.
+        """
         if trace := active_trace.get():
             trace.escape("it reads the optimiser's settings with state_dict()")
         numbers = {p: i for i, p in enumerate(self._listed_params())}
+        states = {i: self.state[p] for p, i in numbers.items() if self.state.get(p)}
         return {
-            "state": {i: _copied(self.state[p]) for p, i in numbers.items() if self.state.get(p)},
+            "state": states if stands_in_for_torch() else _copied(states),
             "param_groups": [
                 _copied({**group, "params": [numbers[p] for p in group["params"]]})
                 for group in self.param_groups

@@ -56,10 +56,11 @@ class FirstOrder(Optimizer):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {betas}.")
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state and the settings, with parameters numbered in order."""
+        """The state and the settings, with one number for what all elements have in common."""
         saved = super().state_dict()
-        for state, key in itertools.product(saved["state"].values(), self._numbers):
-            state[key] = state[key].flatten()[:1].sum()
+        for i, key in itertools.product(saved["state"], self._numbers):
+            state = saved["state"][i]
+            saved["state"][i] = {**state, key: state[key].flatten()[:1].sum()}
         return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -49,7 +49,8 @@ def _channels_first(x: Tensor, axes: int) -> Tensor:
 
 
 def _laid_out_like(x: Tensor, out: Tensor) -> Tensor:
-    return out.transpose(0, 1) if x.ndim == out.ndim else out[:, 0]
+    """Batch first, and contiguous as in PyTorch, so that a write to its reshape reaches it."""
+    return (out.transpose(0, 1) if x.ndim == out.ndim else out[:, 0]).contiguous()
 
 
 def _columns(x: Tensor, windows: Sequence[Window], at: int) -> Tensor:
@@ -275,4 +276,5 @@ def fold(
             f"fold needs input of shape (batch, channels * {area}, {count}) here, not {x.shape}."
         )
     columns = x.reshape(*x.shape[:-2], x.shape[-2] // area, *kernel, *counts)
-    return _inner(_overlapped(columns.movedim((-4, -3), (0, 1)), windows, lengths), margins, sizes)
+    image = _overlapped(columns.movedim((-4, -3), (0, 1)), windows, lengths)
+    return _inner(image, margins, sizes).contiguous()

@@ -94,7 +94,7 @@ def grid_sample(
             image[(batch, *indices)], functools.reduce(operator.and_, insides)[..., None]
         )
         terms.append(values * functools.reduce(operator.mul, weights)[..., None])
-    return functools.reduce(operator.add, terms).movedim(-1, 1)
+    return functools.reduce(operator.add, terms).movedim(-1, 1).contiguous()
 
 
 def _guarded(pixel: Tensor, weight: Tensor, length: int) -> tuple[Tensor, Tensor, Tensor]:

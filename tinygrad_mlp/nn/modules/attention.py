@@ -116,4 +116,4 @@ class MultiheadAttention(Module):
             average_attn_weights=average_attn_weights,
             is_causal=is_causal,
         )
-        return out.transpose(0, 1) if swapped else out, weights
+        return out.transpose(0, 1) if swapped else out.contiguous(), weights

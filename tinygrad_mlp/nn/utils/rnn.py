@@ -129,7 +129,8 @@ def pad_packed_sequence(
             raise ValueError(f"total_length={total_length} is less than the longest, {len(x)}.")
         x = _lengthened(x, (0, total_length - len(x)), value)
     has_step, order = _layout(sequence)
-    return x.transpose(0, 1) if batch_first else x, constant(has_step.sum(0)[order.argsort()])
+    batch = x.transpose(0, 1) if batch_first else x
+    return batch.contiguous(), constant(has_step.sum(0)[order.argsort()])
 
 
 def _lengthened(x: Tensor, widths: tuple[int, ...], value: Any) -> Tensor:
@@ -164,4 +165,4 @@ def pack_sequence(sequences: Sequence[Any], enforce_sorted: bool = True) -> Pack
 
 def unpack_sequence(packed_sequences: PackedSequence) -> list[Tensor]:
     """The inverse of ``pack_sequence``."""
-    return unpad_sequence(*pad_packed_sequence(packed_sequences))
+    return unpad_sequence(*pad_packed_sequence(packed_sequences, True), batch_first=True)
