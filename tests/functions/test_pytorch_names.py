@@ -248,6 +248,12 @@ def test_in_a_program_for_pytorch_parameters_become_views_of_a_vector(monkeypatc
     assert vector.tolist() == [*layer.weight[0].tolist(), layer.bias.item()] == [-4, -8, 0]
 
 
+def test_in_a_program_for_pytorch_floats_are_collated_whole(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", tg)
+    seconds = [1.7e9 + 1, 1.7e9 + 2]
+    assert next(iter(tg.DataLoader(seconds, 2))).tolist() == seconds
+
+
 def test_in_a_program_for_pytorch_axis_is_dim(monkeypatch):
     x = tg.tensor([[1.0, 5.0], [3.0, 2.0]])
     assert x.max(axis=1)[0] == 5
@@ -269,6 +275,7 @@ def test_in_a_program_for_pytorch_one_triangle_of_a_symmetric_matrix_is_enough(m
     lower = tg.tensor([[4.0, 0.0], [2.0, 5.0]], requires_grad=True)
     assert tg.linalg.cholesky(lower).tolist() == [[2, 0], [1, 2]]
     assert tg.linalg.cholesky_ex(lower.T, upper=True).L.tolist() == [[2, 1], [0, 2]]
+    assert tg.allclose(tg.linalg.pinv(lower, hermitian=True) * 16, tg.tensor([[5.0, -2], [-2, 4]]))
     tg.linalg.eigvalsh(lower).prod().backward()
     assert tg.allclose(lower.grad, tg.tensor([[5.0, -2.0], [-2.0, 4.0]]))
 

@@ -118,7 +118,7 @@ def _init_subclass(cls: type[Tensor], **options: Any) -> None:
 
     is_ours = inherited.__module__.partition(".")[0] == "tinygrad_mlp"
     if "__new__" in vars(cls) and "__init__" not in vars(cls) and is_ours:
-        cls.__init__ = unless_made  # type: ignore[method-assign]
+        cls.__init__ = unless_made  # type: ignore[assignment,method-assign]
 
 
 Tensor._make_subclass = staticmethod(_make_subclass)  # type: ignore[attr-defined]  # for __new__

@@ -198,7 +198,7 @@ def _significant(a: Tensor, values: Tensor, atol: Any, rtol: Any) -> Tensor:
 
 
 def _mirrored(a: Tensor, hermitian: bool, name: str) -> Tensor:
-    return linalg.symmetric_part(square_matrices(a, name)) if hermitian else a
+    return linalg.symmetric_part(symmetric_matrices(a, name)) if hermitian else a
 
 
 @with_keywords

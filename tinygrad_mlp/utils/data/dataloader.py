@@ -7,7 +7,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from tinygrad_mlp.core.modes import active_replayer
+from tinygrad_mlp.core.modes import active_replayer, stands_in_for_torch
 from tinygrad_mlp.core.tensor import as_tensor
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.support import tree
@@ -151,6 +151,8 @@ class _Eager(map):  # type: ignore[type-arg]
 def default_collate(batch: Sequence[Any]) -> Any:
     """Make a batch of samples: lists, tuples and dicts part by part, and numbers into a tensor."""
     first = dict(batch[0]) if isinstance(batch[0], Mapping) else batch[0]
+    if isinstance(first, float) and stands_in_for_torch():
+        return as_tensor(list(batch), np.float64)
     if not isinstance(first, tree.CONTAINERS):
         return list(batch) if isinstance(first, str | bytes) else as_tensor(list(batch))
     if not isinstance(first, dict) and any(len(sample) != len(first) for sample in batch):
