@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -77,9 +78,10 @@ def column_stack(tensors: Iterable[Any]) -> Tensor:
     return cat([x if x.ndim > 1 else x.reshape(x.numel(), 1) for x in map(as_tensor, tensors)], 1)
 
 
-def _cut(x: Tensor, dim: int, edges: Iterable[int | None]) -> tuple[Tensor, ...]:
-    axis = axis_of(dim, x.ndim)
-    return tuple(along(x, axis, slice(*pair)) for pair in itertools.pairwise(edges))
+def _cut(x: Tensor, dim: int, edges: Iterable[int]) -> tuple[Tensor, ...]:
+    before = (slice(None),) * axis_of(dim, len(x._array.shape))
+    parts = itertools.starmap(slice, itertools.pairwise(map(operator.index, edges)))
+    return tuple([apply(indexing.getitem, x, index=(*before, part, ...)) for part in parts])
 
 
 def _positive(count: int, what: str) -> int:
@@ -111,8 +113,9 @@ def split(
 def chunk(input: Any, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """At most ``chunks`` views of one size (the last may be smaller)."""
     x = as_tensor(input)
-    size = math.ceil(x.size(dim) / _positive(chunks, "The number of chunks"))
-    return split(x, size or [0] * chunks, dim)
+    total = x.size(dim)
+    size = math.ceil(total / _positive(chunks, "The number of chunks"))
+    return _cut(x, dim, [*range(0, total, size), total] if size else [0] * (chunks + 1))
 
 
 @public()
@@ -122,7 +125,7 @@ def tensor_split(input: Any, indices_or_sections: Any, dim: int = 0) -> tuple[Te
     if np.ndim(cuts) == 0:
         size, spare = divmod(x.size(dim), _positive(int(cuts), "The number of sections"))
         cuts = [i * size + min(i, spare) for i in range(1, cuts)]
-    return _cut(x, dim, [0, *cuts, None])
+    return _cut(x, dim, [0, *cuts, x.size(dim)])
 
 
 @public()
@@ -181,7 +184,7 @@ def roll(input: Any, shifts: Any, dims: Dims = None) -> Tensor:
     if len(listed(shifts)) != len(listed(dims)) or not listed(dims):
         raise ValueError(f"roll needs one shift for each dim, but got {shifts} and {dims}.")
     for shift, dim in zip(listed(shifts), listed(dims), strict=True):
-        x = cat(_cut(x, dim, [0, -shift % (x.size(dim) or 1), None])[::-1], dim)
+        x = cat(_cut(x, dim, [0, -shift % (x.size(dim) or 1), x.size(dim)])[::-1], dim)
     return x
 
 

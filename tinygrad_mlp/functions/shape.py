@@ -24,7 +24,7 @@ only_method = public(function=False)
 class ElementCount(int):
     """``x.size`` counts the elements, as in NumPy. ``x.size()`` is the shape, as in PyTorch."""
 
-    shape_: Size
+    shape_: tuple[int, ...]
 
     @overload
     def __call__(self, dim: int) -> int: ...
@@ -32,15 +32,17 @@ class ElementCount(int):
     def __call__(self, dim: None = None) -> Size: ...
     def __call__(self, dim: int | None = None) -> Any:
         """The shape, or the size of one dimension."""
-        if dim is not None and not self.shape_:
+        if dim is None:
+            return Size(self.shape_)
+        if not self.shape_:
             raise IndexError("A 0-d tensor has no dimensions to give the size of.")
-        return self.shape_ if dim is None else self.shape_[axis_of(dim, len(self.shape_))]
+        return self.shape_[axis_of(dim, len(self.shape_))]
 
 
 def _size(x: Tensor) -> ElementCount:
     """``x.size()`` is the shape, as in PyTorch; ``x.size`` counts the elements, as in NumPy."""
-    size = ElementCount(math.prod(x._array.shape))
-    size.shape_ = x.shape
+    size = ElementCount(math.prod(shape := x._array.shape))
+    size.shape_ = shape
     return size
 
 
