@@ -78,8 +78,8 @@ class following:
     def __init__(self, *groups: Iterable[Tensor]) -> None:
         active = active_trace.get()
         self._own = Trace(_OnlyObserved()) if groups and active is None else None
-        self._trace: Any = active or self._own
-        self._found = [Dependents(self._trace, group) for group in groups]
+        trace: Any = active or self._own
+        self._trace, self._found = trace, [Dependents(trace, group) for group in groups]
 
     def __enter__(self) -> list[Dependents]:
         if self._own:
