@@ -163,8 +163,8 @@ class Bucket:
 
 def share_memory(params: list[Tensor]) -> bool:
     """Whether two are tied, as by ``a.data = b.data``. Each must then see the other's update."""
-    shared = [p for p in params if p._alias is not None]
-    if len({p._alias.storage for p in shared}) == len(shared):  # type: ignore[union-attr]
+    shared = {p: alias.storage for p in params if (alias := p._alias)}
+    if len({*shared.values()}) == len(shared):
         return False
     spans = sorted(np.lib.array_utils.byte_bounds(np.asarray(p._array)) for p in shared)
     return any(start < stop for (_, stop), (start, _) in itertools.pairwise(spans))
