@@ -158,11 +158,15 @@ def scan_of_ops(
     """``scan`` of ``f(setting, carry, x, shared)``, which only applies ops to its arguments.
 
     So it needs no proof, and is traced once for all calls. The tuples are flat, and the last two
-    may hold None.
+    may hold None. There is at least one step.
     """
     operands = _present([*init, *xs, *shared])
     if not _may_roll(len(xs[0])) or any(0 in x.shape for x in operands):
-        return scan(lambda carry, x: f(setting, carry, x, shared), init, xs, reverse=reverse)
+        order, carry, outputs = slice(None, None, -1 if reverse else 1), init, []
+        for i in range(len(xs[0]))[order]:
+            carry, y = f(setting, carry, _taken([*xs], i), shared)
+            outputs.append(y)
+        return carry, stack(outputs[order])
     loop = _loop_of(f, setting, *[tuple(_specs(part)) for part in (init, xs, shared)], reverse)
     *last, ys = run_as_one(loop, operands)
     return tuple(last), ys

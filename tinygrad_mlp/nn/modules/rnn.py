@@ -7,6 +7,7 @@ import math
 from typing import Any, TypeAlias
 
 from tinygrad_mlp.core.errors import ShapeError
+from tinygrad_mlp.core.scopes import composite
 from tinygrad_mlp.core.tensor import Tensor
 from tinygrad_mlp.functions.joining import cat, stack
 from tinygrad_mlp.nn import functional as F
@@ -64,6 +65,44 @@ def _layer_step(mode: str, old: State, row: Any, weights: Any) -> tuple[State, T
     if is_running is not None:
         new = tuple(where(is_running, a, b) for a, b in zip(new, old, strict=True))
     return new, new[0]
+
+
+@composite
+def recurrent_cell(x: Tensor, mode: str, state: State, weights: tuple[Any, ...]) -> State:
+    """One step, given the two weights and then the two biases."""
+    return _step(mode, linear(x, weights[0], weights[2]), state, weights[1], weights[3])
+
+
+@composite
+def recurrent_layers(
+    x: Tensor, mode: str, running: Any, state: State, weights: Any, directions: int, dropout: float
+) -> tuple[Tensor, ...]:
+    """The outputs, and then the parts of the last states. Each layer has a row of ``state``."""
+    last_states = []
+    for start in range(0, len(weights), directions):
+        x = F.dropout(x, dropout) if start and dropout else x
+        outputs = []
+        for i in range(start, start + directions):
+            first = tuple(part[i] for part in state)
+            last, output = _along(mode, x, running, first, weights[i], reverse=i > start)
+            last_states.append(last)
+            outputs.append(output)
+        x = cat(outputs, 2) if directions == 2 else outputs[0]
+    return x, *map(stack, zip(*last_states, strict=True))
+
+
+def _along(
+    mode: str, x: Tensor, running: Any, state: State, weights: list[Tensor], reverse: bool
+) -> tuple[State, Tensor]:
+    """One layer in one direction. Where a sequence is not ``running``, its state stays."""
+    has_bias, has_projection = len(weights) > 3, len(weights) % 2
+    input_bias, state_bias = weights[2:4] if has_bias else (None, None)
+    if has_bias and mode != "GRU":  # the two are only ever added
+        input_bias, state_bias = weights[2] + weights[3], None
+    rows = linear(x, weights[0], input_bias), running
+    shared = weights[1], state_bias, weights[-1] if has_projection else None
+    scan = load("tinygrad_mlp.transforms.scan").scan_of_ops
+    return scan(_layer_step, mode, state, rows, shared, reverse)
 
 
 _GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
@@ -154,8 +193,8 @@ class RNNCellBase(_Recurrent):
         state = self._first_state(hx, x, [(*x.shape[:-1], self.hidden_size)] * parts)
         if is_single := x.ndim == 1:
             x, state = x[None], tuple(part[None] for part in state)
-        from_input = F.linear(x, weight, self.bias_ih)
-        state = _step(self._mode, from_input, state, self.weight_hh, self.bias_hh)
+        weights = weight, self.weight_hh, self.bias_ih, self.bias_hh
+        state = recurrent_cell(x, self._mode, state, weights)
         state = tuple(part[0] for part in state) if is_single else state
         return state if parts == 2 else state[0]
 
@@ -280,39 +319,14 @@ class RNNBase(_Recurrent):
         if is_single:
             x, state = x[:, None], tuple(part[:, None] for part in state)
 
-        x, state = self._layers(x, running, state, weights)
+        settings = len(weights) // self.num_layers, self.dropout if self.training else 0.0
+        results = recurrent_layers(x, self.mode, running, state, weights, *settings)
+        x, state = results[0], results[1:]
 
         if is_single:
             x, state = x[:, 0], tuple(part[:, 0] for part in state)
         output = packed_like(input, x) if is_packed else x.transpose(0, 1) if swapped else x
         return output, state if len(state) == 2 else state[0]
-
-    def _layers(
-        self, x: Tensor, running: Any, state: State, weights: list[list[Tensor]]
-    ) -> tuple[Tensor, State]:
-        directions, last_states = len(weights) // self.num_layers, []
-        for layer in range(self.num_layers):
-            x = F.dropout(x, self.dropout, self.training) if layer else x
-            outputs = []
-            for i in range(layer * directions, (layer + 1) * directions):
-                first = tuple(part[i] for part in state)
-                last, output = self._along(x, running, first, weights[i], i % directions == 1)
-                last_states.append(last)
-                outputs.append(output)
-            x = cat(outputs, 2) if directions == 2 else outputs[0]
-        return x, tuple(map(stack, zip(*last_states, strict=True)))
-
-    def _along(
-        self, x: Tensor, running: Any, state: State, weights: list[Tensor], reverse: bool
-    ) -> tuple[State, Tensor]:
-        """One layer in one direction. Where a sequence is not ``running``, its state stays."""
-        input_bias, state_bias = weights[2:4] if self.bias else (None, None)
-        if self.bias and self.mode != "GRU":  # the two are only ever added
-            input_bias, state_bias = weights[2] + weights[3], None
-        rows = F.linear(x, weights[0], input_bias), running
-        shared = weights[1], state_bias, weights[-1] if self.proj_size else None
-        scan = load("tinygrad_mlp.transforms.scan").scan_of_ops
-        return scan(_layer_step, self.mode, state, rows, shared, reverse)
 
 
 class RNN(RNNBase):
