@@ -453,12 +453,33 @@ def test_samples_that_are_changed_at_random_leave_the_steps_native():
             return -x if self.rng.random() < 0.5 else x
 
     job = Job()
-    with replaying():
+    with replaying() as replayer:
         for job.x in tg.DataLoader(Flipped(), 16):
-            log = active_replayer.get().log = {}
+            log = replayer.log = {}
             job.step(tg.zeros(16, dtype=tg.int64))
     (end,) = log
     assert log[end] and end.tally.runs > 8
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Linear(6, 6), lambda: nn.GRUCell(6, 6), lambda: nn.LayerNorm(6)]
+)
+def test_a_loop_of_inference_that_reads_nothing_runs_natively(make, monkeypatch):
+    monkeypatch.setattr(limits, "_TURN", 100)
+
+    def story():
+        tg.manual_seed(0)
+        layer, x = make(), tg.randn(2, 6)
+        with tg.no_grad():
+            for _ in range(200):
+                x = layer(x).tanh() + 0.1 * x
+        return x
+
+    expected = story()
+    with replaying() as replayer:
+        found = story()
+    assert_allclose(found, expected, atol=1e-5)
+    assert any(is_native and end.tally.runs > 2 for end, is_native in replayer.log.items())
 
 
 def test_second_derivatives():

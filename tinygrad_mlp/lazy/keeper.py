@@ -54,7 +54,7 @@ class Keeper:
         self._shortcuts: Any = None
         self.root = Entry()
         self._entries = self._programs = self._arenas = 0
-        #: The most ops, and the most time, of any stretch so far.
+        #: The most ops of any stretch so far, and the most time of any lately.
         self._longest, self._slowest = 0, 0.0
         #: For how long ops are to pass unseen, if at all; and how much of that is left.
         self._sleep = self._left = 0.0
@@ -76,6 +76,8 @@ class Keeper:
         """Open a stretch. One that begins ``midway`` will not recur, and has a tree of its own."""
         self._budget.note_slept(self._sleep - self._left)
         self._sleep = self._left = 0.0
+        if midway:  # no step has ended for so long that the slowest is a thing of the past
+            self._slowest = 0.0
         self.stretch = Stretch(self, Entry() if midway else self.root)
 
     def _keeps_waiting(self, stretch: Stretch) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 
 from tinygrad_mlp.core.backward import walk
 from tinygrad_mlp.core.dtypes import FLOATS
-from tinygrad_mlp.core.modes import active_trace, current_scope, grad_enabled
+from tinygrad_mlp.core.modes import Scope, active_trace, current_scope, grad_enabled
 from tinygrad_mlp.core.node import Node, Spec, clock
 from tinygrad_mlp.core.pending import Layout, Pending
 from tinygrad_mlp.core.storage import keep
@@ -36,6 +36,7 @@ from tinygrad_mlp.lazy.samples import (
     SamplePass,
     Span,
     hidden_tensors,
+    is_layer,
     is_only_ops,
     needs_python,
 )
@@ -44,12 +45,15 @@ from tinygrad_mlp.ops import TABLE
 from tinygrad_mlp.ops.indexing import setitem
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import Position, user_position
+from tinygrad_mlp.support.tree import leaves
 
 MAX_LENGTH, MAX_BYTES = 4000, 2**28  # of one stretch, before it is ended
 GRAPHS = 5  # times as long a stretch may be, so that a graph and its backward pass stay together
+_WITHIN = 4  # times as many bytes within a function, whose largest arrays native code never stores
 MAX_BRANCHES = 16  # more ways to go on than this, and the next op is surely different each time
 MAX_WRITES = 4  # to parts of tensors, in a graph whose backward pass is replayed
 
+_TURN = 1000.0  # microseconds of ops, that repay a stretch of their own
 _BUSY_FOR = 1000.0  # microseconds of ops that a finaliser may run while a stretch is worked on
 _DTYPE = attrgetter("dtype")
 _PLAIN = {op for op in TABLE.values() if not (op.view or op.prepare or op.family == "index")}
@@ -108,7 +112,7 @@ class Replayer(Keeper):
             stretch.extend_key(key, op, args)
             entry, array = stretch.tip.next.get(key := tuple(key)), None
             if entry is None:
-                if self._is_full(stretch.tip, op, recorded):
+                if _is_full(stretch, op, inputs, recorded):
                     self._end(stretch)
                     return self.defer(op, inputs, args, params, position)
                 entry, array = self._add_op(stretch, key, Call(op, params), args)
@@ -131,16 +135,6 @@ class Replayer(Keeper):
             raise
         self.stretch = stretch
         return result
-
-    def _is_full(self, tip: Entry, op: Op, recorded: bool) -> bool:
-        """Whether to end a stretch rather than go on in a new way."""
-        if recorded and tip.differentiated:
-            return True  # the next pass of a training loop begins
-        longest = MAX_LENGTH * (GRAPHS if tip.recorded else 1)
-        if tip.length < longest and tip.nbytes < MAX_BYTES:
-            return len(tip.next) >= MAX_BRANCHES and tip.previous is not None
-        # Waiting for the op that it began with cuts a long loop at the same place each time.
-        return op is tip.opening or tip.length > 2 * longest or tip.nbytes > 2 * MAX_BYTES
 
     def _add_op(
         self, stretch: Stretch, key: Any, call: Call, args: list[Array]
@@ -165,6 +159,10 @@ class Replayer(Keeper):
         shortcut = stretch.tip.expected.get(function)
         if shortcut is not None and (result := shortcut(stretch, args, kwargs)) is not None:
             return result
+        is_outermost = not _is_function(current_scope.get()[1])  # type: ignore[index]
+        if is_outermost and _comes_round(stretch, args) and is_layer(function) and self.is_own():
+            self.finish()
+            return self.composite(function, args, kwargs)
         tensors = hidden_tensors(stretch, function, args, kwargs)
         if not (tensors and self.is_own()) or active_trace.get():
             return function(*args, **kwargs)
@@ -351,6 +349,37 @@ class Replayer(Keeper):
         except BaseException:
             self._recover(stretch)
             raise
+
+
+def _is_full(stretch: Stretch, op: Op, inputs: Sequence[Any], recorded: bool) -> bool:
+    """Whether to end a stretch rather than go on in a new way."""
+    tip, is_within = stretch.tip, _is_function(current_scope.get())
+    if recorded and tip.differentiated:
+        return True  # the next pass of a training loop begins
+    if op.family == "stacked" and not is_within and _comes_round(stretch, inputs):
+        return True
+    longest = MAX_LENGTH * (GRAPHS if tip.recorded else 1)
+    most = MAX_BYTES * (_WITHIN if is_within else 1)
+    if tip.length < longest and tip.nbytes < most:
+        return len(tip.next) >= MAX_BRANCHES and tip.previous is not None
+    # Waiting for the op that it began with cuts a long loop at the same place each time.
+    return op is tip.opening or tip.length > 2 * longest or tip.nbytes > 2 * most
+
+
+def _comes_round(stretch: Stretch, operands: Sequence[Any]) -> bool:
+    """Whether a layer uses a parameter again with no graph being made, as loops of inference do.
+
+    Such a loop may read no value until its end. As one stretch it would seldom recur.
+    """
+    tip = stretch.tip
+    if tip.recorded or tip.differentiated or tip.cost < _TURN or grad_enabled.get():
+        return False
+    weights = (x._array for x in leaves(operands) if isinstance(x, Tensor) and x.requires_grad)
+    return any(map(stretch.has_used, weights))
+
+
+def _is_function(scope: Scope) -> bool:
+    return scope is not None and type(scope[0]) is str
 
 
 def _walk_one(

@@ -118,6 +118,11 @@ class SamplePass(NamedTuple):
         return is_one_entry and not any(needs_python(node, self.targets) for node in ops)
 
 
+def is_layer(function: Any) -> bool:
+    """Whether a composite function is one of ``nn``'s."""
+    return bool(function.__module__.startswith("tinygrad_mlp.nn."))
+
+
 def hidden_tensors(stretch: Stretch, function: Any, args: Any, kwargs: Any) -> list[Tensor] | None:
     """The tensors of a call, if it cannot see their values without ending the stretch.
 
@@ -132,8 +137,7 @@ def hidden_tensors(stretch: Stretch, function: Any, args: Any, kwargs: Any) -> l
                     return None
                 if x._alias is not None and (x._alias.storage.loans or not x._alias.storage.held):
                     return None  # its ops would take copies, which would pass for constants
-                is_layer = function.__module__.startswith("tinygrad_mlp.nn.")
-                if not (is_layer or (tensors and x.requires_grad and x.is_leaf)):
+                if not (is_layer(function) or (tensors and x.requires_grad and x.is_leaf)):
                     return None
             tensors.append(x)
         elif type(x) is tuple or type(x) is list:

@@ -98,6 +98,13 @@ class Stretch:
                 found.append(self.slots[id(x.array if type(x) is Pending else x)])
         return found
 
+    def has_used(self, x: Array) -> bool:
+        """Whether an array is an operand or a result of one of the entries so far."""
+        if type(x) is Pending and x.stretch is self:
+            return True
+        end = self.tip.end
+        return self.slots.get(id(x.array if type(x) is Pending else x), end) < end
+
     def arguments(self, entry: Entry) -> list[Array]:
         """The operands of an entry, as arrays."""
         if self.deferred:
