@@ -147,17 +147,21 @@ class _Search(Cutter):
 
 
 def _cheap_and_large(nodes: list[IRNode], cut: Cut) -> set[IRNode]:
-    """The large nodes that follow from far smaller ones, as the scores of attention do."""
+    """The large nodes that follow from far smaller ones, as the scores of attention do.
+
+    A mere copy, such as that of a convolution's windows, need only be larger than its source.
+    """
     found: set[IRNode] = set()
     for node in nodes:
-        size = math.prod(node.shape)
-        if 4 * size < RECOMPUTED_BLOCKS * BLOCK_BYTES or node not in cut:  # as float32
+        size, is_copy = math.prod(node.shape), node.op == "copy" or node.kind == "alias"
+        least, ratio = (LEAST_BLOCKS, 1.5) if is_copy else (RECOMPUTED_BLOCKS, 4)
+        if 4 * size < least * BLOCK_BYTES or node not in cut:  # as float32
             continue
-        large = [(x, i) for x, i in cut[node].sources(node) if 4 * math.prod(x.shape) > size]
+        large = [(x, i) for x, i in cut[node].sources(node) if ratio * math.prod(x.shape) > size]
         are_free = all(
             x.kind in SOURCES or (x in found and is_aligned(cut, x, i)) for x, i in large
         )
-        if (node.kind == "map" and are_free) or (node.kind == "product" and not large):
+        if (node.kind in ("map", "alias") and are_free) or (node.kind == "product" and not large):
             found.add(node)
     return found
 
