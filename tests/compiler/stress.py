@@ -1,7 +1,8 @@
 """Threads that predict, train, load, compile and fork, all at once, on one model.
 
-Run ``python -m tests.compiler.stress SECONDS``. It prints how often each job ran, and fails if a
-value was wrong or a job hung.
+Run ``python -m tests.compiler.stress SECONDS [WIDTH]``. It prints how often each job ran, and fails
+if a value was wrong or a job hung. A wide model uses native threads. In a narrow one, the threads
+interrupt each other's Python far more often.
 """
 
 import copy
@@ -36,10 +37,10 @@ def training_step(model, optimizer):
     return step
 
 
-def jobs():
+def jobs(width):
     """Each writes the values that the shared model already has, so no result may ever change."""
     tg.manual_seed(0)
-    shared, x, y = nn.MLP([8, 256, 256, 2]), tg.randn(600, 8), tg.randint(0, 2, (600,))
+    shared, x, y = nn.MLP([8, width, width, 2]), tg.randn(600, 8), tg.randint(0, 2, (600,))
     weights = copy.deepcopy(shared.state_dict())
     expected = shared(x).detach().clone()
     expected_loss = F.cross_entropy(expected[:64], y[:64])
@@ -62,15 +63,15 @@ def jobs():
         shared.load_state_dict(weights)
         for parameter in shared.parameters():
             parameter.data = parameter.detach().clone()
-        np.full((256, 256), 1e3, np.float32)  # which takes the memory that was freed
-        time.sleep(0.002)
+        np.full((width, width), 1e3, np.float32)  # which takes the memory that was freed
+        time.sleep(width * 8e-6)
 
     def train_shared():
         step = resting_compiled if next(turns) % 5 else resting
         close(step(x[:64], y[:64]), expected_loss)
 
     def trained():
-        model = nn.MLP([8, 256, 256, 2])
+        model = nn.MLP([8, width, width, 2])
         model.load_state_dict(weights)
         step = tg.compile(training_step(model, optim.Adam(model.parameters())), strict="pure")
         return [step(x, y).item() for _ in range(10)]
@@ -104,12 +105,12 @@ def jobs():
     return [*threads, fork] if hasattr(os, "fork") else threads
 
 
-def main(seconds):
+def main(seconds, width=256):
     warnings.filterwarnings("ignore", ".*(fork|zero_grad|step)")
     faulthandler.enable()
     tg.set_num_threads(2)
-    sys.setswitchinterval(1e-4)
-    work, stop = jobs(), threading.Event()
+    sys.setswitchinterval(width * 4e-7)
+    work, stop = jobs(width), threading.Event()
 
     def repeat(job):
         try:
@@ -140,4 +141,4 @@ def main(seconds):
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))

@@ -211,8 +211,9 @@ def test_over_batches_stops_at_a_bad_batch_with_the_earlier_ones_done():
         step.over_batches((x, y), rows[0])
 
 
-def test_threads_that_predict_train_load_compile_and_fork_at_once():
-    command = [sys.executable, "-m", "tests.compiler.stress", "4"]
+@pytest.mark.parametrize("size", [("4", "256"), pytest.param(("15", "4"), marks=pytest.mark.slow)])
+def test_threads_that_predict_train_load_compile_and_fork_at_once(size):
+    command = [sys.executable, "-m", "tests.compiler.stress", *size]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
 

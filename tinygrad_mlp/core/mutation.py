@@ -58,9 +58,14 @@ def assign(target: Tensor, new: Tensor, name: str = "an in-place write") -> Tens
     ``new`` must be a fresh result or a leaf: two tensors must not end up with one node.
     """
     if new._array.shape != target._array.shape:
+        advice = (
+            "Use its result, without out=."
+            if "out=" in name
+            else "Write x = x + y rather than x += y."
+        )
         raise ShapeError(
             f"{name} at {user_site()} gives shape {new.shape}, which does not fit in the "
-            f"tensor's {target.shape}. Write x = x + y rather than x += y."
+            f"tensor's {target.shape}. {advice}"
         )
     if new._array.dtype != target._array.dtype:
         if not np.can_cast(new.dtype, target.dtype, "same_kind") and new.dtype.kind != "i":
@@ -151,12 +156,12 @@ def _check_writable(target: Tensor, name: str, values: Tensor) -> Tensor | None:
     if private_traces:
         check_thread(target, values)
     base, brings_history = target, values.requires_grad
-    if target._alias is not None:
-        storage, _, owner = target._alias
+    if (alias := target._alias) is not None:  # read once, as another thread may replace it
+        storage, _, owner = alias
         if owner is not None and owner._alias and owner._alias.storage is storage:
             base = owner
     recorded = grad_enabled.get() and (brings_history or base.requires_grad)
-    if target._alias is not None:
+    if alias is not None:
         expanded = _repeats_elements(target) or (recorded and _repeats_elements(base))
         if expanded or (storage.loans and not storage.array.flags.writeable):
             cause = "is expanded from fewer elements" if expanded else "shows a read-only array"

@@ -24,7 +24,7 @@ only_function = public(method=False)
 
 
 def _tensors(tensors: Iterable[Any], name: str) -> list[Tensor]:
-    xs = [as_tensor(x) for x in tensors]
+    xs = [x if type(x) is Tensor else as_tensor(x) for x in tensors]
     if not xs:
         raise ValueError(f"{name} needs at least one tensor.")
     return xs
@@ -36,9 +36,11 @@ def cat(tensors: Iterable[Any], dim: int = 0) -> Tensor:
     if isinstance(tensors, Tensor):
         raise TypeError("cat takes its tensors in one list: cat([a, b]).")
     xs = _tensors(tensors, "cat")
-    if any(x.ndim > 1 for x in xs):  # as in PyTorch, tensor([]) can start a result of any shape
+    shapes = {x._array.shape for x in xs}
+    if (0,) in shapes and max(map(len, shapes)) > 1:
+        # As in PyTorch, tensor([]) can start a result of any shape.
         xs = [x for x in xs if x._array.shape != (0,)]
-    if not all(x.ndim for x in xs):
+    if () in shapes:
         raise ShapeError("cat cannot join 0-d tensors. Use stack.")
     return apply(ops.concatenate, *xs, axis=axis_of(dim, xs[0].ndim))
 
