@@ -13,13 +13,15 @@ from tinygrad_mlp import nn, optim
 from tinygrad_mlp.core.dtypes import to_array
 from tinygrad_mlp.core.tensor import Tensor, constant
 from tinygrad_mlp.support import tree
+from tinygrad_mlp.support.collector import collector_paused
 from tinygrad_mlp.support.locks import cached_property, load
 from tinygrad_mlp.training.data.batches import BatchGroup
 from tinygrad_mlp.training.metrics.objective import Objective
 from tinygrad_mlp.training.metrics.totals import BatchResults
 
 _GROUP_SECONDS = 0.04  # how long Ctrl-C and the progress bar may have to wait
-_IMPORT_SECONDS, _COMPILE_SECONDS = 0.05, 0.1
+# The first is for importing the compiler, and for its reading of our layers' code.
+_START_SECONDS, _COMPILE_SECONDS = 0.1, 0.1
 # Those are for a model of a few ops. Each further op, as in a recurrent one, adds these.
 _FEW_OPS, _OP_SECONDS, _OP_COMPILE_SECONDS = 20, 20e-6, 0.8e-3
 
@@ -34,7 +36,7 @@ def worth_compiling(
     """
     activations = batch_size * parameters**0.5  # roughly, as if the network were one square layer
     saved_by_a_step = 130e-6 + 3e-9 * parameters + 15e-9 * activations
-    gain = steps * saved_by_a_step - _IMPORT_SECONDS - programs * _COMPILE_SECONDS
+    gain = steps * saved_by_a_step - _START_SECONDS - programs * _COMPILE_SECONDS
     gain_by_op = steps * _OP_SECONDS - programs * _OP_COMPILE_SECONDS
     return gain > 0 or (gain_by_op > 0 and gain + gain_by_op * (count_ops() - _FEW_OPS) > 0)
 
@@ -81,7 +83,9 @@ class Stepper:
 
     @cached_property
     def _native(self) -> Any:
-        compiler = load("tinygrad_mlp.compiler")  # a short job need not even pay for the import
+        # A short job need not even pay for the import, which would also set off a full collection.
+        with collector_paused():
+            compiler = load("tinygrad_mlp.compiler")
         return compiler.compile(self._step)
 
     def run(self, group: BatchGroup, native: bool) -> BatchResults:
