@@ -77,6 +77,12 @@ def test_blocks_of_one_row(small_blocks, rows):
     assert loops_of(agree(two_layers, (rows, 20, 2), (2, 3), (3, 2)))[0][0] >= 8
 
 
+def normalised_convolutions(x, w):
+    for stride in (1, 2):
+        x = F.batch_norm(F.conv2d(x, w, stride=stride, padding=1), None, None, training=True).tanh()
+    return x
+
+
 CHAINS = {
     "statistics of the batch": (
         lambda x, w: F.batch_norm((x @ w).tanh() @ w, None, None, training=True).tanh() @ w,
@@ -102,6 +108,7 @@ CHAINS = {
         lambda x, w: F.max_pool2d(F.conv2d(x, w, padding=1).relu(), 2),
         [(11, 2, 6, 5), (3, 2, 3, 3)],
     ),
+    "normalised convolutions": (normalised_convolutions, [(11, 2, 6, 5), (2, 2, 3, 3)]),
     "attention": (
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dropout_p=0.2, is_causal=True),
         [(2, 67, 2)] * 3,
@@ -160,6 +167,14 @@ def test_the_memory_of_attention_grows_with_the_length(monkeypatch, is_causal):
     short, long = (executable_of(agree(attention, *[(n, 2)] * 3)).nbytes for n in (160, 640))
     assert long < 5 * short
     assert long < 640 * 640 * 8 / 4
+
+
+def test_windows_are_not_stored_from_one_stage_to_the_next(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2048)
+    tg.set_num_threads(1)
+    image = 64, 4, 8, 8
+    compiled = agree(normalised_convolutions, image, (4, 4, 3, 3))
+    assert executable_of(compiled).nbytes < 9 * 8 * np.prod(image)
 
 
 def residual_of_a_pde(x, w, v):
