@@ -109,6 +109,8 @@ class _Search(Cutter):
                 reader in inside and self.kernel_of[reader] is not kernel for reader in readers
             )
             passed += [node.nbytes] * is_passed
+            if node in recomputed and _is_copy(node):
+                continue  # no saving: outside a loop, products would read through it
             is_private = node in recomputed or (bool(readers) and inside.issuperset(readers))
             saved += node.nbytes * (is_passed if is_private else -(cut[node].axis is not None))
         # Each block reads these whole, or adds to them.
@@ -146,6 +148,10 @@ class _Search(Cutter):
         graph.restart(ordered[::-1])
 
 
+def _is_copy(node: IRNode) -> bool:
+    return node.op == "copy" or node.kind == "alias"
+
+
 def _cheap_and_large(nodes: list[IRNode], cut: Cut) -> set[IRNode]:
     """The large nodes that follow from far smaller ones, as the scores of attention do.
 
@@ -153,8 +159,8 @@ def _cheap_and_large(nodes: list[IRNode], cut: Cut) -> set[IRNode]:
     """
     found: set[IRNode] = set()
     for node in nodes:
-        size, is_copy = math.prod(node.shape), node.op == "copy" or node.kind == "alias"
-        least, ratio = (LEAST_BLOCKS, 1.5) if is_copy else (RECOMPUTED_BLOCKS, 4)
+        size = math.prod(node.shape)
+        least, ratio = (LEAST_BLOCKS, 1.5) if _is_copy(node) else (RECOMPUTED_BLOCKS, 4)
         if 4 * size < least * BLOCK_BYTES or node not in cut:  # as float32
             continue
         large = [(x, i) for x, i in cut[node].sources(node) if ratio * math.prod(x.shape) > size]
