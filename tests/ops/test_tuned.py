@@ -55,8 +55,9 @@ def test_erfc_in_place_equals_its_expansion(dtype):
 def test_expm1_keeps_its_digits_when_most_elements_are_far_below_zero():
     x = np.concatenate([-2 - np.abs(sample(5000)), sample(500, special=True) * 1e-3]).reshape(-1, 5)
     for each in (x, x.T):
-        wanted = np.expm1(each.astype(np.float64))
-        np.testing.assert_allclose(tuned.expm1(each), wanted, rtol=1.2e-7, atol=1e-45)
+        found, far = tuned.expm1(each), each <= -2
+        np.testing.assert_allclose(found[far], np.expm1(each[far].astype(np.float64)), rtol=1.2e-7)
+        np.testing.assert_array_equal(found[~far], np.expm1(each[~far]))
 
 
 @pytest.mark.parametrize("key", [np.s_[..., 1:8], np.s_[:, ::-2, 2:], np.s_[..., ::2], np.s_[1:]])
