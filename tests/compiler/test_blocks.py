@@ -169,11 +169,10 @@ def test_the_memory_of_attention_grows_with_the_length(monkeypatch, is_causal):
     assert long < 640 * 640 * 8 / 4
 
 
-def test_windows_are_not_stored_from_one_stage_to_the_next(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2048)
+def test_windows_are_not_stored_from_one_stage_to_the_next():
     tg.set_num_threads(1)
-    image = 64, 4, 8, 8
-    compiled = agree(normalised_convolutions, image, (4, 4, 3, 3))
+    image = 64, 16, 16, 16
+    compiled = agree(normalised_convolutions, image, (16, 16, 3, 3))
     assert executable_of(compiled).nbytes < 9 * 8 * np.prod(image)
 
 

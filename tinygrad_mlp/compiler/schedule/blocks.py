@@ -53,7 +53,7 @@ def run_in_blocks(
         if not (seeds := _seeds(fresh, len(graph.nodes), chunks)):
             return
         search = search or _Search(graph, outputs, last, chunks)
-        seed = max(seeds, key=lambda node: node.nbytes)
+        seed = max(seeds, key=lambda node: (node.nbytes, not _is_copy(node)))
         options = [(cut, search.stages(cut)) for cut in search.cuts(seed)]
         savings = [sum(stage.saved for stage in stages.values()) for _, stages in options]
         if any(savings):
@@ -110,7 +110,7 @@ class _Search(Cutter):
             )
             passed += [node.nbytes] * is_passed
             if node in recomputed and _is_copy(node):
-                continue  # no saving: outside a loop, products would read through it
+                continue  # no saving: without a loop, most products would read through it
             is_private = node in recomputed or (bool(readers) and inside.issuperset(readers))
             saved += node.nbytes * (is_passed if is_private else -(cut[node].axis is not None))
         # Each block reads these whole, or adds to them.
