@@ -15,6 +15,7 @@ import tinygrad_mlp as tg
 import tinygrad_mlp.nn.functional as F
 from tinygrad_mlp import nn, optim
 from tinygrad_mlp.ops import TABLE
+from tinygrad_mlp.support.collector import delay_collection
 from tinygrad_mlp.trace.tracer import Trace
 
 
@@ -124,6 +125,49 @@ def test_a_long_chain_of_views_is_written_differentiated_and_freed(no_collector)
     gone = weakref.ref(base)
     del view, base
     assert gone() is None
+
+
+def long_step(keep=lambda loss: None):
+    y = x = tg.tensor(0.5, requires_grad=True)
+    for _ in range(1000):
+        y = (y * x).sin()
+    y.backward()
+    keep(y)
+
+
+def test_the_collector_seldom_scans_the_graphs_of_a_loop():
+    def collections(steps):
+        before = sum(generation["collections"] for generation in gc.get_stats())
+        for _ in range(steps):
+            long_step()
+        return sum(generation["collections"] for generation in gc.get_stats()) - before
+
+    gc.collect()
+    first = collections(1)
+    assert collections(18) < 5 * first
+
+
+def test_a_collection_puts_the_threshold_back():
+    gc.collect()
+    usual = gc.get_threshold()
+    delay_collection(10**6)
+    assert gc.get_threshold() == (10**6, *usual[1:])
+    gc.collect(0)
+    assert gc.get_threshold() == usual
+
+
+@pytest.mark.parametrize("holds_graph", [False, True])
+def test_a_loop_of_long_graphs_still_has_its_garbage_collected(holds_graph):
+    class Cycle:
+        def __init__(self, loss):
+            self.itself, self.loss = self, holds_graph and loss
+            alive.add(self)
+
+    alive, most = weakref.WeakSet(), 0
+    for _ in range(30):
+        long_step(Cycle)
+        most = max(most, len(alive))
+    assert most <= 12
 
 
 def test_nothing_makes_a_reference_cycle(no_collector):

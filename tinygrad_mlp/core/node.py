@@ -16,7 +16,7 @@ from tinygrad_mlp.core.modes import Scope
 from tinygrad_mlp.core.pending import Pending
 from tinygrad_mlp.ops.op import Array, Op
 from tinygrad_mlp.support.callsite import Position, Site
-from tinygrad_mlp.support.collector import collector_paused
+from tinygrad_mlp.support.collector import collector_paused, delay_collection
 
 clock = itertools.count()
 """Numbers the nodes. A node is younger than its parents, so age is a topological order."""
@@ -180,6 +180,16 @@ class Visited(list["weakref.ref[Node]"]):
 previous_pass: ContextVar[weakref.ref[Visited] | None] = ContextVar("previous_pass", default=None)
 RETAINED = object()
 _MANY = 1000
+_FEW, _OBJECTS_A_NODE, _MOST_OBJECTS = 100, 10, 2**22
+_latest_tick = 0
+
+
+def expect_another_graph() -> None:
+    """Keep the cycle collector off the next graph, if it is as large as the one just built."""
+    global _latest_tick
+    before, _latest_tick = _latest_tick, next(clock)
+    if (nodes := _latest_tick - before) > _FEW:
+        delay_collection(min(_OBJECTS_A_NODE * nodes, _MOST_OBJECTS))
 
 
 def retain(order: list[Node]) -> None:

@@ -21,7 +21,14 @@ from tinygrad_mlp.core.modes import (
     set_grad_enabled,
 )
 from tinygrad_mlp.core.mutation import assign
-from tinygrad_mlp.core.node import Node, Spec, previous_pass, retain, take_over
+from tinygrad_mlp.core.node import (
+    Node,
+    Spec,
+    expect_another_graph,
+    previous_pass,
+    retain,
+    take_over,
+)
 from tinygrad_mlp.core.scopes import Derivative
 from tinygrad_mlp.core.storage import keep
 from tinygrad_mlp.core.tensor import Tensor, as_tensor, constant, method, snapshot, wrap
@@ -97,6 +104,7 @@ def run_pass(
         raise ValueError(f"Got {len(gradients)} gradients for {len(outputs)} tensors.")
     if cuts.get():
         refuse_cuts(outputs, targets, is_last=not (create_graph or retain_graph))
+    expect_another_graph()
     trace, replayer = active_trace.get(), active_replayer.get()
     if replayer and (trace is not None or replayer.stretch is None):
         replayer = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import itertools
@@ -17,7 +18,7 @@ from tinygrad_mlp.compiler.shortcuts.steps import Source, native_steps
 
 _, _CONSTANT, _ARGUMENT, _REGISTER = map(int, Source)
 #: Routines that differ only in their constants, as most of a long loop's do, share a table.
-_tables: WeakValueDictionary[tuple[Any, ...], np.ndarray] = WeakValueDictionary()
+_tables: WeakValueDictionary[bytes, np.ndarray] = WeakValueDictionary()
 
 
 class Ref(int):
@@ -136,9 +137,10 @@ class Routine:
         constants = dict(zip(map(id, others), others, strict=True))
         places = dict(zip(constants, itertools.count(8 + _CONSTANT, 8)))
         head = len(self.arguments), self._registers, self._width, result >> 3, self._steps
-        words = *head, *map(places.get, map(id, rows), rows)
+        numbers: list[Any] = [*head, *map(places.get, map(id, rows), rows)]
+        words = array.array("q", numbers).tobytes()
         if (table := _tables.get(words)) is None:
-            table = _tables[words] = np.array(words, np.int64)
+            table = _tables[words] = np.frombuffer(words, np.int64)
         return self._function_of((table, *constants.values()))
 
     def _make(self, step: str, *operands: Any) -> Ref:
