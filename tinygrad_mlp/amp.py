@@ -8,7 +8,7 @@ from typing import Any
 
 from tinygrad_mlp.support.publishing import publish as _publish
 
-__all__ = ["GradScaler", "autocast"]
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
 
 def _refuse_on_cpu(device: Any, enabled: bool) -> None:
@@ -28,6 +28,16 @@ class autocast(contextlib.nullcontext[None], contextlib.ContextDecorator):
     ) -> None:
         _refuse_on_cpu(device_type, enabled)
         super().__init__()
+
+
+def custom_fwd(fwd: Any = None, *, device_type: str, cast_inputs: Any = None) -> Any:
+    """A decorator that leaves a Function's ``forward`` as it is: only autocast casts its inputs."""
+    return (lambda function: function) if fwd is None else fwd
+
+
+def custom_bwd(bwd: Any = None, *, device_type: str) -> Any:
+    """A decorator that leaves a Function's ``backward`` as it is."""
+    return custom_fwd(bwd, device_type=device_type)
 
 
 class GradScaler:

@@ -57,6 +57,34 @@ def test_mixed_precision_for_a_gpu_changes_nothing():
         tg.autocast("cpu")
 
 
+def test_a_step_that_asks_about_mixed_precision_hears_that_it_is_off_and_stays_pure():
+    def double(x):
+        is_on = tg.is_autocast_enabled() or tg.is_autocast_cpu_enabled() or tg.is_anomaly_enabled()
+        return x.half() if is_on else x * 2
+
+    with tg.autocast("cuda"):
+        assert not tg.is_autocast_enabled("cuda")
+    assert tg.compile(double, strict="pure")(tg.ones(1)).tolist() == [2]
+
+
+def test_a_function_that_is_marked_for_mixed_precision_keeps_its_dtypes():
+    class Triple(tg.autograd.Function):
+        @staticmethod
+        @tg.amp.custom_fwd(device_type="cuda", cast_inputs=tg.float16)
+        def forward(ctx, x):
+            return 3 * x
+
+        @staticmethod
+        @tg.cuda.amp.custom_bwd
+        def backward(ctx, g):
+            return 3 * g
+
+    x = tg.ones(1, requires_grad=True)
+    y = Triple.apply(x)
+    y.backward()
+    assert (y.dtype, x.grad.item()) == (x.dtype, 3)
+
+
 def test_a_variable_is_a_new_leaf_on_the_same_memory():
     data = tg.ones(2, requires_grad=True) * 2
     x = Variable(data, requires_grad=True)

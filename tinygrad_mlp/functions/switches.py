@@ -53,6 +53,21 @@ def set_float32_matmul_precision(precision: str) -> None:
     """No effect: products always have full precision."""
 
 
+def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    """False: mixed precision is never on."""
+    return False
+
+
+def is_autocast_cpu_enabled() -> bool:
+    """``is_autocast_enabled("cpu")``."""
+    return False
+
+
+def is_anomaly_enabled() -> bool:
+    """False: anomalies are never detected."""
+    return False
+
+
 def set_num_interop_threads(num: int) -> None:
     """No effect: ops run one after another."""
 
