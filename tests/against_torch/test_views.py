@@ -1,6 +1,7 @@
 """What shares memory in PyTorch shares it here, with the same gradients, and nothing else does."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -36,6 +37,28 @@ def which_follow(m, expression):
 @pytest.mark.parametrize("expression", [*CALLS, *MORE])
 def test_the_same_results_share_memory_with_their_inputs(expression):
     assert which_follow(tg, expression) == which_follow(torch, expression)
+
+
+def which_flatten_in_place(m, expression):
+    """For each result, given transposed inputs, whether a write to its reshape would reach it."""
+    tensors = {
+        name: m.tensor(x.T.copy()).permute(tuple(range(x.ndim))[::-1]) for name, x in ARRAYS.items()
+    }
+    results = evaluate(expression, m, tensors, pad=m.nn.functional.pad)
+    matrices = [x for x in results if m.is_tensor(x) and x.ndim > 1]
+    return [x.reshape(-1).data_ptr() == x.data_ptr() for x in matrices]
+
+
+LEFT_OUT = re.compile(
+    r"einsum|left=False|svd\(|linalg\.lu\(|2\*\*"  # each library's algorithm picks the layout
+    r"|as_strided|\.view\(|take_along_dim\(j|kron\(a"  # a library refuses transposed inputs
+)
+
+
+@pytest.mark.parametrize("expression", [e for e in CALLS if not LEFT_OUT.search(e)])
+def test_a_reshape_of_a_result_is_a_view_where_it_is_in_pytorch(expression):
+    pairs = zip(*[which_flatten_in_place(m, expression) for m in (tg, torch)], strict=True)
+    assert [place for place, (found, wanted) in enumerate(pairs) if wanted and not found] == []
 
 
 @pytest.mark.parametrize("seed", range(100))

@@ -225,3 +225,25 @@ def test_the_routes_for_large_arrays_give_the_same_results(shape):
         array - np.logaddexp.reduce(array, -1)[..., None], labels[..., None], -1
     )
     np.testing.assert_allclose(TABLE["cross_entropy"](array, labels), exact[..., 0], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tg.cat([x, x]),
+        lambda x: tg.stack([x, x], 1),
+        lambda x: x.cumsum(0),
+        lambda x: x.log_softmax(1),
+        lambda x: x.sum(1),
+        lambda x: x.amax(1),
+        lambda x: x[:, [0, 1]],
+        lambda x: x.masked_fill(x > 3, 0),
+        lambda x: x.index_add(1, tg.tensor([0, 1, 2]), x),
+        lambda x: x.tril(),
+        lambda x: tg.nn.functional.layer_norm(x, (2,)),
+    ],
+)
+def test_a_write_through_a_reshape_reaches_the_result_of_a_transposed_operand(function):
+    result = function(tg.arange(24.0).reshape(2, 3, 4).permute(2, 1, 0))
+    result.reshape(-1)[0] = -77
+    assert result.min() == -77

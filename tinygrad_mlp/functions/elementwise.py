@@ -264,7 +264,7 @@ Tensor.where = _where  # type: ignore[assignment]
 def masked_fill(input: Any, mask: Any, value: Any) -> Tensor:
     """``input``, with ``value`` where ``mask`` is true."""
     x = as_tensor(input)
-    return where(as_mask(mask, "masked_fill"), as_tensor(value, x.dtype), x)
+    return where(as_mask(mask, "masked_fill"), as_tensor(value, x.dtype), x).contiguous()
 
 
 @public(method=False)

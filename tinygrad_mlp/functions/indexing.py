@@ -116,14 +116,14 @@ def masked_select(input: Any, mask: Any) -> Tensor:
 
 def _written(x: Tensor, key: Any, values: Any) -> Tensor:
     index, arrays = split_index(key)
-    return apply(indexing.setitem, x, as_tensor(values, x.dtype), *arrays, index=index)
+    return apply(indexing.setitem, x, as_tensor(values, x.dtype), *arrays, index=index).contiguous()
 
 
 def added(x: Tensor, key: Any, values: Any) -> Tensor:
     """``x`` with ``values`` added at ``key``. Repeated places get all of theirs."""
     index, arrays = split_index(key)
     values = as_tensor(values, x.dtype)
-    return x + apply(indexing.scatter, values, *arrays, index=index, shape=x.shape)
+    return x.contiguous() + apply(indexing.scatter, values, *arrays, index=index, shape=x.shape)
 
 
 def _source(src: Any, index: Any, dtype: np.dtype) -> Tensor:
@@ -260,7 +260,7 @@ def _below(x: Tensor, diagonal: int, name: str) -> np.ndarray:
 def tril(input: Any, diagonal: int = 0) -> Tensor:
     """Each matrix, with zeros above the given diagonal."""
     x = as_tensor(input)
-    return apply(logic.masked, x, constant(_below(x, diagonal, "tril")))
+    return apply(logic.masked, x, constant(_below(x, diagonal, "tril"))).contiguous()
 
 
 @public(in_place=True)
@@ -268,7 +268,7 @@ def tril(input: Any, diagonal: int = 0) -> Tensor:
 def triu(input: Any, diagonal: int = 0) -> Tensor:
     """Each matrix, with zeros below the given diagonal."""
     x = as_tensor(input)
-    return apply(logic.masked, x, constant(~_below(x, diagonal - 1, "triu")))
+    return apply(logic.masked, x, constant(~_below(x, diagonal - 1, "triu"))).contiguous()
 
 
 @public()

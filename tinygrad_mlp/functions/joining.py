@@ -42,7 +42,7 @@ def cat(tensors: Iterable[Any], dim: int = 0) -> Tensor:
         xs = [x for x in xs if x._array.shape != (0,)]
     if () in shapes:
         raise ShapeError("cat cannot join 0-d tensors. Use stack.")
-    return apply(ops.concatenate, *xs, axis=axis_of(dim, xs[0].ndim))
+    return apply(ops.concatenate, *xs, axis=axis_of(dim, xs[0].ndim)).contiguous()
 
 
 @only_function
@@ -58,7 +58,7 @@ def stack(tensors: Iterable[Any], dim: int = 0) -> Tensor:
                 f"stack needs equal shapes: 0 has {xs[0].shape} and {i} has {x.shape}."
             )
     axis = axis_of(dim, xs[0].ndim + 1)
-    return apply(ops.concatenate, *[unsqueeze(x, axis) for x in xs], axis=axis)
+    return apply(ops.concatenate, *[unsqueeze(x, axis) for x in xs], axis=axis).contiguous()
 
 
 @only_function

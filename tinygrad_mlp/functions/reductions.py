@@ -27,7 +27,7 @@ def _reduce(op: Op, x: Tensor, dim: Dims, keepdim: bool, **settings: Any) -> Ten
     if x.dtype.char == "e" and op is not reductions.sum_:  # which widens by itself
         return _reduce(op, widened(x), dim, keepdim, **settings).astype(x.dtype)
     axes = axes_of(dim, x.ndim) or _no_dims(x, stands_in_for_torch())
-    return apply(op, x, axis=axes, keepdims=bool(keepdim), **settings)
+    return apply(op, x, axis=axes, keepdims=bool(keepdim), **settings).contiguous()
 
 
 def _no_dims(x: Tensor, as_in_torch: bool) -> tuple[int, ...]:
@@ -53,7 +53,7 @@ def run_along(op: Op, x: Tensor, dim: int, **settings: Any) -> Tensor:
     """Apply an op that works along one dimension. A 0-d tensor counts as one element."""
     axis = axis_of(dim, x.ndim)
     if x.ndim:
-        return apply(op, x, axis=axis, **settings)
+        return apply(op, x, axis=axis, **settings).contiguous()
     return reshaped(apply(op, reshaped(x, (1,)), axis=axis, **settings), ())
 
 
@@ -201,7 +201,7 @@ def _extreme(op: Op, input: Any, dim: Dims, keepdim: bool) -> Tensor:
     x = as_tensor(input)
     axes = axes_of(dim, x.ndim) or _no_dims(x, True)
     check_not_empty(x, axes, op.name)
-    return apply(op, x, axis=axes, keepdims=bool(keepdim))
+    return apply(op, x, axis=axes, keepdims=bool(keepdim)).contiguous()
 
 
 @public()
@@ -227,7 +227,7 @@ def _decide(op: Op, input: Any, dim: Dims, keepdim: bool, if_empty: bool) -> Ten
     x = as_tensor(input).bool()
     axes = axes_of(dim, x.ndim)
     if x.numel():
-        return apply(op, x, axis=axes, keepdims=bool(keepdim))
+        return apply(op, x, axis=axes, keepdims=bool(keepdim)).contiguous()
     return x.new_full(reduced_shape(x, axes, keepdim), if_empty)
 
 

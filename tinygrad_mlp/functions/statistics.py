@@ -248,4 +248,4 @@ def renorm(input: Any, p: float, dim: int, maxnorm: float) -> Tensor:
     if x.ndim < 2 or not (0 < p <= math.inf and maxnorm >= 0):
         raise ValueError("renorm needs at least 2 dimensions, p > 0 and maxnorm >= 0.")
     norms = x.norm(p, [i for i in range(x.ndim) if i != axis_of(dim, x.ndim)], True)
-    return x * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)
+    return x.contiguous() * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)

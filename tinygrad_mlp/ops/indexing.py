@@ -99,7 +99,7 @@ def _getitem(x: Array, *arrays: Array, index: Index) -> Array:
     if not (arrays[0].ndim or any([array.ndim for array in arrays])):
         return x[fill(index, [array[()] for array in arrays])]  # scalars select a view
     # NumPy lays ``x[:, array]`` out by columns, and then a reshape of it would be no view.
-    return np.asarray(x[fill(index, arrays)], order="C" if x.flags.c_contiguous else "K")
+    return np.asarray(x[fill(index, arrays)], order="C")
 
 
 getitem = declare(

@@ -60,7 +60,7 @@ def _prepared(
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, like: Tensor) -> Tensor:
     """``x * weight + bias``, in the dtype of ``like``."""
     x = x if weight is None else x * weight
-    return (x if bias is None else x + bias).astype(like.dtype)
+    return (x if bias is None else x + bias).astype(like.dtype).contiguous()
 
 
 def _standardised(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor]:
