@@ -75,7 +75,7 @@ def test_every_form_of_index_read_and_written(parts, data):
         )
 
     try:
-        selected = np.zeros((3, 3, 3))[key(np.zeros(shape, int) for shape in shapes)].shape
+        selected = tg.zeros(3, 3, 3)[key(np.zeros(shape, int) for shape in shapes)].shape
     except IndexError:
         return
 
