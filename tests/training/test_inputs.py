@@ -73,6 +73,7 @@ def test_a_memory_map_is_never_read_in_whole(tmp_path, first_column, compile):
     np.lib.format.open_memmap(tmp_path / "big.npy", "w+", np.float64, (4000, 4000 + first_column))
     big = np.load(tmp_path / "big.npy", mmap_mode="r")
     model, labels = nn.Linear(4000, 2), np.zeros(4000, int)
+    fit(model, np.zeros((2, 4000)), labels[:2], compile=compile)  # so that imports do not count
     tracemalloc.start()
     fit(model, big[:, first_column:], labels, compile=compile)
     peak = tracemalloc.get_traced_memory()[1]
