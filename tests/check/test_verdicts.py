@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tinygrad_mlp as tg
@@ -157,6 +157,8 @@ def test_rounding_that_no_graph_shows_is_not_called_wrong(pair, exponent, by_han
 
 @settings(max_examples=10)
 @given(st.integers(0, 10**6), st.sampled_from([5, 400]), st.sampled_from([0, 1e4, 1e8]))
+@example(824566, 400, 0)  # in an element so small that it is measured only as far as the goal
+@example(8, 5, 1e4)  # seen, but not far above its tolerance
 def test_an_error_of_the_stated_size_is_found(seed, size, offset):
     rng = np.random.default_rng(seed)
     x, error = rng.normal(size=size), np.zeros(size)

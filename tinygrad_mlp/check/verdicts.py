@@ -190,7 +190,7 @@ class _Investigation:
 
     def _report(self, verdict: Verdict, reason: str, culprit: Culprit | None = None) -> Report:
         rows = [
-            Row(v.name, v.shape, _row_verdict(t, verdict), t.largest, t.error, t.detectable)
+            Row(v.name, v.shape, _row_verdict(t, verdict), t.largest, t.error, t.assured)
             for v, t in self.comparison.results.items()
         ]
         rows = [
@@ -206,7 +206,7 @@ class _Investigation:
         return "some elements" if element is None else _element(self.subject, element)
 
     def _passed(self) -> Report:
-        limit = max(result.detectable for result in self.results)
+        limit = max(result.assured for result in self.results)
         sure = f"An error of {limit:.1e} in any one entry would have been found."
         if self.comparison.outcome == Outcome.KINK:
             between = "the gradient lies between the one-sided slopes"

@@ -18,7 +18,15 @@ from tinygrad_mlp.check.numeric.flat_function import (
     scales,
     weights,
 )
-from tinygrad_mlp.check.numeric.slopes import FIRST_STEP, Judgement, Line, Outcome, judge, step_at
+from tinygrad_mlp.check.numeric.slopes import (
+    FIRST_STEP,
+    GOAL,
+    Judgement,
+    Line,
+    Outcome,
+    judge,
+    step_at,
+)
 from tinygrad_mlp.support.progress import advance
 
 #: Up to this many inputs and outputs, each is looked at on its own.
@@ -79,6 +87,15 @@ class VariableResult:
     def note(self, errors: np.ndarray) -> None:
         """Raise ``error`` and ``detectable`` to the two ``errors``, where those are larger."""
         self.error, self.detectable = np.maximum(errors, (self.error, self.detectable)).tolist()
+
+    @property
+    def assured(self) -> float:
+        """An error that is found in whichever entry it is.
+
+        That is more than ``detectable``: a mismatch has to stand well clear of its tolerance to be
+        reported, and a wrong entry may be measured only as far as the goal.
+        """
+        return max(3 * self.detectable, 2 * GOAL * self.largest)
 
     @property
     def imprecise(self) -> bool:

@@ -22,6 +22,8 @@ FIRST_STEP = 2e-4
 RATIO = math.pi + 2
 #: How many times its estimated error a slope may be off.
 MARGIN = 6
+#: Agreement to this share of a slope is close enough to stop measuring.
+GOAL = 3e-7
 
 
 class Outcome(enum.IntEnum):
@@ -128,7 +130,7 @@ def _confirm(
     best, slope = np.full_like(claim, np.inf), claim.copy()
     levels = np.zeros(claim.shape, int)
     doubt = best.copy()  # the smallest miss that any level has measured
-    goal = 3e-7 * size + floor
+    goal = GOAL * size + floor
 
     def visit(level: int) -> tuple[np.ndarray, np.ndarray]:
         estimate = line.estimate(level)
