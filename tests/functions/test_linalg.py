@@ -7,6 +7,7 @@ import scipy.linalg
 import tinygrad_mlp as tg
 from tests.ops.oracle import assert_derivatives
 from tinygrad_mlp import linalg
+from tinygrad_mlp.ops import TABLE
 
 RNG = np.random.default_rng(0)
 
@@ -370,3 +371,10 @@ def test_the_condition_number_in_other_norms():
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_the_third_derivative_of_det_bears_factors_whose_ratio_overflows():
+    a, h, g = np.random.default_rng(0).normal(size=(3, 3, 3)).astype(np.float32)
+    rule = TABLE["cofactors_slope"].rules[0]
+    wanted = 1e-32 * rule(g, None, a, h)  # of a 3 x 3 matrix it does not depend on a
+    np.testing.assert_allclose(rule(1e-5 * g, None, 1e35 * a, 1e-27 * h), wanted, rtol=1e-3)

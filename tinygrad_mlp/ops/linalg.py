@@ -239,10 +239,11 @@ def _cofactors_slope_rule(g: Array, out: Array, a: Array, h: Array) -> Array:
     if a.shape[-1] < 3:  # a polynomial of so low a degree is flat at third order
         return np.zeros_like(a)
     row = np.eye(a.shape[-1], dtype=bool)[:, :, None]
-    scale = nonzero_norm(a) / nonzero_norm(g)  # or the SVD would lose the smaller in the larger
-    replaced = np.where(row, (g * scale)[..., None, :, :], a[..., None, :, :])
+    # Give g the size of a, or the SVD would lose the smaller. The ratio of the two could overflow.
+    a_size, g_size = nonzero_norm(a), nonzero_norm(g)
+    replaced = np.where(row, (g / g_size * a_size)[..., None, :, :], a[..., None, :, :])
     terms = masked(cofactors_slope(replaced, masked(h[..., None, :, :], ~row)), ~row)
-    return sum_along(terms, -3) / scale
+    return sum_along(terms, -3) / a_size * g_size
 
 
 # det(a) * inv(a).T, the derivative of det. Neither it nor its own derivatives need an inverse.
