@@ -7,7 +7,6 @@ import scipy.linalg
 import tinygrad_mlp as tg
 from tests.ops.oracle import assert_derivatives
 from tinygrad_mlp import linalg
-from tinygrad_mlp.ops import TABLE
 
 RNG = np.random.default_rng(0)
 
@@ -374,7 +373,12 @@ def test_bad_input(call, error, words):
 
 
 def test_the_third_derivative_of_det_bears_factors_whose_ratio_overflows():
+    def third_derivative(a, h, g):
+        a = tg.tensor(a, requires_grad=True)
+        (first,) = tg.autograd.grad(linalg.det(a), a, create_graph=True)
+        (second,) = tg.autograd.grad(first, a, tg.tensor(h), create_graph=True)
+        return tg.autograd.grad(second, a, tg.tensor(g))[0].numpy()
+
     a, h, g = np.random.default_rng(0).normal(size=(3, 3, 3)).astype(np.float32)
-    rule = TABLE["cofactors_slope"].rules[0]
-    wanted = 1e-32 * rule(g, None, a, h)  # of a 3 x 3 matrix it does not depend on a
-    np.testing.assert_allclose(rule(1e-5 * g, None, 1e35 * a, 1e-27 * h), wanted, rtol=1e-3)
+    wanted = 1e-32 * third_derivative(a, h, g)  # of a 3 x 3 matrix it does not depend on a
+    np.testing.assert_allclose(third_derivative(1e35 * a, 1e-27 * h, 1e-5 * g), wanted, rtol=1e-3)
