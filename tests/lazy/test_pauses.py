@@ -1,5 +1,8 @@
 """What goes on without ending a stretch: writes, lookups, Functions and users' update rules."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -9,6 +12,7 @@ import tinygrad_mlp.nn.functional as F
 from tests.lazy.loops import Halved, Scaled, replaying
 from tests.lazy.test_effects import Job, both_ways
 from tinygrad_mlp import nn, optim
+from tinygrad_mlp.utils.data import DataLoader
 
 
 def clipped(job):
@@ -110,6 +114,67 @@ def test_the_writes_after_an_op_that_fails_are_undone_and_those_before_it_stay()
             step(5)
         assert (before.tolist(), after.tolist()) == ([0, 5, 10], [0, 8, 16])
         assert (view.tolist(), after.requires_grad) == ([8, 16], False)
+
+
+WRITES = {
+    "draw": lambda held, n: tg.randn(3),
+    "seed": lambda held, n: tg.manual_seed(n),
+    "count": lambda held, n: held.count.add_(1),
+    "count twice": lambda held, n: held.count.add_(1).mul_(2),
+    "fill": lambda held, n: held.small.fill_(n),
+    "item": lambda held, n: held.small.__setitem__(1, n),
+    "view": lambda held, n: held.small[1:].fill_(n),
+    "fill, then add": lambda held, n: held.small.fill_(n).add_(held.weight.detach().exp()),
+    "add, then fill": lambda held, n: held.small.add_(held.weight.detach().exp()).fill_(n),
+    "row of a large tensor": lambda held, n: held.large.__setitem__(n, 1.0),
+    "lent memory": lambda held, n: held.lent.fill_(n),
+    "parameter": lambda held, n: held.weight.data.fill_(n),
+    "new data": lambda held, n: setattr(held.weight, "data", held.weight.data * 2),
+    "optimiser": lambda held, n: held.optimizer.step(),
+    "optimiser of aliases": lambda held, n: held.aliased.step(),
+    "shuffling": lambda held, n: list(DataLoader(range(4), shuffle=True)),
+    "pure function": lambda held, n: held.double(held.count),
+    "lent afterwards": lambda held, n: setattr(held, "loan", held.small.fill_(n).numpy()),
+    "batch norm": lambda held, n: held.norm(held.small[:, None] + n),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_no_kind_of_write_outlasts_an_earlier_op_that_fails(write):
+    def story():
+        tg.manual_seed(0)
+        held = SimpleNamespace(
+            count=tg.tensor(0),
+            small=tg.arange(3.0),
+            large=tg.zeros(8, 5000),
+            lent=tg.from_numpy(np.zeros(3)),
+            weight=tg.ones(3, requires_grad=True),
+            norm=nn.BatchNorm1d(1),
+        )
+        held.weight.grad, held.optimizer = tg.ones(3), optim.SGD([held.weight], 0.1)
+        shared = tg.zeros(3)
+        aliases = [nn.Parameter(shared[:2]), nn.Parameter(shared[1:])]
+        aliases[0].grad = aliases[1].grad = tg.ones(2)
+        held.aliased = optim.SGD(aliases, 0.1)
+        held.double = tg.compile(lambda count: count.add_(1).mul_(2))
+        states, scale = [], tg.ones(3)
+        for n in range(8):
+            with pytest.raises(ValueError, match="scale") if n == 5 else nullcontext():
+                law = tg.distributions.Normal(scale, scale * (-1.0 if n == 5 else 1.0))
+                write(held, n)
+                law.entropy().tolist()
+            tensors = held.count, held.small, held.large.sum(1), held.lent, held.weight, shared
+            states.append([x.tolist() for x in (*tensors, *held.norm.buffers())])
+            states[-1].append(tg.get_rng_state().item())
+        return states
+
+    expected = story()
+    with replaying(patience=1) as replayer:
+        replayer.log = None  # as under accelerate(), where a compiled function runs by itself
+        states = story()
+    for state, wanted in zip(states, expected, strict=True):
+        assert state.pop() == wanted.pop()
+        assert_allclose(np.hstack(state), np.hstack(wanted), rtol=1e-5)
 
 
 def test_a_write_at_a_bad_index_raises_on_its_own_line():

@@ -135,3 +135,16 @@ class set_grad_enabled(_GradMode):
 def stands_in_for_torch() -> bool:
     """Whether the program calls this package ``torch``, and so means only what PyTorch would."""
     return sys.modules.get("torch") is sys.modules[__name__.partition(".")[0]]
+
+
+def fallible_stretch() -> Any:
+    """This thread's open stretch, if replay has put off an op in it that may yet fail."""
+    replayer = active_replayer.get()
+    stretch = replayer and replayer.stretch
+    return stretch if stretch and stretch.fallible and replayer.is_own() else None
+
+
+def run_fallible_ops() -> None:
+    """Let such an op raise now, before a change that replay could not undo."""
+    if stretch := fallible_stretch():
+        stretch.replayer.finish()

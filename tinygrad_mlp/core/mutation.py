@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from tinygrad_mlp.core.errors import ShapeError, explained
-from tinygrad_mlp.core.modes import active_trace, check_thread, grad_enabled, private_traces
+from tinygrad_mlp.core.modes import (
+    active_trace,
+    check_thread,
+    fallible_stretch,
+    grad_enabled,
+    private_traces,
+    run_fallible_ops,
+)
 from tinygrad_mlp.core.node import Spec, spec_of
 from tinygrad_mlp.core.pending import SMALL, Pending, is_waiting
 from tinygrad_mlp.core.record import apply
@@ -128,6 +135,8 @@ def _write(
 
 
 def _write_memory(target: Tensor, values: Tensor, index: Index | None, arrays: Any) -> None:
+    if stretch := fallible_stretch():
+        stretch.before_write(target, values._array)
     is_whole = index == (...,) and type(values._array) is Pending and values.shape == target.shape
     if index is None or is_whole:
         store(target, keep(values))
@@ -146,6 +155,7 @@ def set_data(target: Tensor, source: Tensor) -> None:
     old, new = target._alias, alias_of(source)
     if old and old.storage is new.storage and old.path is new.path:
         return
+    run_fallible_ops()
     trace = active_trace.get()
     target._array = source._array if trace is None else trace.rebind(target, source)
     new.storage.join(target, new.path)

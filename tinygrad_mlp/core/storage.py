@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tinygrad_mlp.core.pending import Pending, computed, is_waiting
+from tinygrad_mlp.core.pending import Pending, computed
 from tinygrad_mlp.ops.op import Array, Op
 
 _BYTE = np.dtype(np.uint8)
@@ -185,8 +185,6 @@ def store(tensor: Tensor, array: Array) -> None:
     """Give a tensor and its views new values. ``array`` may be adopted: never write to it again."""
     leave_if_alone(tensor)
     alias, is_pending = tensor._alias, type(array) is Pending
-    if is_pending and is_waiting(array) and getattr(array.stretch, "fallible", None):
-        array.stretch.before_write(tensor, array)
     in_place = alias and (
         alias.path or alias.storage.loans or not (alias.storage.held or is_pending)
     )

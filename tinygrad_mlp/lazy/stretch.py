@@ -13,8 +13,8 @@ from weakref import ref
 import numpy as np
 
 from tinygrad_mlp.core.node import Node, Spec
-from tinygrad_mlp.core.pending import Layout, Pending
-from tinygrad_mlp.core.storage import viewable
+from tinygrad_mlp.core.pending import SMALL, Layout, Pending
+from tinygrad_mlp.core.storage import leave_if_alone, viewable
 from tinygrad_mlp.lazy.entries import Entry, Operand
 from tinygrad_mlp.ops.elementwise import pow_
 from tinygrad_mlp.ops.op import Array, Op
@@ -139,14 +139,19 @@ class Stretch:
         """The results that something still refers to."""
         return (x for held in list(self.pendings.values()) if (x := held()) is not None)
 
-    def before_write(self, tensor: Any, new: Pending) -> None:
-        """An op that may fail is waiting. Run it before a parameter changes; note other writes."""
+    def before_write(self, tensor: Any, new: Array) -> None:
+        """An op that may fail is waiting. Note how to undo a write, or else run that op first."""
+        leave_if_alone(tensor)
         storage = tensor._alias and tensor._alias.storage
         tensors = [x for x, _ in storage.tensors()] if storage else [tensor]
-        if any(x.requires_grad and x.is_leaf for x in tensors):
-            new.get()
+        old = storage.array if storage else tensor._array
+        waits = type(new) is Pending and new.stretch is self
+        can_move = old.size <= SMALL and not (storage and storage.loans)
+        if any(x.requires_grad and x.is_leaf for x in tensors) or not (waits or can_move):
+            (new.get if waits else self.replayer.finish)()
         elif self.deferred:
-            old = storage.array if storage else tensor._array
+            if storage and not waits:
+                storage.held = True  # so the write goes to a copy
             old = old.slot if type(old) is Pending and old.stretch is self else old
             self.writes = self.writes or []
             self.writes.append((self.tip.first, old, [(ref(x), x._node) for x in tensors]))  # type: ignore[attr-defined]
@@ -211,22 +216,13 @@ class Stretch:
     def _undo_writes(self, failed: Entry) -> None:
         """In eager mode, the writes after an op that has failed would not have happened."""
         writes, self.writes = self.writes, ()
-        for when, old, tensors in writes:
+        for when, old, tensors in reversed(writes):
             if when < failed.first or (type(old) is int and old >= failed.first):
                 continue
             array = self.values[old] if type(old) is int else old
-            written = [(x, node) for held, node in tensors if (x := held()) is not None]
-            for x, node in [(x, node) for x, node in written if self._is_in_place_of(x, array)]:
-                if x._alias is not None:
-                    x._alias.storage.move(viewable(array))
-                else:
-                    x._array = array
-                x._node = node
-
-    def _is_in_place_of(self, x: Any, old: Array) -> bool:
-        whole = x._alias.storage.array if x._alias else x._array
-        is_own = type(whole) is Pending and whole.stretch is self
-        return is_own and (whole.shape, whole.strides) == (old.shape, old.strides)
+            for held, node in tensors:
+                if (x := held()) is not None:
+                    _restore(x, array, node)
 
     def _withdraw_gradients(self) -> None:
         """An op has failed, so in eager mode the backward pass after it would not have run."""
@@ -235,6 +231,22 @@ class Stretch:
             if type(array) is Pending and array.stretch is self and array.array is None:
                 leaf.grad = None
         self.leaves = ()
+
+
+def _restore(x: Any, old: Array, node: Node | None) -> None:
+    """Give a tensor back its history, and all of the memory that it shows the values ``old``."""
+    storage = x._alias and x._alias.storage
+    whole = storage.array if storage else x._array
+    if (whole.shape, whole.strides) != (old.shape, old.strides):
+        return
+    x._node = node
+    if not storage:
+        x._array = old
+    elif storage.loans:
+        whole[...] = old
+    else:
+        storage.move(viewable(old))
+        storage.held = True
 
 
 def _is_simple_exponent(y: Array) -> bool:

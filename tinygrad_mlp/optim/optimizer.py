@@ -16,6 +16,7 @@ from tinygrad_mlp.core.modes import (
     enable_grad,
     no_grad,
     quiet,
+    run_fallible_ops,
     stands_in_for_torch,
 )
 from tinygrad_mlp.core.mutation import assign
@@ -186,11 +187,13 @@ class Optimizer:
                 for bucket in self._flat.buckets(index):
                     if replayer and bucket.replayed(replayer, self, settings):
                         continue
+                    run_fallible_ops()
                     if self.elementwise:
                         quiet.copy().run(bucket.step, self, settings)
                     else:
                         quiet.copy().run(self._step_each, bucket.params, settings)
             else:
+                run_fallible_ops()
                 self._prepare_state(params, fills)
                 quiet.copy().run(self._step_each, params, settings)
         return loss

@@ -27,6 +27,7 @@ from tinygrad_mlp.core.modes import (
     check_thread,
     grad_enabled,
     private_traces,
+    run_fallible_ops,
 )
 from tinygrad_mlp.lazy.entries import Entry
 from tinygrad_mlp.lazy.replayer import Replayer
@@ -109,8 +110,10 @@ class Dispatcher:
         """What the plain function would return, with the same effects."""
         if active_trace.get() is not None:
             return self._function(*args, **kwargs)
-        if (outer := active_replayer.get()) is not None and outer.log is not None:
-            return self._function(*args, **kwargs)  # as part of another compiled call
+        if (outer := active_replayer.get()) is not None:
+            if outer.log is not None:
+                return self._function(*args, **kwargs)  # as part of another compiled call
+            run_fallible_ops()
         if private_traces:
             check_thread(*map(as_leaf, tree.leaves((args, kwargs))))
         with self._lock:

@@ -7,7 +7,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from tinygrad_mlp.core.modes import active_replayer, stands_in_for_torch
+from tinygrad_mlp.core.modes import active_replayer, run_fallible_ops, stands_in_for_torch
 from tinygrad_mlp.core.tensor import as_tensor
 from tinygrad_mlp.functions.generator import Generator
 from tinygrad_mlp.support import tree
@@ -141,6 +141,7 @@ class _Eager(map):  # type: ignore[type-arg]
     """Makes each batch outside replay. Ops on single samples are small, and vary at random."""
 
     def __next__(self) -> Any:
+        run_fallible_ops()
         token = active_replayer.set(None)
         try:
             return super().__next__()
